@@ -1,0 +1,5 @@
+"""Lets `python -m deploykit` stand for the command."""
+
+from deploykit.cli.main import main
+
+main()

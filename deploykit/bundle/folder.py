@@ -1,0 +1,96 @@
+"""A bundle's folder: opening it with every hash checked, and writing it whole or not at all."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from deploykit.bundle.manifest import REBUILD_HINT, Manifest, read_manifest, write_manifest
+from deploykit.errors import InputError
+from deploykit.support.files import check_readable, replacing, sha256
+from deploykit.toolchain.elf import expected_identity, read_identity
+
+MANIFEST = "manifest.json"
+LIBRARY = "model.so"
+PARAMS = "model.params"
+TEST_INPUTS = "test/inputs.params"
+TEST_OUTPUTS = "test/outputs.params"
+GRAPH = "host/graph.onnx"
+TRANSFORM = "host/transform.onnx"
+
+_HOST_FILES = (GRAPH, TRANSFORM)
+_FILES = (LIBRARY, PARAMS, TEST_INPUTS, TEST_OUTPUTS, *_HOST_FILES)
+_OWN_ENTRIES = {MANIFEST, "test", "host", *_FILES}
+
+
+@dataclass(frozen=True)
+class Bundle:
+    path: Path
+    manifest: Manifest
+
+    @property
+    def has_host_part(self) -> bool:
+        return (self.path / "host").exists()
+
+
+def open_bundle(path: Path) -> Bundle:
+    if not path.exists():
+        raise InputError(f"{path}: no such bundle")
+    if not (path / MANIFEST).exists():
+        raise InputError(
+            f"{path}: not a bundle, which is a folder with a {MANIFEST}",
+            "Make one with 'deploykit build --profile P MODEL.onnx -o BUNDLE'.",
+        )
+    bundle = Bundle(path, read_manifest(path / MANIFEST))
+    for name in _FILES:
+        if name in bundle.manifest.files and (bundle.has_host_part or name not in _HOST_FILES):
+            _check_file(bundle, name)
+    return bundle
+
+
+def check_replaceable(path: Path) -> None:
+    """Only an earlier bundle may be replaced, and only if nobody has put other files in it."""
+    if not os.path.lexists(path):
+        return
+    hint = "Choose another folder with -o."
+    if not path.is_dir():
+        raise InputError(f"{path}: it exists, and is not a folder", hint)
+    is_bundle = (path / MANIFEST).is_file() and b'"format_version"' in (
+        path / MANIFEST
+    ).read_bytes()
+    for entry in path.rglob("*"):
+        name = str(entry.relative_to(path))
+        if not is_bundle or name not in _OWN_ENTRIES:
+            raise InputError(f"{path}: writing a bundle there would delete '{name}'", hint)
+
+
+@contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Yields a folder to fill and `seal`. It then takes the place of `path`."""
+    with replacing(path) as draft:
+        for folder in ("test", "host"):
+            (draft / folder).mkdir(parents=True)
+        yield draft
+        check_replaceable(path)
+
+
+def seal(draft: Path, manifest: Manifest) -> Manifest:
+    hashes = {name: sha256(draft / name) for name in _FILES if (draft / name).exists()}
+    sealed = manifest.model_copy(update={"files": hashes})
+    write_manifest(draft / MANIFEST, sealed)
+    return sealed
+
+
+def _check_file(bundle: Bundle, name: str) -> None:
+    path, profile = bundle.path / name, bundle.manifest.profile
+    check_readable(path, "bundle's file")
+    if sha256(path) == bundle.manifest.files[name]:
+        return
+    found = read_identity(path) if name == LIBRARY else None
+    if found and found != expected_identity(profile):
+        raise InputError(
+            f"{path}: it is built for {found}, but the bundle is for {profile.describe_target()}",
+            REBUILD_HINT,
+        )
+    raise InputError(f"{path}: the file is damaged: its hash is not the manifest's", REBUILD_HINT)

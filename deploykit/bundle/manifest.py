@@ -1,0 +1,93 @@
+"""manifest.json: what a bundle holds and how it was made."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, Literal
+
+import pydantic
+
+from deploykit.errors import InputError
+from deploykit.model.tensors import TensorSpec
+from deploykit.profile.schema import Profile
+from deploykit.support.files import check_readable
+
+FORMAT_VERSION = 1
+MAX_BYTES = 64 * 2**20
+REBUILD_HINT = "Copy the bundle again, or rebuild it with 'deploykit build'."
+
+
+class _Record(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(frozen=True)
+
+
+class KernelCall(_Record):
+    name: str
+    """The kernel's symbol in model.so. Layers of one shape share a kernel."""
+    nodes: tuple[str, ...]
+    """The ONNX nodes that this call computes."""
+    schedule: str
+
+
+class BuildOptions(_Record):
+    shapes: dict[str, tuple[int, ...]] = {}
+
+
+class Manifest(_Record):
+    format_version: Literal[1] = 1
+    model: str
+    profile: Profile
+    versions: dict[str, str]
+    options: BuildOptions
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    index_limits: dict[str, int]
+    """Inputs that index a table, and that table's length."""
+    max_sizes: dict[str, int]
+    """The largest size that a symbolic dimension may take."""
+    precisions: dict[str, str]
+    """The least precise floating-point type on the way to each output."""
+    kernels: tuple[KernelCall, ...]
+    """In order of execution."""
+    reference: str | None
+    """What computed the recorded outputs. None if nothing could, and none are recorded."""
+    files: dict[str, str] = {}
+    """SHA-256 by path."""
+
+    @property
+    def input_names(self) -> list[str]:
+        return [spec.name for spec in self.inputs]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [spec.name for spec in self.outputs]
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    fields = manifest.model_dump(mode="json")
+    path.write_text(json.dumps({**fields, "checksum": _checksum(fields)}, indent=1) + "\n")
+
+
+def read_manifest(path: Path) -> Manifest:
+    check_readable(path, "bundle's manifest", MAX_BYTES)
+    try:
+        fields = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: the manifest is damaged: {error}", REBUILD_HINT) from error
+    version = fields.get("format_version") if isinstance(fields, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: bundle format {version} is newer than this deploykit's ({FORMAT_VERSION})",
+            "Upgrade deploykit.",
+        )
+    if version is None or fields.pop("checksum", None) != _checksum(fields):
+        raise InputError(f"{path}: the manifest is damaged: its checksum is wrong", REBUILD_HINT)
+    try:
+        return Manifest.model_validate(fields)
+    except pydantic.ValidationError as error:
+        raise InputError(f"{path}: the manifest is damaged: {error}", REBUILD_HINT) from error
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    """Of the values, not the text, so that a change of line endings does no harm."""
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

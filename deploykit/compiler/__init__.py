@@ -1,0 +1,1 @@
+"""From a prepared ONNX graph to machine code."""

@@ -1,0 +1,31 @@
+"""From scheduled IR to a shared library for one profile."""
+
+import tempfile
+from pathlib import Path
+
+import tvm
+from tvm import relax
+
+from deploykit.compiler.failures import compiler_step
+from deploykit.compiler.target import llvm_target
+from deploykit.profile.schema import Profile
+from deploykit.support.processes import run_commands
+from deploykit.toolchain.elf import check_built_for
+from deploykit.toolchain.zig import Zig
+
+# Storage rewriting would merge a register tile with the array that it is spilled to.
+_CONFIG = {"tirx.disable_storage_rewrite": True}
+
+
+def write_library(module: tvm.IRModule, profile: Profile, path: Path) -> None:
+    def link(output: str, objects: list[str]) -> None:
+        run_commands([Zig(profile).link_library([Path(o) for o in objects], Path(output))])
+
+    with (
+        compiler_step(f"generating code for {profile.name}"),
+        tvm.transform.PassContext(opt_level=3, config=_CONFIG),
+        tempfile.TemporaryDirectory(prefix="deploykit-") as scratch,
+    ):
+        executable = relax.build(module, llvm_target(profile), relax_pipeline=None)
+        executable.export_library(str(path), fcompile=link, workspace_dir=scratch)
+    check_built_for(path, profile)

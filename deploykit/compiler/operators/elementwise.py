@@ -1,0 +1,145 @@
+"""Operators that work element by element, and so in any axis order."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from deploykit.compiler import dims
+from deploykit.compiler.operators.context import Context, Converter, Node, reshaped
+from deploykit.compiler.operators.stock import convert_stock
+from deploykit.compiler.values import Computed, Constant, Order, Value, identity_order, scalar
+from deploykit.model.graphs import element_type
+
+_STOCK = """
+    Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
+    Cast Ceil Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish
+    IsNaN LeakyRelu Less LessOrEqual Log Mish Mod Mul Neg Not Or Reciprocal Round Selu Shrink
+    Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh ThresholdedRelu Where Xor
+"""
+
+
+def broadcast_shape(shapes: Sequence[dims.Shape]) -> dims.Shape:
+    rank = max(map(len, shapes))
+    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    sizes = [
+        [dim for dim in axis if not dims.is_value(dim, 1)] for axis in zip(*padded, strict=True)
+    ]
+    return tuple(next(filter(dims.is_static, axis), axis[0] if axis else 1) for axis in sizes)
+
+
+def fitted(context: Context, value: Value, shape: dims.Shape) -> Value:
+    """`value`, with each dimension that is not 1 taken to be the one in `shape`."""
+    own = zip(value.shape, shape[len(shape) - len(value.shape) :], strict=True)
+    return context.emit.assume_shape(value, tuple(1 if dims.is_value(d, 1) else s for d, s in own))
+
+
+def _aligned(context: Context, inputs: Sequence[Value]) -> tuple[list[Value], Order]:
+    """Brings the operands to the axis order of the first one that needs no broadcast."""
+    shape = broadcast_shape([value.shape for value in inputs])
+    inputs = [fitted(context, value, shape) for value in inputs]
+    ranked = [v for v in inputs if isinstance(v, Computed) and len(v.shape) == len(shape)]
+    whole = [value for value in ranked if all(map(dims.same, value.shape, shape))]
+    order = next((value.order for value in whole + ranked), identity_order(len(shape)))
+    if order == identity_order(len(shape)):
+        return inputs, order
+    return [_in_order(context, value, order) for value in inputs], order
+
+
+def _in_order(context: Context, value: Value, order: Order) -> Value:
+    if not value.shape:
+        return value
+    if len(value.shape) < len(order):
+        value = reshaped(context, value, (1,) * (len(order) - len(value.shape)) + value.shape)
+    if isinstance(value, Computed | Constant):
+        return value
+    # A weight is transposed at build time.
+    return context.emit.value(
+        context.emit.expr(context.apply("Transpose", value, perm=order)), order
+    )
+
+
+def _stock(context: Context, node: Node) -> list[Value]:
+    inputs, order = _aligned(context, [node[i] for i in range(len(node.inputs))])
+    return convert_stock(context, replace(node, inputs=inputs), order)
+
+
+def _binary(operation: Callable[..., Any], context: Context, first: Value, second: Value) -> Value:
+    inputs, order = _aligned(context, [first, second])
+    operands = [context.emit.expr(value, order if value.shape else None) for value in inputs]
+    return context.emit.value(operation(*operands), order)
+
+
+def _variadic(operation: Callable[..., Any]) -> Converter:
+    def convert(context: Context, node: Node) -> Value:
+        inputs = [node[i] for i in range(len(node.inputs))]
+        return functools.reduce(functools.partial(_binary, operation, context), inputs)
+
+    return convert
+
+
+def _mean(context: Context, node: Node) -> Value:
+    total = context.apply("Sum", *(node[i] for i in range(len(node.inputs))))
+    return context.apply("Div", total, scalar(len(node.inputs), total.dtype))
+
+
+def _clip(context: Context, node: Node) -> Value:
+    """A bound is the first operand, so that a NaN in the data stays one."""
+    result = node[0]
+    for index, name, operation in ((1, "min", relax.op.maximum), (2, "max", relax.op.minimum)):
+        bound = node.optional(index)
+        if name in node.attributes:
+            bound = scalar(node.attributes[name], result.dtype)
+        if bound is not None:
+            result = _binary(operation, context, reshaped(context, bound, []), result)
+    return result
+
+
+def _relu(context: Context, node: Node) -> Value:
+    return _binary(relax.op.maximum, context, scalar(0, node[0].dtype), node[0])
+
+
+def _prelu(context: Context, node: Node) -> Value:
+    data, slope = node[0], node[1]
+    negative = _binary(relax.op.less, context, data, scalar(0, data.dtype))
+    return context.apply("Where", negative, context.apply("Mul", data, slope), data)
+
+
+def _is_inf(context: Context, node: Node) -> Value:
+    signs = {"detect_positive": np.inf, "detect_negative": -np.inf}
+    # Nothing equals NaN, which stands for a sign that is not to be detected.
+    wanted = [value if node.attributes.get(name, 1) else np.nan for name, value in signs.items()]
+    tests = [_binary(relax.op.equal, context, node[0], scalar(v, node[0].dtype)) for v in wanted]
+    return context.apply("Or", *tests)
+
+
+def _power(context: Context, node: Node) -> Value:
+    base, exponent = node[0], node[1]
+    if isinstance(exponent, Constant) and not exponent.shape and exponent.array in (1, 2, 3, 4):
+        factors = [base] * int(exponent.array)
+        return functools.reduce(functools.partial(context.apply, "Mul"), factors)
+    working = base.dtype if base.dtype in ("float32", "float64") else "float64"
+    operands = [cast(context, value, working) for value in (base, exponent)]
+    return cast(context, _binary(relax.op.power, context, *operands), base.dtype)
+
+
+def cast(context: Context, value: Value, dtype: str) -> Value:
+    return value if value.dtype == dtype else context.apply("Cast", value, to=element_type(dtype))
+
+
+CONVERTERS: dict[str, Converter] = {
+    **dict.fromkeys(_STOCK.split(), _stock),
+    "CastLike": lambda context, node: cast(context, node[0], node[1].dtype),
+    "Clip": _clip,
+    "IsInf": _is_inf,
+    "Max": _variadic(relax.op.maximum),
+    "Mean": _mean,
+    "Min": _variadic(relax.op.minimum),
+    "Pow": _power,
+    "PRelu": _prelu,
+    "Relu": _relu,
+    "Sum": _variadic(relax.op.add),
+}

@@ -1,0 +1,98 @@
+"""MatMul and Gemm."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from deploykit.compiler import dims
+from deploykit.compiler.emitter import View
+from deploykit.compiler.operators import panels
+from deploykit.compiler.operators.context import Context, Converter, Node, reshaped
+from deploykit.compiler.operators.elementwise import broadcast_shape, cast, fitted
+from deploykit.compiler.values import Value, scalar
+
+
+def _matmul(context: Context, node: Node) -> Value:
+    left, right = node[0], node[1]
+    if left.dtype != right.dtype:
+        raise ValueError(f"its inputs have different types, {left.dtype} and {right.dtype}")
+    if len(right.shape) == 1:
+        column = context.apply("MatMul", left, reshaped(context, right, [-1, 1]))
+        return reshaped(context, column, column.shape[:-1])
+    if len(left.shape) == 1:
+        row = context.apply("MatMul", reshaped(context, left, [1, -1]), right)
+        return reshaped(context, row, (*row.shape[:-2], row.shape[-1]))
+
+    depth = left.shape[-1] if dims.is_static(left.shape[-1]) else right.shape[-2]
+    batch = broadcast_shape([left.shape[:-2], right.shape[:-2]])
+    left = context.emit.assume_shape(left, (*left.shape[:-1], depth))
+    left = fitted(context, left, (*batch, *left.shape[-2:]))
+    right = context.emit.assume_shape(right, (*right.shape[:-2], depth, right.shape[-1]))
+    right = fitted(context, right, (*batch, *right.shape[-2:]))
+    # With one right-hand matrix for the whole batch, the batch is just more rows.
+    batch_rank = len(batch) if len(right.shape) > 2 else 0
+    outer = (*batch, left.shape[-2])
+    width = panels.panel_width(context, left.dtype, outer[batch_rank:], right.shape[-1])
+
+    def definition(a: View, b: View, outer: Sequence[dims.Dim], columns: dims.Dim) -> Any:
+        wide = panels.accumulator_type(a.dtype)
+
+        def term(index: Sequence[Any], _: Any, panel: Any, lane: Any, steps: Sequence[Any]) -> Any:
+            a_value = a(*_broadcast(index[:-1], a.shape[:-2]), index[-1], *steps)
+            b_value = b(panel, *_broadcast(index[:-1], b.shape[1:-2]), *steps, lane)
+            return a_value.astype(wide) * b_value.astype(wide)
+
+        return panels.panel_reduction(
+            "matmul",
+            batch=outer[:batch_rank],
+            rows=outer[batch_rank:],
+            columns=columns,
+            width=width,
+            extents=a.shape[-1:],
+            term=term,
+            finish=lambda total, _: total.astype(a.dtype),
+        )
+
+    operands = (left, panels.packed(context, right, width), list(outer), right.shape[-1])
+    return context.emit.kernel("matmul", definition, *operands, **panels.FUSES_WHAT_FOLLOWS)
+
+
+def _broadcast(index: Sequence[Any], shape: dims.Shape) -> list[Any]:
+    own = zip(index[len(index) - len(shape) :], shape, strict=True)
+    return [0 if dims.is_value(dim, 1) else i for i, dim in own]
+
+
+def _gemm(context: Context, node: Node) -> Value:
+    def scaled(value: Value, factor: str) -> Value:
+        amount = node.attributes.get(factor, 1)
+        return value if amount == 1 else context.apply("Mul", value, scalar(amount, value.dtype))
+
+    operands = [
+        context.apply("Transpose", node[index], perm=[1, 0])
+        if node.attributes.get(flag)
+        else node[index]
+        for index, flag in enumerate(("transA", "transB"))
+    ]
+    result, bias = scaled(context.apply("MatMul", *operands), "alpha"), node.optional(2)
+    if bias is None or node.attributes.get("beta") == 0:
+        return result
+    return context.apply("Add", result, scaled(bias, "beta"))
+
+
+def _matmul_integer(context: Context, node: Node) -> Value:
+    operands = []
+    for index in range(2):
+        operand, zero = cast(context, node[index], "int32"), node.optional(index + 2)
+        if zero is not None:
+            # A vector of zero points runs along the left matrix's rows.
+            per_row = index == 0 and len(zero.shape) == 1 and len(operand.shape) > 1
+            zero = reshaped(context, zero, [-1, 1]) if per_row else zero
+            operand = context.apply("Sub", operand, cast(context, zero, "int32"))
+        operands.append(operand)
+    return context.apply("MatMul", *operands)
+
+
+CONVERTERS: dict[str, Converter] = {
+    "Gemm": _gemm,
+    "MatMul": _matmul,
+    "MatMulInteger": _matmul_integer,
+}

@@ -1,0 +1,91 @@
+"""The one form that convolution, matmul and pooling take, so that one schedule tiles them all.
+
+Each is a reduction into `[batch..., group, panel, rows..., lane]`. A panel is as many columns
+(output channels) as a register tile is wide, and weights are stored panel by panel.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tvm import te, tirx
+
+from deploykit.compiler import dims
+from deploykit.compiler.emitter import View, define
+from deploykit.compiler.operators.context import Context
+from deploykit.compiler.schedules.tile_size import choose_panel_width
+from deploykit.compiler.schedules.tiled import ROW_AXES
+from deploykit.compiler.values import Constant, Value, Weight
+
+# TVM's kOutEWiseFusable: elementwise operators that follow are fused into this kernel.
+FUSES_WHAT_FOLLOWS = {"op_pattern": 4}
+
+
+def accumulator_type(dtype: str) -> str:
+    return "float32" if dtype in ("float16", "bfloat16") else dtype
+
+
+def panel_width(context: Context, dtype: str, rows: Sequence[dims.Dim], columns: dims.Dim) -> int:
+    return choose_panel_width(context.cpu, accumulator_type(dtype), dims.product(rows), columns)
+
+
+def packed(context: Context, value: Value, width: int, groups: int = 1) -> Value:
+    """[..., columns] as [panel, ..., width]: at build time for a weight, else on the device."""
+    if isinstance(value, Constant | Weight):
+        return context.emit.transform.pack_panels(value, width, groups)
+
+    def definition(source: View) -> Any:
+        per_group = dims.plain(source.shape[-1] // groups)
+        panels = dims.ceil_div(per_group, width)
+
+        def element(panel: Any, *index: Any) -> Any:
+            group, panel = _within_group(panel, panels, groups)
+            # Lanes past the last column repeat it. Their results are never stored.
+            column = tirx.min(panel * width + index[-1], dims.as_expr(per_group - 1))
+            return source(*index[:-1], group * per_group + column)
+
+        return define((groups * panels, *source.shape[:-1], width), element, "pack")
+
+    return context.emit.kernel("pack", definition, value)
+
+
+def panel_reduction(
+    name: str,
+    *,
+    batch: Sequence[dims.Dim] = (),
+    rows: Sequence[dims.Dim],
+    columns: dims.Dim,
+    groups: int = 1,
+    width: int,
+    extents: Sequence[dims.Dim],
+    term: Callable[..., Any],
+    reducer: Callable[..., Any] = te.sum,
+    finish: Callable[[Any, Sequence[Any]], Any],
+) -> Any:
+    """Defines a tensor `[batch..., rows..., columns]`.
+
+    `term(outer, group, panel, lane, steps)` is reduced over `steps`, which run over `extents`;
+    `outer` holds the batch and row indices. `finish(total, outer)` gives the stored element.
+    """
+    per_group, split = dims.plain(columns // groups), len(batch)
+    steps = [te.reduce_axis((dims.as_expr(0), dims.as_expr(extent)), "k") for extent in extents]
+
+    def total(*index: Any) -> Any:
+        group, panel, *row, lane = index[split:]
+        return reducer(
+            term((*index[:split], *row), group, panel, lane, [s.var for s in steps]), steps
+        )
+
+    shape = (*batch, groups, dims.ceil_div(per_group, width), *rows, width)
+    totals = define(shape, total, f"{name}_panels", **{ROW_AXES: len(rows)})
+
+    def element(*index: Any) -> Any:
+        *outer, column = index
+        group, column = _within_group(column, per_group, groups)
+        place = (*outer[:split], group, column // width, *outer[split:], column % width)
+        return finish(totals(*place), outer)
+
+    return define((*batch, *rows, columns), element, name)
+
+
+def _within_group(index: Any, per_group: dims.Dim, groups: int) -> tuple[Any, Any]:
+    return (index // per_group, index % per_group) if groups > 1 else (dims.as_expr(0), index)

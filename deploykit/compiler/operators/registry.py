@@ -1,0 +1,90 @@
+"""Which converter serves which operator."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import onnx
+
+from deploykit.compiler.operators import (
+    control,
+    convolution,
+    elementwise,
+    legacy,
+    matmul,
+    movement,
+    normalization,
+    pooling,
+    reduction,
+)
+from deploykit.compiler.operators.context import Context, Node, NotKnownYet
+from deploykit.compiler.operators.stock import convert_stock, stock_converters
+from deploykit.compiler.values import Value
+from deploykit.errors import InputError
+from deploykit.model import graphs
+from deploykit.model.preparation import Graph
+
+_FAMILIES = (
+    control,
+    convolution,
+    elementwise,
+    legacy,
+    matmul,
+    movement,
+    normalization,
+    pooling,
+    reduction,
+)
+_OWN = {("", name): convert for family in _FAMILIES for name, convert in family.CONVERTERS.items()}
+
+_RANDOM = {"Bernoulli", "Dropout", "Multinomial"}
+_RANDOM |= {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
+
+
+def convert(context: Context, node: Node) -> Sequence[Value]:
+    key = (node.proto.domain, node.proto.op_type)
+    if not _has_converter(node.proto):
+        raise ValueError("the operator is not supported")
+    try:
+        result = _OWN.get(key, convert_stock)(context, node)
+    except NotKnownYet:
+        try:
+            result = convert_stock(context, node)
+        except Exception as error:
+            raise ValueError("its shape, axes or bounds are not known until it runs") from error
+    return result if isinstance(result, Sequence) else [result]
+
+
+def can_fold(node: onnx.NodeProto) -> bool:
+    """Whether the node can be computed at build time, given constant inputs."""
+    is_standard = node.domain == "" and onnx.defs.has(node.op_type)
+    makes_tensors = not node.op_type.startswith(("Sequence", "Optional", "SplitToSequence"))
+    return (
+        is_standard and makes_tensors and node.op_type not in _RANDOM and not graphs.subgraphs(node)
+    )
+
+
+def check_supported(graph: Graph) -> None:
+    """Names every unsupported operator at once, so that nobody finds them one build at a time."""
+    static = {spec.name for spec in graph.weights}
+    unsupported: dict[str, list[str]] = defaultdict(list)
+    for part in graphs.all_graphs(graph.proto.graph):
+        static.update(tensor.name for tensor in part.initializer)
+        for node in part.node:
+            if can_fold(node) and static.issuperset(graphs.names_read(node)):
+                static.update(node.output)
+            elif not _has_converter(node):
+                unsupported[f"{node.domain}.{node.op_type}".lstrip(".")].append(node.name)
+    if unsupported:
+        listing = "".join(
+            f"\n  {op}: node '{nodes[0]}'" + (f" and {len(nodes) - 1} more" if nodes[1:] else "")
+            for op, nodes in sorted(unsupported.items())
+        )
+        raise InputError(
+            f"unsupported operators:{listing}",
+            "Export the model without them, or cut them off and compute that part in your program.",
+        )
+
+
+def _has_converter(node: onnx.NodeProto) -> bool:
+    key = (node.domain, node.op_type)
+    return key in _OWN or key in stock_converters()

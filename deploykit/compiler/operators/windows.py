@@ -1,0 +1,102 @@
+"""The geometry of a sliding window, shared by convolution and pooling."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import tirx
+
+from deploykit.compiler import dims
+from deploykit.compiler.emitter import View, define
+from deploykit.compiler.operators.context import Context, Node
+from deploykit.compiler.values import Value, channels_last
+
+
+@dataclass(frozen=True)
+class WindowAxis:
+    kernel: int
+    stride: int
+    dilation: int
+    size: dims.Dim
+    before: dims.Dim
+    after: dims.Dim
+    outputs: dims.Dim
+    spread: int = 1
+    """The distance between input elements, once a transposed convolution has put zeros in."""
+
+    @property
+    def padded_size(self) -> dims.Dim:
+        """As far as the last window reaches."""
+        return dims.plain((self.outputs - 1) * self.stride + (self.kernel - 1) * self.dilation + 1)
+
+    @property
+    def needs_padding(self) -> bool:
+        fits = dims.is_value(self.before, 0) and self.spread == 1
+        return not (fits and dims.provably(self.padded_size <= self.size))
+
+    def position(self, output: Any, step: Any) -> Any:
+        return output * self.stride + step * self.dilation
+
+
+def per_axis(node: Node, name: str, rank: int, default: int) -> list[int]:
+    values = list(node.attributes.get(name) or [default] * rank)
+    if len(values) != rank:
+        raise ValueError(f"its '{name}' has {len(values)} entries, not {rank}")
+    return values
+
+
+def sliding_window(node: Node, kernel: Sequence[int]) -> list[WindowAxis]:
+    sizes = node[0].shape[2:]
+    rank, mode = len(sizes), node.attributes.get("auto_pad", "NOTSET")
+    if len(kernel) != rank or not dims.is_static(*kernel):
+        raise ValueError(f"its window {list(kernel)} does not suit an input of {rank + 2} axes")
+    strides, dilations = per_axis(node, "strides", rank, 1), per_axis(node, "dilations", rank, 1)
+    pads = [0] * 2 * rank if mode == "VALID" else per_axis(node, "pads", 2 * rank, 0)
+    axes = []
+    for i, (size, stride) in enumerate(zip(sizes, strides, strict=True)):
+        reach = (kernel[i] - 1) * dilations[i] + 1
+        before, after = pads[i], pads[i + rank]
+        if mode in ("SAME_UPPER", "SAME_LOWER"):
+            outputs = dims.ceil_div(size, stride)
+            total = dims.larger(0, dims.plain((outputs - 1) * stride + reach - size))
+            before = dims.plain(total // 2 if mode == "SAME_UPPER" else (total + 1) // 2)
+            after = dims.plain(total - before)
+        elif node.attributes.get("ceil_mode"):
+            # The last window must start inside the input or its leading padding.
+            outputs = dims.ceil_div(size + before + after - reach, stride) + 1
+            outputs = dims.smaller(dims.plain(outputs), dims.ceil_div(size + before, stride))
+        else:
+            outputs = dims.plain((size + before + after - reach) // stride + 1)
+        if dims.provably(outputs < 1):
+            raise ValueError(f"its window of {reach} is larger than its input of {size}")
+        axes.append(WindowAxis(kernel[i], stride, dilations[i], size, before, after, outputs))
+    return axes
+
+
+def padded(context: Context, data: Value, window: Sequence[WindowAxis], fill: float) -> Value:
+    """The data, channels last, with as much padding as the windows reach."""
+    order = channels_last(len(data.shape))
+    if not any(axis.needs_padding for axis in window):
+        return context.emit.value(context.emit.expr(data, order), order)
+
+    def definition(source: View, befores: Sequence[dims.Dim], sizes: Sequence[dims.Dim]) -> Any:
+        def element(batch: Any, *index: Any) -> Any:
+            places, inside = [], []
+            for i, axis in enumerate(window):
+                offset = index[i] - befores[i]
+                places.append(offset // axis.spread)
+                inside += [offset >= 0, places[-1] < source.shape[i + 2]]
+                inside += [tirx.EQ(offset % axis.spread, dims.as_expr(0))] * (axis.spread > 1)
+            value = source(batch, index[-1], *places)
+            return tirx.if_then_else(tirx.all(*inside), value, tirx.const(fill, source.dtype))
+
+        return define((source.shape[0], *sizes, source.shape[1]), element, "pad")
+
+    geometry = [axis.before for axis in window], [axis.padded_size for axis in window]
+    return context.emit.kernel("pad", definition, data, *geometry, order=order)
+
+
+def positions(
+    window: Sequence[WindowAxis], outputs: Sequence[Any], steps: Sequence[Any]
+) -> list[Any]:
+    return [axis.position(outputs[i], steps[i]) for i, axis in enumerate(window)]

@@ -1,0 +1,199 @@
+"""Schedules for any stage: threads on the outer axes, vectors on the one that is contiguous."""
+
+import functools
+from collections.abc import Callable
+
+import tvm
+from tvm import tirx
+
+from deploykit.compiler import dims
+from deploykit.compiler.schedules import loops
+from deploykit.compiler.schedules.stages import Axis, Buffer, Expr, Stage, find, loads, uses
+from deploykit.compiler.target import Cpu
+
+_LEAST_TASKS = 32
+_VECTORS_PER_TASK = 256
+_PARALLEL_SUMS = 4
+
+
+def elementwise(stage: Stage, cpu: Cpu) -> loops.Stmt:
+    def store(index: list[Expr]) -> loops.Stmt:
+        return loops.store(stage.buffer, index, stage.value_at(index))
+
+    inner = _innermost(stage.axes)
+    if inner is None:
+        return store([dims.as_expr(0)] * len(stage.axes))
+    lanes = (
+        vector_lanes(stage, cpu.lanes(stage.dtype)) if _is_strided(stage, stage.axes[inner]) else 1
+    )
+
+    def line(outer: list[Expr], first: Expr, count: dims.Dim) -> loops.Stmt:
+        return loops.in_vectors(
+            count, lanes, lambda i, _: store(_padded([*outer, first + i], stage))
+        )
+
+    extents = [axis.extent for axis in stage.axes]
+    length, piece = extents[inner], _VECTORS_PER_TASK * lanes
+    if dims.is_static(length) and length <= 2 * piece:
+        return _over(extents[:inner], stage, lambda outer: line(outer, 0, length))
+    return _over(
+        [*extents[:inner], dims.ceil_div(length, piece)],
+        stage,
+        lambda index: line(
+            index[:-1], index[-1] * piece, tirx.min(length - index[-1] * piece, piece)
+        ),
+    )
+
+
+def reduction(stage: Stage, cpu: Cpu) -> loops.Stmt:
+    lanes = vector_lanes(stage, cpu.lanes(stage.dtype))
+    inner_step, inner = _innermost(stage.steps), _innermost(stage.axes)
+    if inner_step is not None and _is_contiguous(stage, stage.steps[inner_step]):
+        return _reduce_along_vectors(stage, inner_step, lanes)
+    if inner is None or not _is_contiguous(stage, stage.axes[inner]):
+        lanes = 1
+    return _reduce_across_vectors(stage, inner, lanes)
+
+
+def _reduce_along_vectors(stage: Stage, inner: int, lanes: int) -> loops.Stmt:
+    """Each lane reduces its own share of a row, and the lanes are combined at the end."""
+    extents = [axis.extent for axis in stage.steps]
+    length = extents[inner]
+    if dims.is_static(length):
+        lanes = next(
+            (n for n in (_PARALLEL_SUMS * lanes, lanes) if length % n == 0),
+            lanes if length > lanes else 1,
+        )
+
+    def reduce(index: list[Expr], partial: Buffer) -> loops.Stmt:
+        def add(outer: list[Expr], position: Expr, lane: Expr) -> loops.Stmt:
+            steps = [*outer, position] + [0] * (len(extents) - inner - 1)
+            total = stage.combine(loops.load(partial, lane), stage.value_at(index, steps))
+            return loops.store(partial, [lane], total)
+
+        totals = [loops.load(partial, lane) for lane in range(lanes)]
+        while len(totals) > 1:
+            half = len(totals) // 2
+            totals = list(map(stage.combine, totals[:half], totals[half:]))
+        return loops.sequence(
+            [
+                loops.vector(lanes, lambda lane: loops.store(partial, [lane], stage.start)),
+                loops.nest(
+                    extents[:inner],
+                    lambda outer: loops.in_vectors(length, lanes, functools.partial(add, outer)),
+                ),
+                loops.store(stage.buffer, index, totals[0]),
+            ]
+        )
+
+    return _over(
+        [axis.extent for axis in stage.axes],
+        stage,
+        lambda index: loops.with_scratch(lanes, stage.dtype, functools.partial(reduce, index)),
+    )
+
+
+def _reduce_across_vectors(stage: Stage, inner: int | None, lanes: int) -> loops.Stmt:
+    """Each lane reduces for a different output."""
+    extents = [axis.extent for axis in stage.axes]
+    outer, length = (extents, 1) if inner is None else (extents[:inner], extents[inner])
+
+    def reduce(index: list[Expr], first: Expr, count: int) -> loops.Stmt:
+        def place(lane: Expr) -> list[Expr]:
+            return index if inner is None else _padded([*index, first + lane], stage)
+
+        def run(totals: Buffer) -> loops.Stmt:
+            def fill(value: Callable[[Expr], Expr]) -> loops.Stmt:
+                return loops.vector(count, lambda lane: loops.store(totals, [lane], value(lane)))
+
+            def step(steps: list[Expr]) -> loops.Stmt:
+                return fill(
+                    lambda j: stage.combine(loops.load(totals, j), stage.value_at(place(j), steps))
+                )
+
+            return loops.sequence(
+                [
+                    fill(lambda _: stage.start),
+                    loops.nest([axis.extent for axis in stage.steps], step),
+                    loops.vector(
+                        count, lambda j: loops.store(stage.buffer, place(j), loops.load(totals, j))
+                    ),
+                ]
+            )
+
+        return loops.with_scratch(count, stage.dtype, run)
+
+    whole, rest = dims.plain(length // lanes), dims.plain(length % lanes)
+    parts = [
+        _over(
+            [*outer, count],
+            stage,
+            lambda index, s=start, n=size: reduce(index[:-1], s + index[-1] * n, n),
+        )
+        for start, count, size in ((0, whole, lanes), (whole * lanes, rest, 1))
+        if not dims.is_value(count, 0)
+    ]
+    return loops.sequence(parts)
+
+
+def vector_lanes(stage: Stage, lanes: int) -> int:
+    """Only float32 is vectorised by hand. LLVM decides for itself about the other types."""
+    types = {stage.dtype, *(str(load.ty) for load in loads(stage.value) if _is_data(load, stage))}
+    return lanes if types <= {"float32"} else 1
+
+
+def _is_data(load: Expr, stage: Stage) -> bool:
+    inner = _innermost(stage.axes)
+    moving = [*stage.steps, *([] if inner is None else [stage.axes[inner]])]
+    return any(uses(load, axis.var) for axis in moving)
+
+
+def _over(
+    extents: list[dims.Dim], stage: Stage, body: Callable[[list[Expr]], loops.Stmt]
+) -> loops.Stmt:
+    """Gives threads as few of the outer axes as keep them all busy."""
+    enough = (
+        i for i in range(len(extents)) if dims.provably(dims.product(extents[:i]) >= _LEAST_TASKS)
+    )
+    split = next(enough, len(extents))
+    return loops.tasks(
+        extents[:split],
+        stage.work,
+        lambda outer: loops.nest(extents[split:], lambda rest: body(outer + rest)),
+    )
+
+
+def _innermost(axes: list[Axis]) -> int | None:
+    return max(
+        (i for i, axis in enumerate(axes) if not dims.is_value(axis.extent, 1)), default=None
+    )
+
+
+def _padded(index: list[Expr], stage: Stage) -> list[Expr]:
+    return index + [dims.as_expr(0)] * (len(stage.axes) - len(index))
+
+
+def _is_strided(stage: Stage, axis: Axis) -> bool:
+    """Whether every address moves evenly along the axis, and no branch depends on it."""
+    branches = [
+        c.args[0] for c in find(stage.value, tvm.ir.Call) if c.op.name.endswith("if_then_else")
+    ]
+    indices = [index for load in loads(stage.value) for index in load.indices]
+    return not any(uses(test, axis.var) for test in branches) and all(
+        tvm.sym.detect_linear_equation(index, [axis.var])
+        for index in indices
+        if uses(index, axis.var)
+    )
+
+
+def _is_contiguous(stage: Stage, axis: Axis) -> bool:
+    """Whether the axis runs along the last dimension of something that the stage reads."""
+    for load in loads(stage.value):
+        sized = [
+            i
+            for i, d in zip(load.indices, load.source.shape, strict=True)
+            if not dims.is_value(dims.plain(d), 1)
+        ]
+        if sized and uses(sized[-1], axis.var):
+            return _is_strided(stage, axis)
+    return False

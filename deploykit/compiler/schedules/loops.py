@@ -1,0 +1,80 @@
+"""Builds the loops from which schedules are made."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from tvm import tirx
+
+from deploykit.compiler import dims
+from deploykit.compiler.schedules.stages import Buffer, Expr
+
+Stmt = tirx.Stmt
+
+# Below this many operations, waking the other threads costs more than they save.
+_LEAST_PARALLEL_WORK = 2**15
+
+
+def sequence(statements: Iterable[Stmt]) -> Stmt:
+    items = list(statements)
+    return tirx.stmt_seq(*items) if items else tirx.Evaluate(0)
+
+
+def loop(extent: dims.Dim, body: Callable[[Expr], Stmt], kind: int = tirx.ForKind.SERIAL) -> Stmt:
+    if dims.is_value(extent, 1):
+        return body(dims.as_expr(0))
+    var = tirx.Var("i", "int64")
+    return tirx.For(var, dims.as_expr(0), dims.as_expr(extent), kind, body(var))
+
+
+def vector(lanes: int, body: Callable[[Expr], Stmt]) -> Stmt:
+    return loop(lanes, body, tirx.ForKind.VECTORIZED)
+
+
+def nest(extents: Sequence[dims.Dim], body: Callable[[list[Expr]], Stmt]) -> Stmt:
+    if not extents:
+        return body([])
+    return loop(extents[0], lambda i: nest(extents[1:], lambda rest: body([i, *rest])))
+
+
+def in_vectors(extent: dims.Dim, lanes: int, body: Callable[[Expr, Expr], Stmt]) -> Stmt:
+    """Covers `extent` in whole vectors and a tail. `body` gets the position and the lane."""
+    whole, rest = dims.plain(extent // lanes), dims.plain(extent % lanes)
+    parts = []
+    if not dims.is_value(whole, 0):
+        parts.append(loop(whole, lambda i: vector(lanes, lambda j: body(i * lanes + j, j))))
+    if not dims.is_value(rest, 0):
+        parts.append(loop(rest, lambda j: body(whole * lanes + j, j)))
+    return sequence(parts)
+
+
+def tasks(extents: Sequence[dims.Dim], work: dims.Dim, body: Callable[[list[Expr]], Stmt]) -> Stmt:
+    """A nest whose iterations the threads share, if there is enough `work` in it."""
+    if dims.is_static(work) and work < _LEAST_PARALLEL_WORK:
+        return nest(extents, body)
+    return loop(dims.product(extents), lambda i: body(unflatten(i, extents)), tirx.ForKind.PARALLEL)
+
+
+def unflatten(position: Expr, extents: Sequence[dims.Dim]) -> list[Expr]:
+    index = []
+    for axis in reversed(range(len(extents))):
+        if dims.is_value(extents[axis], 1):
+            index.append(dims.as_expr(0))
+        elif all(dims.is_value(extent, 1) for extent in extents[:axis]):
+            index.append(position)
+        else:
+            index.append(position % extents[axis])
+            position = position // extents[axis]
+    return index[::-1]
+
+
+def with_scratch(size: int, dtype: str, body: Callable[[Buffer], Stmt]) -> Stmt:
+    """A small array on the stack. LLVM keeps it in registers if every index is a constant."""
+    buffer = tirx.decl_buffer([dims.as_expr(size)], dtype, "scratch", scope="local", layout=None)
+    return sequence([tirx.AllocBuffer(buffer), body(buffer)])
+
+
+def store(buffer: Buffer, index: Sequence[Expr], value: Expr) -> Stmt:
+    return tirx.BufferStore(buffer, value, [dims.as_expr(i) for i in index])
+
+
+def load(buffer: Buffer, *index: Expr) -> Expr:
+    return tirx.BufferLoad(buffer, [dims.as_expr(i) for i in index])

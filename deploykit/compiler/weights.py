@@ -1,0 +1,90 @@
+"""Records the weight transform while a graph is imported. It sees shapes, never values."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from deploykit.compiler.values import Constant, Weight
+from deploykit.model import graphs, transform
+from deploykit.model.tensors import DLPACK_CODES, TensorSpec
+
+Static = Constant | Weight
+
+
+class TransformRecorder:
+    def __init__(self, sources: Sequence[TensorSpec], opsets: Mapping[str, int]) -> None:
+        self._sources = sources
+        self._opsets = {**opsets, transform.DOMAIN: transform.DOMAIN_VERSION}
+        self._imports = [onnx.helper.make_opsetid(*entry) for entry in self._opsets.items()]
+        self._nodes: list[onnx.NodeProto] = []
+        self._constants: dict[str, onnx.TensorProto] = {}
+        self._names = {spec.name for spec in sources}
+        self._derived: dict[bytes, list[Weight]] = {}
+
+    def as_weight(self, value: Static) -> Weight:
+        if isinstance(value, Weight):
+            return value
+        name = self._new_name("constant")
+        self._constants[name] = onnx.numpy_helper.from_array(value.array, name)
+        return Weight(name, value.shape, value.dtype)
+
+    def derive(self, node: onnx.NodeProto, inputs: Sequence[Static | None]) -> list[Weight] | None:
+        """Moves a node into the transform. None if ONNX cannot tell the shapes of its results."""
+        if not onnx.defs.has(node.op_type, node.domain) or graphs.subgraphs(node):
+            return None
+        weights = [value and self.as_weight(value) for value in inputs]
+        stem = next(value.name for value in inputs if isinstance(value, Weight))
+        step = onnx.NodeProto(op_type=node.op_type, domain=node.domain, attribute=node.attribute)
+        step.input.extend(weight.name if weight else "" for weight in weights)
+        # A weight that several layers share is transformed, and stored, once.
+        if (key := step.SerializeToString()) in self._derived:
+            return self._derived[key]
+        step.output.extend(self._new_name(stem) for _ in node.output)
+        types = {w.name: graphs.value_info(_spec(w)).type for w in weights if w}
+        data = {name: self._constants[name] for name in types if name in self._constants}
+        schema = onnx.defs.get_schema(node.op_type, self._opsets[node.domain], node.domain)
+        inferred = onnx.shape_inference.infer_node_outputs(
+            schema, step, types, data, opset_imports=self._imports
+        )
+        results = []
+        for name in step.output:
+            if name not in inferred or not inferred[name].tensor_type.HasField("shape"):
+                return None
+            spec = graphs.spec_of(onnx.helper.make_value_info(name, inferred[name]))
+            if spec.dtype not in DLPACK_CODES or any(isinstance(d, str) for d in spec.shape):
+                return None
+            results.append(Weight(name, spec.shape, spec.dtype))
+        self._nodes.append(step)
+        self._derived[key] = results
+        return results
+
+    def pack_panels(self, value: Static, width: int, groups: int) -> Weight:
+        weight = self.as_weight(value)
+        options = {"domain": transform.DOMAIN, "width": width, "groups": groups}
+        step = onnx.helper.make_node(transform.PACK_PANELS, [weight.name], [], **options)  # type: ignore[arg-type]
+        if (key := step.SerializeToString()) not in self._derived:
+            step.output.append(self._new_name(weight.name))
+            self._nodes.append(step)
+            shape = transform.packed_shape(weight.shape, width, groups)
+            self._derived[key] = [Weight(step.output[0], shape, weight.dtype)]
+        return self._derived[key][0]
+
+    def finish(self, packed: Sequence[Weight]) -> onnx.ModelProto:
+        outputs = [graphs.value_info(_spec(weight)) for weight in packed]
+        nodes = graphs.needed_nodes(self._nodes, (weight.name for weight in packed))
+        used = {name for node in nodes for name in node.input} | {w.name for w in packed}
+        constants = [tensor for name, tensor in self._constants.items() if name in used]
+        inputs = [graphs.value_info(spec) for spec in self._sources]
+        graph = onnx.helper.make_graph(nodes, "weight transform", inputs, outputs, constants)
+        return onnx.ModelProto(ir_version=onnx.IR_VERSION, opset_import=self._imports, graph=graph)
+
+    def _new_name(self, stem: str) -> str:
+        name = f"{stem.partition('#')[0]}#{len(self._names)}"
+        while name in self._names:
+            name += "#"
+        self._names.add(name)
+        return name
+
+
+def _spec(weight: Weight) -> TensorSpec:
+    return TensorSpec(weight.name, weight.dtype, weight.shape)

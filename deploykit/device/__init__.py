@@ -1,0 +1,1 @@
+"""Places where an agent runs, and sessions with them."""

@@ -1,0 +1,44 @@
+"""Serves one session of TVM's prebuilt runtime on the socket that is its standard input.
+
+Run as a script. It loads the runtime library alone, because importing tvm takes seconds.
+"""
+
+import ctypes
+import os
+import select
+import socket
+import struct
+import sys
+import threading
+from pathlib import Path
+
+
+def serve(libraries: Path, folder: Path) -> None:
+    # Importing these costs seconds, and tvm_ffi does without them.
+    sys.modules.update(dict.fromkeys(("torch", "numpy", "ml_dtypes")))  # type: ignore[arg-type]
+    import tvm_ffi
+
+    for name in ("libtvm_runtime.so", "libtvm_runtime_extra.so"):
+        ctypes.CDLL(str(libraries / name), ctypes.RTLD_GLOBAL)
+    register = tvm_ffi.register_global_func
+    register("tvm.rpc.server.workpath", lambda name: str(folder / name))
+    register("tvm.rpc.server.load_module", lambda name: tvm_ffi.load_module(str(folder / name)))
+
+    client = socket.socket(fileno=os.dup(sys.stdin.fileno()))
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    magic, key_size = struct.unpack("<ii", client.recv(8, socket.MSG_WAITALL))
+    client.recv(key_size, socket.MSG_WAITALL)
+    client.sendall(struct.pack("<ii", magic, 0))
+    threading.Thread(target=_exit_on_hang_up, args=(client.dup(),), daemon=True).start()
+    tvm_ffi.get_global_func("rpc.ServerLoop")(client.detach())
+
+
+def _exit_on_hang_up(client: socket.socket) -> None:
+    watch = select.poll()
+    watch.register(client, select.POLLRDHUP)
+    watch.poll()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    serve(*map(Path, sys.argv[1:]))

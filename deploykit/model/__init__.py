@@ -1,0 +1,1 @@
+"""ONNX models, their inputs and weights, and the independent reference."""

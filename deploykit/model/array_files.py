@@ -1,0 +1,131 @@
+"""Reads and writes the files in which users keep inputs and outputs. Nothing here unpickles."""
+
+import re
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from deploykit.errors import InputError
+from deploykit.model.tensors import Array, Tensors, little_endian
+from deploykit.support.files import check_readable, replacing
+
+MAX_UNPACKED_BYTES = 8 * 2**30
+
+
+@dataclass(frozen=True)
+class InputSet:
+    origin: str
+    inputs: Tensors
+    published_outputs: Tensors
+    """What came with the inputs in an ONNX test_data_set folder."""
+
+
+def read_input_sets(
+    path: Path, input_names: Sequence[str], output_names: Sequence[str]
+) -> list[InputSet]:
+    """One set from a file or a test_data_set folder, or several from the folder above those."""
+    if not path.is_dir():
+        return [InputSet(str(path), _read_file(path, input_names), {})]
+    folders = _numbered(path, r"test_data_set_(\d+)") or [path]
+    return [
+        InputSet(
+            str(folder),
+            _read_protobufs(folder, "input", input_names),
+            _read_protobufs(folder, "output", output_names),
+        )
+        for folder in folders
+    ]
+
+
+def write_npz(path: Path, tensors: Tensors) -> None:
+    # numpy.savez takes names as keywords, so it cannot save an output that is called "file".
+    with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        for name, array in tensors.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                # The format has no bfloat16, and float32 holds every such value.
+                storable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+                np.lib.format.write_array(member, storable, allow_pickle=False)
+
+
+def _read_file(path: Path, names: Sequence[str]) -> dict[str, Array]:
+    check_readable(path, "input file")
+    suffix = path.suffix.lower()
+    if suffix == ".safetensors":
+        return _read_safetensors(path)
+    if suffix == ".pb":
+        return _name_only_input(path, _read_protobuf(path)[1], names)
+    if suffix not in (".npy", ".npz"):
+        raise InputError(
+            f"{path}: unknown kind of input file",
+            "Use .npz, .npy, .safetensors or an ONNX test_data_set folder.",
+        )
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return _name_only_input(path, loaded, names)
+            if sum(member.file_size for member in loaded.zip.infolist()) > MAX_UNPACKED_BYTES:
+                raise InputError(f"{path}: it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes")
+            arrays = dict(loaded)
+    except (ValueError, EOFError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+        cause = "it is not plain arrays" if "pickle" in str(error) else str(error)
+        raise InputError(f"{path}: not a readable NumPy file: {cause}") from error
+    # What numpy.savez calls an array that was given no name.
+    if list(arrays) == ["arr_0"] and "arr_0" not in names:
+        return _name_only_input(path, arrays["arr_0"], names)
+    return arrays
+
+
+def _name_only_input(path: Path, array: Array, names: Sequence[str]) -> dict[str, Array]:
+    if len(names) != 1:
+        raise InputError(
+            f"{path}: it holds one unnamed array, but the model has {len(names)} inputs",
+            f"Save an .npz with these names: {', '.join(names)}.",
+        )
+    return {names[0]: array}
+
+
+def _read_safetensors(path: Path) -> dict[str, Array]:
+    import safetensors.numpy
+
+    try:
+        return dict(safetensors.numpy.load_file(path))
+    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+        raise InputError(f"{path}: not a readable safetensors file: {error}") from error
+
+
+def _read_protobufs(folder: Path, role: str, names: Sequence[str]) -> dict[str, Array]:
+    files = _numbered(folder, rf"{role}_(\d+)\.pb")
+    if role == "input" and names and not files:
+        raise InputError(f"{folder}: it has no input_0.pb and no test_data_set_* folders")
+    if files and len(files) != len(names):
+        raise InputError(f"{folder}: it has {len(files)} {role} files; the model has {len(names)}")
+    tensors = [_read_protobuf(file) for file in files]
+    # Published sets often leave names out, or carry ones from before an export.
+    if {name for name, _ in tensors} == set(names):
+        return dict(tensors)
+    return {name: array for name, (_, array) in zip(names, tensors, strict=False)}
+
+
+def _read_protobuf(path: Path) -> tuple[str, Array]:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    check_readable(path, "tensor file")
+    try:
+        tensor = onnx.load_tensor_from_string(path.read_bytes())
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            raise ValueError("its data is in another file")
+        return tensor.name, little_endian(onnx.numpy_helper.to_array(tensor))
+    except (DecodeError, ValueError, TypeError, KeyError) as error:
+        raise InputError(f"{path}: not a readable ONNX tensor: {error}") from error
+
+
+def _numbered(folder: Path, pattern: str) -> list[Path]:
+    matches = [(re.fullmatch(pattern, path.name.lower()), path) for path in folder.iterdir()]
+    return [path for _, path in sorted((int(match[1]), path) for match, path in matches if match)]

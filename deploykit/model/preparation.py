@@ -1,0 +1,149 @@
+"""Splits an ONNX model into a graph that the compiler reads and the weights that it does not."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx.inliner
+import onnx.version_converter
+
+from deploykit.errors import InputError
+from deploykit.model import graphs
+from deploykit.model.loading import load_model, to_array
+from deploykit.model.signature import Shapes, input_specs
+from deploykit.model.tensors import DLPACK_CODES, Array, TensorSpec, is_float
+
+# Before this operator set, broadcasting followed other rules.
+_OLDEST_OPSET = 7
+_LARGEST_INTEGER_CONSTANT = 64
+_INPUT_COUNT = "deploykit.input_count"
+
+# Floating-point inputs that decide a shape or act as an attribute, so the compiler must see them.
+_VALUE_INPUTS = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (1, 2)}
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A valid ONNX model whose inputs are the real ones, then the weights."""
+
+    proto: onnx.ModelProto
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        return [graphs.spec_of(value) for value in self.proto.graph.input[: self._input_count]]
+
+    @property
+    def weights(self) -> list[TensorSpec]:
+        return [graphs.spec_of(value) for value in self.proto.graph.input[self._input_count :]]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [value.name for value in self.proto.graph.output]
+
+    @property
+    def _input_count(self) -> int:
+        return next(int(p.value) for p in self.proto.metadata_props if p.key == _INPUT_COUNT)
+
+
+@dataclass(frozen=True)
+class Model:
+    path: Path
+    graph: Graph
+    weights: dict[str, Array]
+
+
+def prepare_model(path: Path, shapes: Shapes) -> Model:
+    source = load_model(path)
+    try:
+        return Model(path, *_split(source, shapes))
+    except InputError as error:
+        raise InputError(f"{path}: {error.message}", error.hint) from error
+
+
+def _split(source: onnx.ModelProto, shapes: Shapes) -> tuple[Graph, dict[str, Array]]:
+    source = _normalised(source)
+    if source.graph.sparse_initializer:
+        raise InputError("sparse initializers are not supported")
+    nodes = graphs.needed_nodes(
+        graphs.sorted_nodes(source.graph), (value.name for value in source.graph.output)
+    )
+    stored = {tensor.name: tensor for tensor in source.graph.initializer}
+    # Old files list their initializers among the inputs too.
+    inputs = input_specs(
+        [value for value in source.graph.input if value.name not in stored], shapes
+    )
+    stored |= {node.output[0]: node.attribute[0].t for node in nodes if _holds_tensor(node)}
+    nodes = [node for node in nodes if not _holds_tensor(node)]
+
+    used = {name for node in nodes for name in graphs.names_read(node)}
+    used |= {value.name for value in source.graph.output}
+    needed_by_value = _names_needed_by_value(nodes)
+    constants, weights = [], {}
+    for name, tensor in stored.items():
+        if name in used and _is_weight(tensor) and name not in needed_by_value:
+            weights[name] = to_array(tensor)
+        elif name in used:
+            constants.append(onnx.numpy_helper.from_array(to_array(tensor), name))
+
+    specs = inputs + [TensorSpec(name, w.dtype.name, w.shape) for name, w in weights.items()]
+    graph = onnx.helper.make_graph(
+        nodes, "prepared", [graphs.value_info(s) for s in specs], source.graph.output, constants
+    )
+    proto = onnx.ModelProto(
+        ir_version=max(source.ir_version, 4), opset_import=source.opset_import, graph=graph
+    )
+    onnx.helper.set_model_props(proto, {_INPUT_COUNT: str(len(inputs))})
+    return Graph(proto), weights
+
+
+def _normalised(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Inlines functions, lifts the oldest operator sets, and gives every node a name."""
+    opset = graphs.opsets(model).get("", _OLDEST_OPSET)
+    if opset > onnx.defs.onnx_opset_version():
+        raise InputError(
+            f"it uses operator set {opset}, and the newest known is {onnx.defs.onnx_opset_version()}",
+            "Export it with an older opset_version.",
+        )
+    try:
+        if model.functions:
+            model = onnx.inliner.inline_local_functions(model)
+        if opset < _OLDEST_OPSET:
+            model = onnx.version_converter.convert_version(model, _OLDEST_OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError, onnx.checker.ValidationError) as e:
+        raise InputError(
+            f"cannot bring its operator set {opset} up to date: {e}", "Export it again."
+        ) from e
+    for graph in graphs.all_graphs(model.graph):
+        for node in graph.node:
+            node.name = node.name or f"{node.op_type}:{''.join(node.output[:1])}"
+            if node.domain == "ai.onnx":
+                node.domain = ""
+    return model
+
+
+def _holds_tensor(node: onnx.NodeProto) -> bool:
+    return (node.domain, node.op_type, [a.name for a in node.attribute]) == (
+        "",
+        "Constant",
+        ["value"],
+    )
+
+
+def _is_weight(tensor: onnx.TensorProto) -> bool:
+    """Scalars and short integer lists are shapes, axes and limits: part of the code."""
+    dtype = graphs.dtype_name(tensor.data_type)
+    limit = 1 if is_float(dtype) else _LARGEST_INTEGER_CONSTANT
+    return dtype in DLPACK_CODES and math.prod(tensor.dims) > limit
+
+
+def _names_needed_by_value(nodes: list[onnx.NodeProto]) -> set[str]:
+    needed: set[str] = set()
+    for node in reversed(nodes):
+        for graph in graphs.subgraphs(node):
+            needed |= _names_needed_by_value(list(graph.node))
+        positions = _VALUE_INPUTS.get(node.op_type, ())
+        needed.update(name for i, name in enumerate(node.input) if name and i in positions)
+        if needed.intersection(node.output) and node.op_type not in ("Shape", "Size"):
+            needed.update(graphs.names_read(node))
+    return needed

@@ -1,0 +1,71 @@
+"""The independent answer: the user's own file, run by code that shares nothing with TVM."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from deploykit.model.loading import load_model
+from deploykit.model.tensors import Array, Tensors
+
+ONNX_RUNTIME = "ONNX Runtime"
+ONNX_REFERENCE = "onnx.reference"
+
+_Runner = Callable[[Sequence[str], dict[str, Array]], Any]
+
+
+class ReferenceFailure(Exception):
+    """The reference could not load the model, or not run it on these inputs."""
+
+
+class Reference:
+    """ONNX Runtime or, where that cannot load the model, onnx.reference."""
+
+    def __init__(self, path: Path, output_names: Sequence[str]) -> None:
+        self._output_names = list(output_names)
+        faults = []
+        for name, load in ((ONNX_RUNTIME, _onnx_runtime), (ONNX_REFERENCE, _onnx_reference)):
+            try:
+                self._run, self.name = load(path), name
+                return
+            except Exception as error:  # Neither has a common base class for its errors.
+                faults.append(f"{name}: {_first_line(error)}")
+        raise ReferenceFailure("; ".join(faults))
+
+    def run(self, inputs: Tensors) -> dict[str, Array]:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                outputs = self._run(self._output_names, dict(inputs))
+        except Exception as error:
+            raise ReferenceFailure(f"{self.name}: {_first_line(error)}") from error
+        return dict(zip(self._output_names, map(np.asarray, outputs), strict=True))
+
+
+def _onnx_runtime(path: Path) -> _Runner:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    # The graph as written: some of its optimisations are approximations.
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = onnxruntime.InferenceSession(
+        str(path), options, ["CPUExecutionProvider"], enable_fallback=False
+    )
+    if any("bfloat16" in value.type for value in session.get_inputs() + session.get_outputs()):
+        raise TypeError("its Python API cannot pass bfloat16")
+    run: _Runner = session.run
+    return run
+
+
+def _onnx_reference(path: Path) -> _Runner:
+    from onnx.reference import ReferenceEvaluator
+
+    evaluator = ReferenceEvaluator(load_model(path))
+    return lambda names, inputs: evaluator.run(list(names), inputs)
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

@@ -1,0 +1,102 @@
+"""Settles the shapes of a model's inputs, and checks arrays against them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from deploykit.errors import InputError, suggest
+from deploykit.model.graphs import spec_of
+from deploykit.model.tensors import (
+    DLPACK_CODES,
+    Array,
+    Tensors,
+    TensorSpec,
+    format_shape,
+    little_endian,
+)
+
+Shapes = Mapping[str, Sequence[int]]
+
+MAX_INPUT_ELEMENTS = 2**31 - 1
+_PLACEHOLDERS = ("", "?", "None", "-1")
+
+
+def input_specs(inputs: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> list[TensorSpec]:
+    """Applies `shapes`. Fixing a named dimension of one input fixes it in all."""
+    names = [value.name for value in inputs]
+    for name in shapes:
+        if name not in names:
+            raise InputError(f"--shape: the model has no input '{name}'", suggest(name, names))
+    specs = [_declared_spec(value, shapes) for value in inputs]
+    sizes: dict[str, int] = {}
+    for spec in specs:
+        if spec.name in shapes:
+            shape = [int(size) for size in shapes[spec.name]]
+            if min(shape, default=1) < 1 or np.prod(shape, dtype=object) > MAX_INPUT_ELEMENTS:
+                raise InputError(
+                    f"--shape: '{spec.name}' must have from 1 to {MAX_INPUT_ELEMENTS:,} elements"
+                )
+            _match_shape(spec, shape, sizes, "--shape")
+    return [replace(spec, shape=tuple(sizes.get(str(d), d) for d in spec.shape)) for spec in specs]
+
+
+def check_inputs(
+    given: Tensors, specs: Sequence[TensorSpec], max_sizes: Mapping[str, int], origin: str
+) -> dict[str, Array]:
+    """The arrays in the model's order and in plain form. Nothing is cast or reshaped silently."""
+    names = [spec.name for spec in specs]
+    for name in given:
+        if name not in names:
+            raise InputError(f"{origin}: the model has no input '{name}'", suggest(name, names))
+    if missing := [str(spec) for spec in specs if spec.name not in given]:
+        raise InputError(f"{origin}: no value for input {', '.join(missing)}")
+    arrays = {name: little_endian(np.asarray(given[name])) for name in names}
+    sizes: dict[str, int] = {}
+    for spec in specs:
+        if (dtype := arrays[spec.name].dtype.name) != spec.dtype:
+            raise InputError(
+                f"{origin}: input '{spec.name}' has dtype {dtype}, but the model takes {spec.dtype}",
+                f"Convert it with array.astype('{spec.dtype}').",
+            )
+        _match_shape(spec, arrays[spec.name].shape, sizes, origin)
+    for symbol, size in sizes.items():
+        if size < 1:
+            raise InputError(f"{origin}: dimension '{symbol}' is empty")
+        if size > max_sizes.get(symbol, size):
+            raise InputError(
+                f"{origin}: dimension '{symbol}' is {size}, but the model takes at most "
+                f"{max_sizes[symbol]}"
+            )
+    return arrays
+
+
+def _declared_spec(value: onnx.ValueInfoProto, shapes: Shapes) -> TensorSpec:
+    if not value.type.HasField("tensor_type"):
+        raise InputError(f"input '{value.name}' is not a tensor, and only tensors are supported")
+    spec = spec_of(value)
+    if spec.dtype not in DLPACK_CODES:
+        raise InputError(f"input '{spec.name}' has the unsupported dtype {spec.dtype}")
+    if not value.type.tensor_type.HasField("shape"):
+        if spec.name not in shapes:
+            raise InputError(
+                f"input '{spec.name}' has no declared shape",
+                f"Give it one, such as --shape {spec.name}=1x3x224x224.",
+            )
+        spec = replace(spec, shape=("",) * len(shapes[spec.name]))
+    shape = (f"{spec.name}[{i}]" if d in _PLACEHOLDERS else d for i, d in enumerate(spec.shape))
+    return replace(spec, shape=tuple(shape))
+
+
+def _match_shape(
+    spec: TensorSpec, shape: Sequence[int], sizes: dict[str, int], origin: str
+) -> None:
+    fault = f"{origin}: input '{spec.name}' has shape {format_shape(shape)}"
+    if len(shape) != len(spec.shape) or any(
+        isinstance(dim, int) and dim != size for dim, size in zip(spec.shape, shape, strict=True)
+    ):
+        raise InputError(f"{fault}, but the model takes {format_shape(spec.shape)}")
+    for dim, size in zip(spec.shape, shape, strict=True):
+        if isinstance(dim, str) and sizes.setdefault(dim, size) != size:
+            raise InputError(f"{fault}, but dimension '{dim}' is {sizes[dim]} elsewhere")

@@ -1,0 +1,62 @@
+"""Descriptions of tensors, and the one in-memory form that arrays take."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Tensors = Mapping[str, Array]
+
+# DLPack's type code for each dtype that a device can hold.
+DLPACK_CODES = {
+    **dict.fromkeys(("int8", "int16", "int32", "int64"), 0),
+    **dict.fromkeys(("uint8", "uint16", "uint32", "uint64"), 1),
+    **dict.fromkeys(("float16", "float32", "float64"), 2),
+    np.dtype(ml_dtypes.bfloat16).name: 4,
+    "bool": 6,
+}
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+    """A string is a symbolic dimension."""
+
+    def __str__(self) -> str:
+        return f"'{self.name}' ({self.dtype} {format_shape(self.shape)})"
+
+
+def format_shape(shape: Iterable[object]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+def little_endian(array: Array) -> Array:
+    """The same values, row-major and little-endian."""
+    dtype = array.dtype.newbyteorder("<") if array.dtype.byteorder == ">" else array.dtype
+    return np.asarray(array, dtype=dtype, order="C")
+
+
+def raw_bytes(array: Array) -> memoryview:
+    return little_endian(array).reshape(-1).view(np.uint8).data
+
+
+def dlpack_type(dtype: np.dtype[Any]) -> tuple[int, int, int]:
+    """Code, bits and lanes."""
+    return DLPACK_CODES[dtype.name], dtype.itemsize * 8, 1
+
+
+def numpy_type(code: int, bits: int, lanes: int) -> np.dtype[Any]:
+    for name in DLPACK_CODES:
+        if dlpack_type(np.dtype(name)) == (code, bits, lanes):
+            return np.dtype(name)
+    raise ValueError(f"unknown element type (code {code}, {bits} bits, {lanes} lanes)")

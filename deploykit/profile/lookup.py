@@ -1,0 +1,154 @@
+"""Finds a profile by name or path, and resolves what it extends."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from deploykit.errors import InputError, suggest
+from deploykit.profile import cpus, host
+from deploykit.profile.architectures import parse_triple
+from deploykit.profile.schema import FORMAT_VERSION, NATIVE, EmulatorSection, Profile, ProfileFile
+from deploykit.support.documents import Document, read_document
+from deploykit.support.files import PathLike
+
+MAX_EXTENDS = 32
+
+
+@dataclass(frozen=True)
+class _Layer:
+    document: Document
+    file: ProfileFile
+
+
+def shipped_profiles() -> dict[str, Path]:
+    packaged = Path(__file__).with_name("shipped")
+    folder = packaged if packaged.is_dir() else Path(__file__).parents[2] / "toolchains"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"), key=lambda path: path.stem)}
+
+
+def load_profile(name_or_path: PathLike) -> Profile:
+    """Loads a shipped profile by name, or any other by its path."""
+    layers = _read_chain(_locate(os.fspath(name_or_path), Path()))
+    own = layers[0]
+
+    layers, triple_layer = _layers_of_one_architecture(layers)
+    triple = _triple_of(triple_layer)
+    cpu, features = parse_triple(triple).architecture.default_cpu, {}
+    program, emulated_cpu = None, None
+    for layer in reversed(layers):
+        file = layer.file
+        if file.cpu is not None:
+            with _blaming(layer, "cpu"):
+                new_cpu, hidden = _resolve_cpu(triple, file.cpu.lower())
+            if new_cpu != cpu:
+                # Both described the CPU that is being replaced.
+                features, emulated_cpu = {}, None
+            cpu = new_cpu
+            features |= {feature[1:]: feature for feature in hidden}
+        for index, feature in enumerate(file.features):
+            with _blaming(layer, "features", index):
+                cpus.check_feature(triple, feature)
+            # LLVM applies the list in order, so a repeated name moves to the end.
+            features.pop(feature[1:], None)
+            features[feature[1:]] = feature
+        program = _program_of(layer) or program
+        emulated_cpu = file.emulator.cpu or emulated_cpu
+
+    return Profile(
+        name=own.document.path.stem,
+        description=own.file.description or "",
+        triple=triple,
+        cpu=cpu,
+        features=tuple(features.values()),
+        toolchain=own.file.toolchain,
+        emulator=EmulatorSection(program=program, cpu=emulated_cpu),
+    )
+
+
+def _locate(reference: str, folder: Path) -> Path:
+    shipped = shipped_profiles()
+    if reference.lower() in shipped:
+        return shipped[reference.lower()]
+    path = folder / Path(reference).expanduser()
+    if os.path.lexists(path) or "/" in reference or path.suffix.lower() in (".yaml", ".yml"):
+        return path
+    raise InputError(
+        f"unknown profile '{reference}'",
+        f"{suggest(reference, shipped)} A path to a YAML file works too.",
+    )
+
+
+def _read_chain(path: Path) -> list[_Layer]:
+    """The file and all that it extends, nearest first."""
+    layers = [_read_layer(path)]
+    while (parent := layers[-1].file.extends) is not None:
+        with _blaming(layers[-1], "extends"):
+            path = _locate(parent, layers[-1].document.path.parent)
+            chain = [layer.document.path for layer in layers]
+            if path.resolve() in (link.resolve() for link in chain):
+                raise InputError(
+                    f"'extends' forms a cycle: {' -> '.join(map(str, [*chain, path]))}"
+                )
+            if len(layers) > MAX_EXTENDS:
+                raise InputError(f"more than {MAX_EXTENDS} profiles extend one another")
+            layers.append(_read_layer(path))
+    return layers
+
+
+def _read_layer(path: Path) -> _Layer:
+    document = read_document(path, "profile")
+    version = document.values.get("version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{document.where('version')}: profile format {version} is newer than this "
+            f"deploykit's ({FORMAT_VERSION})",
+            "Upgrade deploykit.",
+        )
+    return _Layer(document, document.validate(ProfileFile))
+
+
+def _layers_of_one_architecture(layers: list[_Layer]) -> tuple[list[_Layer], _Layer]:
+    """Drops ancestors for another architecture, whose CPU and emulator cannot apply."""
+    with_triple = [layer for layer in layers if layer.file.triple]
+    if not with_triple:
+        raise InputError(
+            f"{layers[0].document.path}: the profile has no 'triple'",
+            "Add one, or start from a shipped profile with 'extends: armeb'.",
+        )
+    architecture = parse_triple(_triple_of(with_triple[0])).architecture
+    for index, layer in enumerate(with_triple[1:]):
+        if parse_triple(_triple_of(layer)).architecture != architecture:
+            return layers[: layers.index(with_triple[index]) + 1], with_triple[0]
+    return layers, with_triple[0]
+
+
+def _triple_of(layer: _Layer) -> str:
+    text = layer.file.triple or ""
+    with _blaming(layer, "triple"):
+        return host.native_triple() if text.lower() == NATIVE else str(parse_triple(text))
+
+
+def _resolve_cpu(triple: str, cpu: str) -> tuple[str, tuple[str, ...]]:
+    if cpu != NATIVE:
+        cpus.check_cpu(triple, cpu)
+        return cpu, ()
+    if parse_triple(triple).architecture != parse_triple(host.native_triple()).architecture:
+        raise InputError(f"'native' is this machine's CPU, which cannot run {triple}")
+    return host.native_cpu()
+
+
+def _program_of(layer: _Layer) -> str | None:
+    program = layer.file.emulator.program
+    if program and "/" in program:
+        return str((layer.document.path.parent / Path(program).expanduser()).absolute())
+    return program
+
+
+@contextmanager
+def _blaming(layer: _Layer, *keys: str | int) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{layer.document.where(*keys)}: {error.message}", error.hint) from error

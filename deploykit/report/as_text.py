@@ -1,0 +1,145 @@
+"""Results as plain text. Lines are never wrapped or cut, so that logs can be searched."""
+
+import decimal
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from deploykit.workflows.results import (
+    BenchResult,
+    BuildResult,
+    Comparison,
+    DoctorResult,
+    ProfileInfo,
+    Tensor,
+    VerifyResult,
+)
+
+if TYPE_CHECKING:
+    from deploykit.workflows.run import RunResult
+
+
+def build_text(result: BuildResult) -> str:
+    rows = [("agent", str(result.agent))]
+    if result.bundle:
+        rows.append(("bundle", str(result.bundle)))
+        rows += [("input", _tensor(tensor)) for tensor in result.inputs]
+        rows += [("output", _tensor(tensor)) for tensor in result.outputs]
+        rows.append(
+            (
+                "test case",
+                f"recorded from {result.reference}" if result.reference else "inputs only",
+            )
+        )
+    return _lines(f"Built for {result.profile}.", *_table(rows), *_notes(result.notes))
+
+
+def run_text(result: "RunResult") -> str:
+    import numpy as np
+
+    lines = [f"Ran on {_place(result.profile, result.device, result.emulated)}."]
+    for name, array in result.outputs.items():
+        lines.append(_tensor(Tensor(name, array.dtype.name, array.shape)))
+        if not result.saved_to:
+            lines.append(np.array2string(array, threshold=40, precision=6))
+    return _lines(*lines, *([f"Saved to {result.saved_to}"] if result.saved_to else []))
+
+
+def verify_text(result: VerifyResult) -> str:
+    names = {"host": "TVM on the host", "reference": result.reference}
+    lines = []
+    for check in result.checks:
+        rows = [("", "max abs error", "max rel error", "passes from", "")]
+        rows += [
+            (f"{names.get(c.actual, c.actual)} vs {names.get(c.expected, c.expected)}", *_errors(c))
+            for c in check.comparisons
+        ]
+        limits = "".join(f", rtol {c.rtol:g}, atol {c.atol:.2g}" for c in check.comparisons[:1])
+        lines += [f"{check.case}: {_tensor(check.output)}{limits}", *_table(rows), ""]
+    verdict = "PASSED" if result.passed else "FAILED"
+    place = _place(result.profile, result.device, result.emulated)
+    return _lines(*lines, *_notes(result.notes), f"{verdict} on {place}. {result.summary}")
+
+
+def bench_text(result: BenchResult) -> str:
+    latency, label = result.latency_ms, " (emulated)" if result.emulated else ""
+    rows = [
+        ("latency", f"{_figure(latency.median)} ms median{label}"),
+        ("range", f"{_figure(latency.min)} to {_figure(latency.max)} ms"),
+        ("samples", f"{result.samples}, of {result.runs_per_sample} run(s) each"),
+        ("threads", str(result.threads)),
+        *(("input", _tensor(tensor)) for tensor in result.inputs),
+    ]
+    warning = ["Emulated times measure QEMU on this machine, not the target's hardware."]
+    place = _place(result.profile, result.device, result.emulated)
+    return _lines(f"Timed on {place}.", *_table(rows), *_notes(warning * result.emulated))
+
+
+def doctor_text(result: DoctorResult) -> str:
+    rows = []
+    for check in result.checks:
+        rows.append(("ok" if check.passed else "FAIL", check.name, check.detail))
+        rows += [("", "", check.hint)] if check.hint else []
+    return _lines(*_table(rows))
+
+
+def profiles_text(profiles: Sequence[ProfileInfo]) -> str:
+    return _lines(*_table([(p.name, p.triple, p.cpu, p.description) for p in profiles]))
+
+
+def profile_text(profile: ProfileInfo) -> str:
+    """YAML that is itself a valid profile, to start one's own from."""
+    import yaml
+
+    emulator = {"program": profile.emulator, "cpu": profile.emulator_cpu}
+    fields = {
+        "version": 1,
+        "description": profile.description,
+        "triple": profile.triple,
+        "cpu": profile.cpu,
+        "features": list(profile.features),
+        "toolchain": {"kind": profile.toolchain},
+        "emulator": {key: value for key, value in emulator.items() if value},
+    }
+    return yaml.safe_dump(
+        {k: v for k, v in fields.items() if v}, sort_keys=False, allow_unicode=True
+    ).rstrip()
+
+
+def _errors(comparison: Comparison) -> tuple[str, str, str, str]:
+    c = comparison
+    absolute, relative = (
+        "-" if e is None else f"{e:.2g}" for e in (c.max_abs_error, c.max_rel_error)
+    )
+    needed = "-" if c.atol_needed is None else f"--atol {_rounded_up(c.atol_needed):g}"
+    status = "ok" if c.passed else f"FAIL: {c.problem or f'{c.mismatched} of {c.compared} differ'}"
+    return absolute, relative, needed, status
+
+
+def _rounded_up(value: float) -> float:
+    """So that the printed tolerance really passes."""
+    return float(decimal.Context(prec=2, rounding=decimal.ROUND_CEILING).create_decimal(value))
+
+
+def _figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
+def _place(profile: str, device: str, emulated: bool) -> str:
+    return f"{profile} ({device}{', emulated' if emulated else ''})"
+
+
+def _tensor(tensor: Tensor) -> str:
+    return f"{tensor.name} {tensor.dtype} [{', '.join(map(str, tensor.shape))}]"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
+
+
+def _notes(notes: Iterable[str]) -> list[str]:
+    return [f"Note: {note}" for note in notes]
+
+
+def _lines(*lines: str) -> str:
+    return "\n".join(lines)

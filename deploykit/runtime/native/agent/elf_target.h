@@ -1,0 +1,65 @@
+// What a library must be to run in this process, and how this machine's relocations are named.
+#pragma once
+
+#include <elf.h>
+
+#include <cstdint>
+
+namespace deploykit::elf {
+
+#if UINTPTR_MAX == UINT64_MAX
+using Header = Elf64_Ehdr;
+using Segment = Elf64_Phdr;
+using Dynamic = Elf64_Dyn;
+using Symbol = Elf64_Sym;
+using Rel = Elf64_Rel;
+using Rela = Elf64_Rela;
+constexpr int kClass = ELFCLASS64;
+constexpr uint32_t RelocationType(uint64_t info) { return ELF64_R_TYPE(info); }
+constexpr uint32_t RelocationSymbol(uint64_t info) { return ELF64_R_SYM(info); }
+#else
+using Header = Elf32_Ehdr;
+using Segment = Elf32_Phdr;
+using Dynamic = Elf32_Dyn;
+using Symbol = Elf32_Sym;
+using Rel = Elf32_Rel;
+using Rela = Elf32_Rela;
+constexpr int kClass = ELFCLASS32;
+constexpr uint32_t RelocationType(uint32_t info) { return ELF32_R_TYPE(info); }
+constexpr uint32_t RelocationSymbol(uint32_t info) { return ELF32_R_SYM(info); }
+#endif
+
+constexpr int kByteOrder = __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ ? ELFDATA2MSB : ELFDATA2LSB;
+
+struct Machine {
+  uint16_t id;
+  uint32_t relative, absolute, global_data, jump_slot;
+  uint32_t abi_mask;  // The bits of e_flags that change calls or instruction encoding.
+  uint32_t abi_flags;
+};
+
+#if defined(__x86_64__)
+constexpr Machine kMachine = {
+    EM_X86_64, R_X86_64_RELATIVE, R_X86_64_64, R_X86_64_GLOB_DAT, R_X86_64_JUMP_SLOT, 0, 0};
+#elif defined(__aarch64__)
+constexpr Machine kMachine = {
+    EM_AARCH64, R_AARCH64_RELATIVE, R_AARCH64_ABS64, R_AARCH64_GLOB_DAT, R_AARCH64_JUMP_SLOT, 0, 0};
+#elif defined(__arm__)
+#if defined(__ARM_PCS_VFP)
+constexpr uint32_t kArmFloatAbi = EF_ARM_ABI_FLOAT_HARD;
+#else
+constexpr uint32_t kArmFloatAbi = 0;
+#endif
+constexpr uint32_t kArmCodeOrder = kByteOrder == ELFDATA2MSB && __ARM_ARCH >= 6 ? EF_ARM_BE8 : 0;
+constexpr Machine kMachine = {EM_ARM,
+                              R_ARM_RELATIVE,
+                              R_ARM_ABS32,
+                              R_ARM_GLOB_DAT,
+                              R_ARM_JUMP_SLOT,
+                              EF_ARM_EABIMASK | EF_ARM_BE8 | EF_ARM_ABI_FLOAT_HARD,
+                              EF_ARM_EABI_VER5 | kArmCodeOrder | kArmFloatAbi};
+#else
+#error "The agent's loader does not know this machine's relocations."
+#endif
+
+}  // namespace deploykit::elf

@@ -1,0 +1,56 @@
+"""Fixes to TVM's runtime sources, applied to a copy."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from deploykit.errors import ToolError
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    file: str
+    old: str
+    new: str
+    count: int = 1
+
+
+PATCHES = (
+    # Raw reads skip the byte swap, so no Relax model loads on a big-endian device.
+    Patch("vm-section-sizes", "vm/executable.cc", "Read(&sz, sizeof(sz))", "Read(&sz)", count=2),
+    Patch(
+        "vm-constant-types",
+        "vm/executable.cc",
+        "Read(&constant_type, sizeof(constant_type))",
+        "Read(&constant_type)",
+    ),
+    # Timings leave as native doubles, and clients read them as little-endian.
+    Patch(
+        "timer-byte-order",
+        "timer.cc",
+        "os.write(",
+        "if (!TVM_FFI_IO_NO_ENDIAN_SWAP) ffi::ByteSwap(&speed, sizeof(speed), 1); os.write(",
+    ),
+    # With one thread a failed kernel reports success, leaving its output unwritten.
+    Patch(
+        "single-thread-errors",
+        "thread_pool.cc",
+        "(*flambda)(0, &env, cdata);",
+        "if (int status = (*flambda)(0, &env, cdata)) return status;",
+    ),
+)
+
+
+def apply_patches(runtime_folder: Path, patches: Sequence[Patch]) -> None:
+    for patch in patches:
+        path = runtime_folder / patch.file
+        source = path.read_text(encoding="utf-8") if path.is_file() else ""
+        if (found := source.count(patch.old)) != patch.count:
+            raise ToolError(
+                f"cannot apply the fix '{patch.name}': TVM's src/runtime/{patch.file} has "
+                f"'{patch.old}' {found} times, not {patch.count}",
+                "The installed apache-tvm is not the release that deploykit pins. "
+                "Reinstall deploykit.",
+            )
+        path.write_text(source.replace(patch.old, patch.new), encoding="utf-8")

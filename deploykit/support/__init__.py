@@ -1,0 +1,1 @@
+"""Plumbing that every layer uses: files, the cache, processes and progress."""

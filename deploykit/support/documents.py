@@ -1,0 +1,108 @@
+"""Reads the YAML files that users write, and checks them against a schema."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+import pydantic
+import yaml
+
+from deploykit.errors import InputError, suggest
+from deploykit.support.files import check_readable
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+
+KeyPath = tuple[str | int, ...]
+Schema = TypeVar("Schema", bound=pydantic.BaseModel)
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    values: dict[str, Any]
+    lines: Mapping[KeyPath, int]
+
+    def where(self, *keys: str | int) -> str:
+        """`file:line` of a key, or of the nearest key above it."""
+        while keys and keys not in self.lines:
+            keys = keys[:-1]
+        return f"{self.path}:{self.lines[keys]}" if keys else str(self.path)
+
+    def validate(self, schema: type[Schema]) -> Schema:
+        try:
+            return schema.model_validate(self.values)
+        except pydantic.ValidationError as error:
+            fault = error.errors()[0]
+            keys = fault["loc"]
+            name = ".".join(map(str, keys))
+            if fault["type"] in ("extra_forbidden", "invalid_key"):
+                hint = suggest(str(keys[-1]), _keys_under(schema, keys[:-1]))
+                raise InputError(f"{self.where(*keys)}: unknown key '{name}'", hint) from error
+            cause = fault["msg"].removeprefix("Value error, ")
+            raise InputError(f"{self.where(*keys)}: {name}: {cause}") from error
+
+
+def read_document(path: Path, what: str) -> Document:
+    check_readable(path, what, MAX_BYTES)
+    # Given bytes, PyYAML handles UTF-8 and UTF-16 byte-order marks itself.
+    content = path.read_bytes()
+    try:
+        _check_nesting(content)
+        root = yaml.compose(content, yaml.SafeLoader)
+        if not isinstance(root, yaml.MappingNode):
+            raise InputError(f"{path}: a {what} must be YAML of the form 'key: value'")
+        lines: dict[KeyPath, int] = {}
+        for count, (keys, mark) in enumerate(_walk(root, ())):
+            if count > MAX_VALUES or len(keys) > MAX_DEPTH:
+                raise _fault(f"its aliases expand past {MAX_VALUES:,} values", mark)
+            if keys in lines:
+                raise _fault(f"duplicate key '{keys[-1]}', first on line {lines[keys]}", mark)
+            lines[keys] = mark.line + 1
+        return Document(path, yaml.safe_load(content), lines)
+    except yaml.MarkedYAMLError as error:
+        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = "YAML needs spaces, not tabs." if "'\\t'" in str(error.problem) else None
+        raise InputError(f"{path}{line}: {error.problem}", hint) from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{path}: not UTF-8 or UTF-16 text", "Save it as UTF-8.") from error
+    except ValueError as error:  # PyYAML lets a date such as 2024-13-01 raise this.
+        raise InputError(f"{path}: {error}", "Put quotes around text.") from error
+
+
+def _fault(problem: str, mark: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+
+
+def _check_nesting(content: bytes) -> None:
+    """Runs on the parser's events, because building the tree recurses."""
+    depth = 0
+    for event in yaml.parse(content, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise _fault(f"nested more than {MAX_DEPTH} deep", event.start_mark)
+
+
+def _walk(node: yaml.Node, keys: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                raise _fault("a key must be a plain name", key.start_mark)
+            yield (*keys, key.value), key.start_mark
+            yield from _walk(value, (*keys, key.value))
+    elif isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            yield (*keys, index), item.start_mark
+            yield from _walk(item, (*keys, index))
+
+
+def _keys_under(schema: type[pydantic.BaseModel], keys: KeyPath) -> list[str]:
+    for key in keys:
+        if key in schema.model_fields:
+            annotation = schema.model_fields[str(key)].annotation
+            options = (annotation, *get_args(annotation))
+            schema = next(option for option in options if hasattr(option, "model_fields"))  # type: ignore[assignment]
+    return list(schema.model_fields)

@@ -1,0 +1,72 @@
+"""Reading users' files with clear errors, and writing ours whole or not at all."""
+
+import hashlib
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from deploykit.errors import InputError, ToolError
+
+PathLike = str | os.PathLike[str]
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def check_readable(path: Path, what: str, max_bytes: int | None = None) -> None:
+    """Refuses a file that is missing, empty, too large, or a Git LFS pointer in its place."""
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path}: the {what} is not a regular file")
+        with path.open("rb") as file:
+            start = file.read(64)
+        size = path.stat().st_size
+    except OSError as error:
+        raise InputError(f"{path}: cannot read the {what}: {error.strerror}") from error
+    if not start:
+        raise InputError(f"{path}: the {what} is empty")
+    if _LFS_POINTER in start:
+        raise InputError(
+            f"{path}: this is a Git LFS pointer, not the {what} itself",
+            "Run 'git lfs pull' in that repository.",
+        )
+    if max_bytes is not None and size > max_bytes:
+        raise InputError(f"{path}: the {what} has {size:,} bytes; the limit is {max_bytes:,}")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a name at which to make a file or folder. On success, that becomes `path`."""
+    target = path.resolve()
+    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
+    displaced = draft.with_suffix(".old")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield draft
+        # A folder cannot be renamed over a full one, so the old one steps aside first.
+        if draft.is_dir() and target.is_dir():
+            target.rename(displaced)
+        draft.replace(target)
+    except OSError as error:
+        wrong_place = (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError)
+        kind = InputError if isinstance(error, (*wrong_place, FileNotFoundError)) else ToolError
+        raise kind(f"{path}: cannot write it: {error.strerror or error}") from error
+    finally:
+        if os.path.lexists(displaced) and not target.exists():
+            displaced.rename(target)
+        _remove(draft)
+        _remove(displaced)
+
+
+def _remove(path: Path) -> None:
+    if os.path.isdir(path):  # noqa: PTH112 - unlike Path.is_dir, this never raises
+        shutil.rmtree(path, ignore_errors=True)
+    elif os.path.lexists(path):
+        path.unlink()

@@ -1,0 +1,13 @@
+"""Finds installed packages without importing them."""
+
+import importlib.util
+from pathlib import Path
+
+from deploykit.errors import ToolError
+
+
+def package_folder(name: str) -> Path:
+    spec = importlib.util.find_spec(name)
+    if spec is None or spec.origin is None:
+        raise ToolError(f"the Python package '{name}' is not installed", "Reinstall deploykit.")
+    return Path(spec.origin).parent

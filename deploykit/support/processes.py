@@ -1,0 +1,82 @@
+"""Child processes that never outlive the call that started them."""
+
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from deploykit.errors import ToolError
+from deploykit.support.progress import Advance
+
+_OUTPUT_TAIL_BYTES = 4000
+
+
+@dataclass(frozen=True)
+class Command:
+    purpose: str
+    arguments: Sequence[str | os.PathLike[str]]
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Child:
+    process: subprocess.Popen[bytes]
+    log: IO[bytes]
+
+    def output(self) -> str:
+        """The end of what the process has printed."""
+        size = os.fstat(self.log.fileno()).st_size
+        tail = os.pread(self.log.fileno(), _OUTPUT_TAIL_BYTES, max(0, size - _OUTPUT_TAIL_BYTES))
+        return tail.decode(errors="replace").strip()
+
+
+@contextmanager
+def started(command: Command, **streams: Any) -> Iterator[Child]:
+    """Runs a command for the length of the block, then kills it and all that it started."""
+    with tempfile.TemporaryFile() as log:
+        try:
+            process = subprocess.Popen(
+                command.arguments,
+                env={**os.environ, **command.environment},
+                start_new_session=True,
+                **{"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, **streams},
+            )
+        except OSError as error:
+            raise ToolError(
+                f"{command.purpose} failed: cannot run {command.arguments[0]}: {error.strerror}"
+            ) from error
+        with process:
+            try:
+                yield Child(process, log)
+            finally:
+                if process.returncode is None:
+                    with suppress(ProcessLookupError):
+                        os.killpg(process.pid, signal.SIGKILL)
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def run_commands(commands: Sequence[Command], advance: Advance = lambda _: None) -> None:
+    """Runs the commands, one a core, in order of starting. The first failure stops them all."""
+    waiting = list(reversed(commands))
+    running: list[tuple[Command, Child]] = []
+    with ExitStack() as stack:
+        while waiting or running:
+            while waiting and len(running) < usable_cores():
+                command = waiting.pop()
+                running.append((command, stack.enter_context(started(command))))
+            time.sleep(0.01)
+            for command, child in [job for job in running if job[1].process.poll() is not None]:
+                if status := child.process.returncode:
+                    raise ToolError(
+                        f"{command.purpose} failed (status {status}):\n{child.output()}"
+                    )
+                running.remove((command, child))
+                advance(1)

@@ -1,0 +1,1 @@
+"""The cross-compiler and linker, and checks on what they produce."""

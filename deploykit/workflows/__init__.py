@@ -1,0 +1,1 @@
+"""The verbs. Each is written once, against a session."""

@@ -1,0 +1,95 @@
+"""The rule by which two arrays agree. docs/verify.md states it for users."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from deploykit.errors import InputError
+from deploykit.model.analysis import coarsest
+from deploykit.model.tensors import Array, format_shape, is_float
+from deploykit.workflows.results import Comparison
+
+# rtol, and atol as a share of the output's scale.
+_DEFAULTS = {
+    "float64": (1e-9, 1e-11),
+    "float32": (1e-4, 1e-5),
+    "float16": (1e-2, 2e-3),
+    "bfloat16": (5e-2, 2e-2),
+}
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """What the user asked for. None takes the default."""
+
+    rtol: float | None = None
+    atol: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in (("rtol", self.rtol), ("atol", self.atol)):
+            if value is not None and not (math.isfinite(value) and value >= 0):
+                raise InputError(f"--{name} must be a finite number that is not negative")
+
+    def resolve(self, expected: Array, precision: str | None) -> tuple[float, float]:
+        dtype = expected.dtype.name
+        if not is_float(dtype):
+            return 0.0, 0.0 if dtype == "bool" else self.atol or 0.0
+        rtol, share = _DEFAULTS[coarsest(dtype, precision or dtype)]
+        return (
+            rtol if self.rtol is None else self.rtol,
+            share * scale_of(expected) if self.atol is None else self.atol,
+        )
+
+
+def scale_of(values: Array) -> float:
+    """The largest magnitude, unless that dwarfs the rest: a mask of -1e9 must not hide errors."""
+    magnitudes = np.abs(values.astype(np.float64))
+    magnitudes = magnitudes[np.isfinite(magnitudes) & (magnitudes > 0)]
+    if not magnitudes.size:
+        return 0.0
+    small = float(np.quantile(magnitudes, 0.05, method="lower"))
+    return min(float(magnitudes.max()), max(1.0, 100 * small))
+
+
+def compare(
+    sides: tuple[str, str], actual: Array, expected: Array, rtol: float, atol: float
+) -> Comparison:
+    if (actual.dtype.name, actual.shape) != (expected.dtype.name, expected.shape):
+        found, wanted = (f"{a.dtype.name} {format_shape(a.shape)}" for a in (actual, expected))
+        return Comparison(*sides, False, rtol, atol, problem=f"it is {found}, not {wanted}")
+    with np.errstate(all="ignore"):
+        errors, sizes, strays = _differences(actual.ravel(), expected.ravel())
+        beyond_rtol = errors - rtol * sizes
+        relative = errors[sizes > 0] / sizes[sizes > 0]
+    mismatched = int(np.count_nonzero(beyond_rtol > atol)) + strays
+    adjustable = not strays and (actual.dtype.name != "bool" or not mismatched)
+    return Comparison(
+        *sides,
+        passed=not mismatched,
+        rtol=rtol,
+        atol=atol,
+        compared=errors.size + strays,
+        mismatched=mismatched,
+        max_abs_error=float(errors.max(initial=0)),
+        max_rel_error=float(relative.max(initial=0)),
+        atol_needed=float(beyond_rtol.max(initial=0)) if adjustable else None,
+        problem=f"{strays} values are NaN or infinite on one side only" if strays else None,
+    )
+
+
+def _differences(actual: Array, expected: Array) -> tuple[Array, Array, int]:
+    """Errors and expected magnitudes where both are numbers, and how many disagree about that."""
+    if not is_float(expected.dtype.name):
+        # In 64-bit integers, because a float64 cannot tell large neighbours apart.
+        high, low = (pick(actual, expected).astype(np.uint64) for pick in (np.maximum, np.minimum))
+        return (high - low).astype(np.float64), np.abs(expected.astype(np.float64)), 0
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    finite = np.isfinite(actual) & np.isfinite(expected)
+    comparable = finite | (actual == expected)
+    strays = ~comparable & ~(np.isnan(actual) & np.isnan(expected))
+    errors, sizes = (
+        np.where(finite, np.abs(actual - expected), 0),
+        np.where(finite, np.abs(expected), 0),
+    )
+    return errors[comparable], sizes[comparable], int(np.count_nonzero(strays))

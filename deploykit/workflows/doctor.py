@@ -1,0 +1,104 @@
+"""The doctor verb."""
+
+import functools
+import shutil
+import tempfile
+from collections.abc import Callable
+from importlib.metadata import requires, version
+from pathlib import Path
+
+import numpy as np
+
+from deploykit.device.emulator import find_emulator
+from deploykit.device.selection import select_device
+from deploykit.errors import DeviceError, InputError, ToolError
+from deploykit.profile.host import why_host_cannot_run
+from deploykit.profile.lookup import load_profile, shipped_profiles
+from deploykit.profile.schema import Profile
+from deploykit.runtime.agent import agent_path
+from deploykit.runtime.patches import PATCHES
+from deploykit.runtime.sources import stage_sources
+from deploykit.support.cache import cache_root
+from deploykit.support.files import PathLike
+from deploykit.support.processes import Command, run_commands
+from deploykit.toolchain.zig import zig_program
+from deploykit.workflows.results import Check, DoctorResult
+
+_DEVICE_TIMEOUT = 30.0
+_LEAST_FREE_BYTES = 2**30
+
+
+def doctor(*, profile: PathLike | None = None, device: str | None = None) -> DoctorResult:
+    """Checks the tools, the cache and, for each profile, its emulator and its agent.
+
+    An agent that is not built yet is built only if `device` is given.
+    """
+    if device and profile is None:
+        raise InputError("--device needs --profile, to know which agent to start")
+    checks = [_check("cache", _cache), _check("packages", _packages)]
+    checks += [_check("TVM sources", _sources), _check("zig", _zig)]
+    names: list[PathLike] = list(shipped_profiles()) if profile is None else [profile]
+    # Profiles are looked up through the cache.
+    for target in map(load_profile, names if checks[0].passed else []):
+        if why_host_cannot_run(target) or device == "qemu":
+            checks.append(_check(f"{target.name}: QEMU", functools.partial(_emulator, target)))
+        checks.append(_check(f"{target.name}: agent", functools.partial(_agent, target, device)))
+    return DoctorResult(all(check.passed for check in checks), tuple(checks))
+
+
+def _check(name: str, probe: Callable[[], str]) -> Check:
+    try:
+        return Check(name, True, probe())
+    except (ToolError, DeviceError) as error:
+        return Check(name, False, error.message, error.hint)
+
+
+def _cache() -> str:
+    root, hint = cache_root(), "Set DEPLOYKIT_CACHE to a writable folder with 1 GB free."
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+    except OSError as error:
+        raise ToolError(f"cannot write to {root}: {error.strerror}", hint) from error
+    free = shutil.disk_usage(root).free
+    if free < _LEAST_FREE_BYTES:
+        raise ToolError(f"{root} has only {free // 2**20} MB free", hint)
+    return f"{root}, {free // 2**30} GB free"
+
+
+def _packages() -> str:
+    needs = [need.split("==") for need in requires("deploykit") or [] if ";" not in need]
+    pins = {need[0].partition("[")[0]: need[1] for need in needs if len(need) == 2}
+    for package, pinned in pins.items():
+        if version(package) != pinned:
+            raise ToolError(
+                f"{package} is {version(package)}, but deploykit needs {pinned}",
+                f"Run: pip install {package}=={pinned}",
+            )
+    return ", ".join(f"{name} {version(name)}" for name in (*pins, "onnx", "onnxruntime"))
+
+
+def _sources() -> str:
+    with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
+        stage_sources(Path(scratch), PATCHES)
+    return f"present, and all {len(PATCHES)} fixes apply"
+
+
+def _zig() -> str:
+    run_commands([Command("running zig", [zig_program(), "version"])])
+    return str(zig_program())
+
+
+def _emulator(profile: Profile) -> str:
+    emulator = find_emulator(profile)
+    return f"{emulator.version()}, as {emulator.cpu}"
+
+
+def _agent(profile: Profile, device: str | None) -> str:
+    if not device and not agent_path(profile).is_file():
+        return f"not built yet; 'deploykit build --profile {profile.name}' builds it"
+    pattern = np.arange(0x01020304, 0x01020404, dtype=np.int32)
+    with select_device(profile, device, None, _DEVICE_TIMEOUT).open() as session:
+        if not np.array_equal(session.client.get(session.client.put(pattern)), pattern):
+            raise DeviceError(f"an array came back changed from {session.device}")
+        return f"answers on {session.device}, with {session.use_threads(None)} threads"

@@ -1,0 +1,115 @@
+"""What the verbs return. `--json` prints the same fields."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    profile: str
+    agent: Path
+    bundle: Path | None = None
+    inputs: tuple[Tensor, ...] = ()
+    outputs: tuple[Tensor, ...] = ()
+    reference: str | None = None
+    """What computed the bundle's recorded outputs."""
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One output as two sides computed it: 'device', 'host', 'reference' or 'published'."""
+
+    actual: str
+    expected: str
+    passed: bool
+    rtol: float
+    atol: float
+    compared: int = 0
+    """Elements, leaving out those that are NaN on both sides."""
+    mismatched: int = 0
+    max_abs_error: float | None = None
+    max_rel_error: float | None = None
+    atol_needed: float | None = None
+    """The least `atol` that passes with this `rtol`. None if no tolerance would."""
+    problem: str | None = None
+    """A fault that is not a matter of degree: a NaN, a shape, a dtype."""
+
+
+@dataclass(frozen=True)
+class OutputCheck:
+    case: str
+    output: Tensor
+    comparisons: tuple[Comparison, ...]
+
+
+Fault = Literal["target", "compiler", "mismatch", "published", "nothing compared"]
+
+
+@dataclass(frozen=True)
+class VerifyResult:
+    passed: bool
+    fault: Fault | None
+    summary: str
+    profile: str
+    device: str
+    emulated: bool
+    reference: str | None
+    checks: tuple[OutputCheck, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Latency:
+    median: float
+    mean: float
+    min: float
+    max: float
+
+
+@dataclass(frozen=True)
+class BenchResult:
+    profile: str
+    device: str
+    emulated: bool
+    """If so, the times are QEMU's on this machine, and say little about real hardware."""
+    threads: int
+    inputs: tuple[Tensor, ...]
+    latency_ms: Latency
+    samples: int
+    runs_per_sample: int
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool
+    detail: str
+    hint: str | None = None
+
+
+@dataclass(frozen=True)
+class DoctorResult:
+    passed: bool
+    checks: tuple[Check, ...]
+
+
+@dataclass(frozen=True)
+class ProfileInfo:
+    name: str
+    description: str
+    triple: str
+    cpu: str
+    features: tuple[str, ...]
+    byte_order: str
+    toolchain: str
+    emulator: str | None
+    emulator_cpu: str | None

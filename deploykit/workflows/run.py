@@ -1,0 +1,61 @@
+"""The run verb."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from deploykit.device.selection import select_device
+from deploykit.errors import InputError
+from deploykit.model.array_files import write_npz
+from deploykit.model.tensors import Array
+from deploykit.support import progress
+from deploykit.support.defaults import DEFAULT_TIMEOUT
+from deploykit.support.files import PathLike
+from deploykit.workflows.cases import Inputs, given_cases
+from deploykit.workflows.subjects import check_threads, open_bundle_for, program_of
+
+
+@dataclass(frozen=True)
+class RunResult:
+    profile: str
+    device: str
+    emulated: bool
+    outputs: dict[str, Array]
+    """By ONNX name."""
+    saved_to: Path | None
+
+
+def run(
+    bundle: PathLike,
+    inputs: Inputs,
+    *,
+    outputs: PathLike | None = None,
+    profile: PathLike | None = None,
+    device: str | None = None,
+    tracker: str | None = None,
+    threads: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> RunResult:
+    """Runs a bundle once on a device. `outputs` names an .npz file in which to save the results.
+
+    `inputs` is a file, a test_data_set folder, or arrays by ONNX name. If `profile` is given, the
+    bundle must be for it.
+    """
+    check_threads(threads)
+    saved_to = None if outputs is None else Path(outputs).absolute()
+    if saved_to and (saved_to.suffix.lower() != ".npz" or saved_to.is_dir()):
+        raise InputError(f"{outputs}: --outputs must name an .npz file")
+    opened = open_bundle_for(Path(bundle), profile)
+    case, *others = given_cases(inputs, opened.manifest)
+    if others:
+        raise InputError(
+            f"{inputs}: it holds several sets of inputs", f"Name one, such as {case.name}."
+        )
+    target = opened.manifest.profile
+    with select_device(target, device, tracker, timeout).open() as session:
+        session.use_threads(threads)
+        model = session.load(program_of(opened))
+        with progress.step(f"Running on {session.device}"):
+            results = model.run(case.inputs)
+    if saved_to:
+        write_npz(saved_to, results)
+    return RunResult(target.name, session.device, session.emulated, results, saved_to)

@@ -1,0 +1,147 @@
+"""The verify verb."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from deploykit.bundle.folder import Bundle
+from deploykit.compiler.codegen import write_library
+from deploykit.compiler.pipeline import Lowered
+from deploykit.device.selection import select_device
+from deploykit.device.session import Program, Session
+from deploykit.device.twin import starting_twin
+from deploykit.model.tensors import Tensors, is_float
+from deploykit.profile.lookup import load_profile
+from deploykit.support import progress
+from deploykit.support.defaults import DEFAULT_TIMEOUT
+from deploykit.support.files import PathLike
+from deploykit.workflows.cases import Case, Inputs, given_cases, recorded_case
+from deploykit.workflows.comparison import Tolerance, compare
+from deploykit.workflows.compilation import compiled_for_now, lower_again
+from deploykit.workflows.results import OutputCheck, VerifyResult
+from deploykit.workflows.subjects import (
+    check_threads,
+    describe_tensors,
+    program_of,
+    resolve_subject,
+)
+from deploykit.workflows.verdict import DEVICE, HOST, PAIRS, PUBLISHED, REFERENCE, judge
+
+
+def verify(
+    source: PathLike,
+    *,
+    profile: PathLike | None = None,
+    inputs: Inputs | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    device: str | None = None,
+    tracker: str | None = None,
+    threads: int | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> VerifyResult:
+    """Compares the device, TVM on the host and the reference, for an ONNX model or a bundle.
+
+    A mismatch is a result whose `passed` is false, not an exception.
+    """
+    tolerance = Tolerance(rtol, atol)
+    check_threads(threads)
+    subject, target = resolve_subject(source, profile, shapes)
+    place = select_device(target, device, tracker, timeout)
+    with ExitStack() as stack:
+        open_twin = stack.enter_context(starting_twin(timeout))
+        lowered: Lowered | None
+        if isinstance(subject, Bundle):
+            bundle, (cases, notes) = subject, _bundle_cases(subject, inputs)
+            with progress.step("Compiling the host twin"):
+                lowered = lower_again(bundle)
+        else:
+            made = stack.enter_context(compiled_for_now(subject, target, shapes or {}, inputs))
+            bundle, cases, notes, lowered = made.bundle, made.cases, made.notes, made.lowered
+        with place.open() as session:
+            session.use_threads(threads)
+            on_device = _run_cases(session, program_of(bundle), cases)
+        if lowered is None:
+            notes.append(
+                "The bundle has no host part that this release can use, so no host twin ran."
+            )
+        on_host = _run_twin(open_twin, bundle, lowered, cases) if lowered else [{}] * len(cases)
+
+    checks = tuple(
+        check
+        for outcome in zip(cases, on_device, on_host, strict=True)
+        for check in _check_case(*outcome, tolerance, bundle.manifest.precisions)
+    )
+    fault, summary = judge(checks, bundle.manifest.reference)
+    notes += _nan_notes(cases)
+    return VerifyResult(
+        passed=fault is None,
+        fault=fault,
+        summary=summary,
+        profile=target.name,
+        device=session.device,
+        emulated=session.emulated,
+        reference=bundle.manifest.reference,
+        checks=checks,
+        notes=tuple(notes),
+    )
+
+
+def _bundle_cases(bundle: Bundle, inputs: Inputs | None) -> tuple[list[Case], list[str]]:
+    given = [] if inputs is None else given_cases(inputs, bundle.manifest)
+    notes = [
+        f"A bundle lacks the source weights, so no reference ran on {case.name}. "
+        "For that, verify the model itself."
+        for case in given
+        if not case.published
+    ]
+    return [recorded_case(bundle), *given], notes
+
+
+def _run_cases(session: Session, program: Program, cases: Sequence[Case]) -> list[Tensors]:
+    model, results = session.load(program), list[Tensors]()
+    with progress.step(f"Running on {session.device}", len(cases)) as advance:
+        for case in cases:
+            results.append(model.run(case.inputs))
+            advance(1)
+    return results
+
+
+def _run_twin(
+    open_twin: Callable[[], Session], bundle: Bundle, lowered: Lowered, cases: Sequence[Case]
+) -> list[Tensors]:
+    """The target's own scheduled IR, compiled for this machine's CPU."""
+    host, program = load_profile("host"), program_of(bundle)
+    with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
+        if not host.has_same_code_as(bundle.manifest.profile):
+            program = replace(program, library=Path(scratch) / "twin.so")
+            with progress.step("Compiling the host twin"):
+                write_library(lowered.module, host, program.library)
+        return _run_cases(open_twin(), program, cases)
+
+
+def _check_case(
+    case: Case, device: Tensors, host: Tensors, tolerance: Tolerance, precisions: Mapping[str, str]
+) -> Iterator[OutputCheck]:
+    sides = {REFERENCE: case.reference, PUBLISHED: case.published, HOST: host, DEVICE: device}
+    for output in describe_tensors(device):
+        arrays = {side: found[output.name] for side, found in sides.items() if output.name in found}
+        # One tolerance for all pairs, from the most independent side there is.
+        limits = tolerance.resolve(next(iter(arrays.values())), precisions.get(output.name))
+        pairs = [pair for pair in PAIRS if set(pair) <= arrays.keys()]
+        comparisons = (compare(pair, arrays[pair[0]], arrays[pair[1]], *limits) for pair in pairs)
+        yield OutputCheck(case.name, output, tuple(comparisons))
+
+
+def _nan_notes(cases: Sequence[Case]) -> list[str]:
+    return [
+        f"The reference itself gives {count} NaN values in '{name}' on {case.name}."
+        for case in cases
+        for name, array in case.reference.items()
+        if is_float(array.dtype.name) and (count := np.count_nonzero(np.isnan(array)))
+    ]

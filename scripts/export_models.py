@@ -1,0 +1,113 @@
+"""Puts the benchmark models in a folder as ONNX: usage `export_models.py FOLDER NAME...`.
+
+Run it through scripts/fetch-models, which gives it an environment with PyTorch.
+"""
+
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from torch import nn
+
+IMAGE = (1, 3, 224, 224)
+
+
+class ResidualBlock(nn.Module):
+    """Its attributes are named as in timm's checkpoints."""
+
+    def __init__(self, channels: int, layers: list[tuple[int, int, int]]) -> None:
+        super().__init__()
+        self.depth, current = len(layers), channels
+        for number, (width, kernel, stride) in enumerate(layers, 1):
+            conv = nn.Conv2d(current, width, kernel, stride, kernel // 2, bias=False)
+            self.add_module(f"conv{number}", conv)
+            self.add_module(f"bn{number}", nn.BatchNorm2d(width))
+            current = width
+        stride = max(layer[2] for layer in layers)
+        projection = nn.Conv2d(channels, current, 1, stride, bias=False), nn.BatchNorm2d(current)
+        self.downsample = nn.Sequential(*(projection if (stride, current) != (1, channels) else ()))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = x
+        for number in range(1, self.depth + 1):
+            y = getattr(self, f"bn{number}")(getattr(self, f"conv{number}")(y))
+            y = y.relu() if number < self.depth else y
+        return (y + self.downsample(x)).relu()
+
+
+def resnet(name: str, counts: list[int], bottleneck: bool) -> nn.Module:
+    model, channels = nn.Sequential(), 64
+    model.conv1, model.bn1 = nn.Conv2d(3, 64, 7, 2, 3, bias=False), nn.BatchNorm2d(64)
+    model.act1, model.maxpool = nn.ReLU(), nn.MaxPool2d(3, 2, 1)
+    for stage, count in enumerate(counts):
+        blocks, width = nn.Sequential(), 64 << stage
+        for index in range(count):
+            stride = 2 if stage and not index else 1
+            basic = [(width, 3, stride), (width, 3, 1)]
+            layers = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1)] if bottleneck else basic
+            blocks.append(ResidualBlock(channels, layers))
+            channels = layers[-1][0]
+        model.add_module(f"layer{stage + 1}", blocks)
+    model.pool, model.flatten = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    model.fc = nn.Linear(channels, 1000)
+    model.load_state_dict(load_file(hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors")))
+    return model
+
+
+class Logits(nn.Module):
+    def __init__(self, classifier: nn.Module) -> None:
+        super().__init__()
+        self.classifier = classifier
+
+    def forward(self, image: torch.Tensor) -> torch.Tensor:
+        return self.classifier(image).logits
+
+
+def mobilenet_v2() -> nn.Module:
+    """Seeded random weights, with BatchNorm statistics that keep the activations alive."""
+    from transformers import MobileNetV2Config, MobileNetV2ForImageClassification
+
+    torch.manual_seed(0)
+    config = MobileNetV2Config(num_labels=1000, tf_padding=False)
+    model = Logits(MobileNetV2ForImageClassification(config)).train()
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    model(torch.randn(8, *IMAGE[1:]))
+    return model
+
+
+def vit_base() -> nn.Module:
+    from transformers import ViTForImageClassification
+
+    name = "google/vit-base-patch16-224"
+    return Logits(ViTForImageClassification.from_pretrained(name, attn_implementation="eager"))
+
+
+EXPORTS = {
+    "resnet18": lambda: resnet("resnet18", [2, 2, 2, 2], bottleneck=False),
+    "resnet50": lambda: resnet("resnet50", [3, 4, 6, 3], bottleneck=True),
+    "mobilenetv2": mobilenet_v2,
+    "vit-base": vit_base,
+}
+DOWNLOADS = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
+
+
+def main(folder: Path, names: list[str]) -> None:
+    for name in names:
+        draft = folder / f"{name}.part"
+        if name in DOWNLOADS:
+            shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", DOWNLOADS[name]), draft)
+        else:
+            labels = {"input_names": ["image"], "output_names": ["logits"]}
+            example = (torch.zeros(IMAGE),)
+            model = EXPORTS[name]().eval()
+            torch.onnx.export(model, example, str(draft), opset_version=17, dynamo=False, **labels)
+        draft.rename(folder / f"{name}.onnx")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])

@@ -1,0 +1,10 @@
+version: 1
+description: Big-endian ARMv7 (BE8) with NEON, EABI, static
+triple: armeb-unknown-linux-musleabi
+cpu: cortex-a9
+features: [+neon]
+toolchain:
+  kind: zig
+emulator:
+  program: qemu-armeb
+  cpu: cortex-a9
