@@ -60,6 +60,10 @@ class Emitter:
             self._arranged[key] = self._arrange(*key)
         return self._arranged[key]
 
+    def operand(self, value: Value, order: Order | None) -> relax.Expr:
+        """Like `expr`, but one of lower rank, which is to be broadcast, keeps ONNX's order."""
+        return self.expr(value, order if order and len(order) == len(value.shape) else None)
+
     def value(self, expr: Any, order: Order | None = None) -> Value:
         """Emits `expr`, whose axes are in `order`."""
         if isinstance(expr, tvm.ir.GenericConst):
@@ -106,7 +110,7 @@ class Emitter:
         return self.value(call, order)
 
     def assume_shape(self, value: Value, shape: dims.Shape) -> Value:
-        """Two symbols that must be equal often have different names. The VM checks that they are."""
+        """Symbols that must be equal often have different names. The VM checks that they are."""
         if all(map(dims.same, value.shape, shape)):
             return value
         if any(dims.is_static(a, b) and a != b for a, b in zip(value.shape, shape, strict=True)):

@@ -59,14 +59,15 @@ class _Importer:
     def run(self) -> Imported:
         builder, inputs = self.emit.builder, self._declare_inputs()
         with builder.function("main", inputs):
-            with builder.dataflow():
-                values = self.convert_graph(self._graph.proto.graph)
-                outputs = list(map(_output_spec, self._graph.output_names, values))
-                exprs = [
-                    self._marked(self.emit.expr(v), _deferred([v]) or self._maker(v))
-                    for v in values
-                ]
-                result = builder.emit_output(relax.Tuple(exprs))
+            try:
+                with builder.dataflow():
+                    values = self.convert_graph(self._graph.proto.graph)
+                    outputs = list(map(_output_spec, self._graph.output_names, values))
+                    result = builder.emit_output(relax.Tuple(list(map(self._output, values))))
+            except BaseException:
+                # Left open, the builder prints a warning when it is destroyed.
+                builder._end_block()
+                raise
             builder.emit_func_output(result)
         module = builder.get()
         # Only now is it known which weights the kernels read, and in which packing.
@@ -123,11 +124,11 @@ class _Importer:
         self._marks.append(nodes)
         return self.emit.builder.emit(expr, provenance.mark_name(len(self._marks) - 1))
 
-    def _maker(self, value: Value) -> tuple[str, ...]:
+    def _output(self, value: Value) -> relax.Expr:
+        """Restoring ONNX's axis order may take a kernel, which is credited to the value's node."""
         nodes = self._graph.proto.graph.node
-        return tuple(n.name for n in nodes if any(self._values.get(o) is value for o in n.output))[
-            :1
-        ]
+        makers = (n.name for n in nodes if any(self._values.get(o) is value for o in n.output))
+        return self._marked(self.emit.expr(value), _deferred([value]) or tuple(makers)[:1])
 
     def _results(self, node: onnx.NodeProto, inputs: Sequence[Value | None]) -> Sequence[Value]:
         return self._folded(node, inputs) or registry.convert(

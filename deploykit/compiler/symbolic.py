@@ -12,6 +12,7 @@ from tvm import tirx
 from deploykit.compiler import dims
 from deploykit.compiler.values import Constant, Symbolic, Value, from_dims, object_array
 from deploykit.model.graphs import attributes
+from deploykit.model.tensors import Array
 from deploykit.model.transform import evaluate
 
 _FIRST = slice(0, 1)
@@ -80,7 +81,7 @@ def _move(
     """Runs the operator on each entry's position in a table, and looks the results up."""
     moved = range(len(inputs))[_MOVERS[node.op_type]]
     table: list[dims.Dim] = []
-    arrays = []
+    arrays: list[Array | None] = []
     for index, value in enumerate(inputs):
         if index in moved and isinstance(value, Constant | Symbolic):
             arrays.append(np.arange(value.array.size).reshape(value.shape) + len(table))

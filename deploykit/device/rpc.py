@@ -93,8 +93,8 @@ class RpcClient:
     def put(self, array: Array, advance: Advance = lambda _: None) -> RemoteTensor:
         """Copies an array to the device, which swaps the bytes if it needs to."""
         shape = self.call("ffi.Shape", *array.shape)
-        tensor: RemoteTensor
-        tensor = self.call("runtime.TVMTensorAllocWithScope", shape, array.dtype, CPU, None)
+        allocate = "runtime.TVMTensorAllocWithScope"
+        tensor: RemoteTensor = self.call(allocate, shape, array.dtype, CPU, None)
         self.release(shape)
         for header, chunk in _chunks(tensor.view, raw_bytes(array)):
             self._request(_Code.COPY_TO, header, chunk)

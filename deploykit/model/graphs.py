@@ -28,10 +28,14 @@ def names_read(node: onnx.NodeProto) -> list[str]:
     names = [name for name in node.input if name]
     for graph in subgraphs(node):
         own = {name for inner in graph.node for name in inner.output}
-        own |= {value.name for value in (*graph.input, *graph.initializer)}
+        own |= _given_names(graph)
         read = [name for inner in graph.node for name in names_read(inner)]
         names += [name for name in (*read, *(o.name for o in graph.output)) if name not in own]
     return names
+
+
+def _given_names(graph: onnx.GraphProto) -> set[str]:
+    return {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
 
 
 def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
@@ -46,7 +50,7 @@ def needed_nodes(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> lis
 
 def sorted_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     """Producers before consumers, otherwise in the file's order. Some tools save them unsorted."""
-    given = {value.name for value in (*graph.input, *graph.initializer)}
+    given = _given_names(graph)
     missing = [set(names_read(node)) - given for node in graph.node]
     readers = defaultdict(list)
     for index, names in enumerate(missing):

@@ -100,9 +100,9 @@ def _split(source: onnx.ModelProto, shapes: Shapes) -> tuple[Graph, dict[str, Ar
 def _normalised(model: onnx.ModelProto) -> onnx.ModelProto:
     """Inlines functions, lifts the oldest operator sets, and gives every node a name."""
     opset = graphs.opsets(model).get("", _OLDEST_OPSET)
-    if opset > onnx.defs.onnx_opset_version():
+    if opset > (newest := onnx.defs.onnx_opset_version()):
         raise InputError(
-            f"it uses operator set {opset}, and the newest known is {onnx.defs.onnx_opset_version()}",
+            f"it uses operator set {opset}, and the newest known is {newest}",
             "Export it with an older opset_version.",
         )
     try:

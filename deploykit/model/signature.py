@@ -57,7 +57,8 @@ def check_inputs(
     for spec in specs:
         if (dtype := arrays[spec.name].dtype.name) != spec.dtype:
             raise InputError(
-                f"{origin}: input '{spec.name}' has dtype {dtype}, but the model takes {spec.dtype}",
+                f"{origin}: input '{spec.name}' has dtype {dtype}, "
+                f"but the model takes {spec.dtype}",
                 f"Convert it with array.astype('{spec.dtype}').",
             )
         _match_shape(spec, arrays[spec.name].shape, sizes, origin)

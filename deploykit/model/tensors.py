@@ -58,5 +58,6 @@ def dlpack_type(dtype: np.dtype[Any]) -> tuple[int, int, int]:
 def numpy_type(code: int, bits: int, lanes: int) -> np.dtype[Any]:
     for name in DLPACK_CODES:
         if dlpack_type(np.dtype(name)) == (code, bits, lanes):
-            return np.dtype(name)
+            found: np.dtype[Any] = np.dtype(name)
+            return found
     raise ValueError(f"unknown element type (code {code}, {bits} bits, {lanes} lanes)")

@@ -35,7 +35,7 @@ def load_profile(name_or_path: PathLike) -> Profile:
 
     layers, triple_layer = _layers_of_one_architecture(layers)
     triple = _triple_of(triple_layer)
-    cpu, features = parse_triple(triple).architecture.default_cpu, {}
+    cpu, features = parse_triple(triple).architecture.default_cpu, dict[str, str]()
     program, emulated_cpu = None, None
     for layer in reversed(layers):
         file = layer.file

@@ -1,5 +1,6 @@
 """Cross-builds the agent, or finds it in the cache."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import astuple
 from importlib.metadata import version
@@ -22,16 +23,15 @@ _COMPILE_FLAGS = ["-std=c++17", "-Os", "-g0", "-DNDEBUG", "-ffunction-sections",
 _COMPILE_FLAGS += ["-DTVM_FFI_USE_LIBBACKTRACE=0", "-DTVM_FFI_BACKTRACE_ON_SEGFAULT=0"]
 # TVM forces its small functions inline, which nearly doubles the agent. This disarms the attribute.
 _COMPILE_FLAGS += ["-Dalways_inline=unused", "-fvisibility=hidden"]
+# zig turns -Oz into -Os, so it goes straight to clang.
+_COMPILE_FLAGS += ["-Xclang", "-Oz"]
 _LINK_FLAGS = ["-Os", "-static", "-s", "-Wl,--gc-sections"]
 
 
 def agent_path(profile: Profile, patches: Sequence[Patch] = PATCHES) -> Path:
     """Where the profile's agent is once it is built."""
     key = content_key(
-        [version(package) for package in ("apache-tvm", "apache-tvm-ffi", "ziglang")],
-        [Zig(profile).target_flags, _compile_flags(profile), _LINK_FLAGS, TVM_UNITS],
-        [astuple(patch) for patch in patches],
-        {str(p.relative_to(NATIVE)): sha256(p) for p in NATIVE.rglob("*") if p.is_file()},
+        [_unit_key(profile, patches, unit) for unit in TVM_UNITS], _LINK_FLAGS, _hashes("agent")
     )
     return cache_path("agents", f"{profile.architecture.name}-{key}", AGENT_NAME)
 
@@ -48,17 +48,47 @@ def _compile_flags(profile: Profile) -> list[str]:
     return [*_COMPILE_FLAGS, f"-DTVM_FFI_CMAKE_LITTLE_ENDIAN={little_endian}"]
 
 
+def _unit_key(profile: Profile, patches: Sequence[Patch], unit: str) -> str:
+    """TVM's units are cached one by one, so that a change to our own code does not rebuild them."""
+    elsewhere = {file for name, files in TVM_UNITS.items() if name != unit for file in files}
+    return content_key(
+        _package_versions(),
+        [Zig(profile).target_flags, _compile_flags(profile), TVM_UNITS[unit], _hashes("overlay")],
+        [astuple(patch) for patch in patches if f"runtime/{patch.file}" not in elsewhere],
+    )
+
+
+@functools.cache
+def _package_versions() -> list[str]:
+    return [version(package) for package in ("apache-tvm", "apache-tvm-ffi", "ziglang")]
+
+
+@functools.cache
+def _hashes(folder: str) -> dict[str, str]:
+    files = (path for path in (NATIVE / folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(NATIVE)): sha256(path) for path in files}
+
+
 def _build(profile: Profile, patches: Sequence[Patch], scratch: Path) -> Path:
     zig = Zig(profile)
     tree = stage_sources(scratch, patches)
-    objects = {source: scratch / f"{source.stem}.o" for source in tree.tvm_units + tree.own_files}
+    cached = {
+        source: cache_path("objects", _unit_key(profile, patches, unit), f"{unit}.o")
+        for unit, source in tree.tvm_units.items()
+    }
+    missing = [source for source, path in cached.items() if not path.is_file()]
+    fresh = {source: scratch / f"{source.stem}.o" for source in missing + tree.own_files}
     commands = [_warm_up_libraries(zig, scratch)]
-    commands += [_compile(zig, tree, source, output) for source, output in objects.items()]
+    commands += [_compile(zig, tree, source, output) for source, output in fresh.items()]
+    objects = cached | {source: fresh[source] for source in tree.own_files}
     agent = scratch / AGENT_NAME
     link = zig.cxx("linking the agent", [*_LINK_FLAGS, *objects.values(), "-o", agent])
     description = f"Building the runtime for {profile.name} (first time only)"
     with progress.step(description, len(commands) + 1) as advance:
         run_commands(commands, advance)
+        for source in missing:
+            cached[source].parent.mkdir(parents=True, exist_ok=True)
+            fresh[source].replace(cached[source])
         run_commands([link], advance)
     check_built_for(agent, profile)
     return agent

@@ -34,7 +34,7 @@ TVM_UNITS = {
 
 @dataclass(frozen=True)
 class SourceTree:
-    tvm_units: list[Path]
+    tvm_units: dict[str, Path]
     own_files: list[Path]
     include_folders: list[Path]
 
@@ -49,10 +49,9 @@ def stage_sources(folder: Path, patches: Sequence[Patch]) -> SourceTree:
     _copy_files(tvm / "src/runtime", folder / "src/runtime")
     _copy_files(NATIVE / "overlay", folder)
     apply_patches(folder / "src/runtime", patches)
-    units = []
+    units = {name: folder / f"tvm_{name}.cc" for name in TVM_UNITS}
     for name, files in TVM_UNITS.items():
-        units.append(folder / f"tvm_{name}.cc")
-        units[-1].write_text("".join(f"#include <{file}>\n" for file in files))
+        units[name].write_text("".join(f"#include <{file}>\n" for file in files))
     includes = [folder / "include", folder / "src", folder / "3rdparty/compiler-rt"]
     includes += [tvm / "include", ffi / "include", ffi / "src", ffi / "3rdparty/dlpack/include"]
     return SourceTree(units, sorted((NATIVE / "agent").glob("*.cc")), includes)

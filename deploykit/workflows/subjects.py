@@ -36,7 +36,8 @@ def open_bundle_for(path: Path, profile: PathLike | None) -> Bundle:
     built_for = bundle.manifest.profile
     if profile is not None and not (wanted := load_profile(profile)).has_same_code_as(built_for):
         raise InputError(
-            f"{path}: the bundle is for {built_for.describe_target()}, not {wanted.describe_target()}",
+            f"{path}: the bundle is for {built_for.describe_target()}, "
+            f"not {wanted.describe_target()}",
             "Leave --profile out, or build the model again for that profile.",
         )
     return bundle

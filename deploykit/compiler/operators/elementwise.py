@@ -69,7 +69,7 @@ def _stock(context: Context, node: Node) -> list[Value]:
 
 def _binary(operation: Callable[..., Any], context: Context, first: Value, second: Value) -> Value:
     inputs, order = _aligned(context, [first, second])
-    operands = [context.emit.expr(value, order if value.shape else None) for value in inputs]
+    operands = [context.emit.operand(value, order) for value in inputs]
     return context.emit.value(operation(*operands), order)
 
 

@@ -138,7 +138,7 @@ def _slice(context: Context, node: Node) -> Value:
         if isinstance(end, tvm.ir.Var) and dims.is_static(size) and step > 0:
             # A table of positions cut to the sequence's length. Later nodes need that very
             # length, not a minimum, so longer inputs are refused instead.
-            context.max_sizes[end.name] = min(size, context.max_sizes.get(end.name, size))
+            context.max_sizes[end.name] = min(int(size), context.max_sizes.get(end.name, _ENDLESS))
         else:
             end = _bound(end, size, low, high)
         firsts[axis], strides[axis] = _bound(start, size, 0, high), step
@@ -166,19 +166,14 @@ def sliced(
     order = order_of(data)
 
     def definition(source: View, firsts: Sequence[dims.Dim], shape: Sequence[dims.Dim]) -> Any:
+        def place(axis: int, position: Any) -> Any:
+            index, size = firsts[axis] + position * strides[axis], source.shape[axis]
+            # A symbol was trusted to fit. A caller that skips the check still stays in bounds.
+            trusted = dims.is_static(size) and not dims.is_static(dims.plain(shape[axis]))
+            return tirx.min(index, size - 1) if trusted else index
+
         def element(*stored: Any) -> Any:
-            index = [firsts[a] + stored[order.index(a)] * strides[a] for a in range(len(order))]
-            unsure = [
-                dims.is_static(s) and not dims.is_static(dims.plain(d))
-                for s, d in zip(source.shape, shape, strict=True)
-            ]
-            # Where a symbol was trusted to fit, a caller that skips the check still stays in bounds.
-            return source(
-                *(
-                    tirx.min(i, s - 1) if u else i
-                    for i, s, u in zip(index, source.shape, unsure, strict=True)
-                )
-            )
+            return source(*(place(axis, stored[order.index(axis)]) for axis in range(len(order))))
 
         return define([shape[axis] for axis in order], element, "slice")
 
@@ -210,7 +205,7 @@ def _gather(context: Context, node: Node) -> Value:
         if ((indices.array < -size) | (indices.array >= size)).any():
             raise ValueError(f"an index is out of range for a dimension of {size}")
         indices = replace(indices, array=np.asarray(indices.array % size))
-    return context.emit.kernel("gather", lambda *views: _gathered(*views, axis), data, indices)
+    return context.emit.kernel("gather", _gathered, data, indices, axis)
 
 
 def _gathered(data: View, indices: View, axis: int) -> Any:

@@ -17,7 +17,7 @@ from deploykit.compiler.schedules.tiled import ROW_AXES
 from deploykit.compiler.values import Constant, Value, Weight
 
 # TVM's kOutEWiseFusable: elementwise operators that follow are fused into this kernel.
-FUSES_WHAT_FOLLOWS = {"op_pattern": 4}
+FUSES_WHAT_FOLLOWS: dict[str, Any] = {"op_pattern": 4}
 
 
 def accumulator_type(dtype: str) -> str:

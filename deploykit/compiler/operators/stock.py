@@ -51,7 +51,7 @@ def _operand(context: Context, node: Node, value: Value | None, order: Order | N
         return None
     if isinstance(value, Symbolic) and node.proto.op_type in _TAKE_SHAPES and value is not node[0]:
         return relax.ShapeExpr([dims.as_expr(dim) for dim in value.array.flat])
-    return context.emit.expr(value, order if value.shape else None)
+    return context.emit.operand(value, order)
 
 
 def _result(context: Context, expr: Any, order: Order | None) -> Value:

@@ -123,17 +123,12 @@ def _reduce_across_vectors(stage: Stage, inner: int | None, lanes: int) -> loops
 
         return loops.with_scratch(count, stage.dtype, run)
 
+    def part(start: dims.Dim, count: dims.Dim, size: int) -> loops.Stmt:
+        return _over([*outer, count], stage, lambda i: reduce(i[:-1], start + i[-1] * size, size))
+
     whole, rest = dims.plain(length // lanes), dims.plain(length % lanes)
-    parts = [
-        _over(
-            [*outer, count],
-            stage,
-            lambda index, s=start, n=size: reduce(index[:-1], s + index[-1] * n, n),
-        )
-        for start, count, size in ((0, whole, lanes), (whole * lanes, rest, 1))
-        if not dims.is_value(count, 0)
-    ]
-    return loops.sequence(parts)
+    parts = (0, whole, lanes), (whole * lanes, rest, 1)
+    return loops.sequence(part(*p) for p in parts if not dims.is_value(p[1], 0))
 
 
 def vector_lanes(stage: Stage, lanes: int) -> int:

@@ -1,13 +1,14 @@
 """Builds the loops from which schedules are made."""
 
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from tvm import tirx
 
 from deploykit.compiler import dims
 from deploykit.compiler.schedules.stages import Buffer, Expr
 
-Stmt = tirx.Stmt
+Stmt = Any
 
 # Below this many operations, waking the other threads costs more than they save.
 _LEAST_PARALLEL_WORK = 2**15

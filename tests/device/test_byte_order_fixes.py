@@ -1,0 +1,45 @@
+"""Each byte-order fix is needed: an agent built without it fails on big-endian."""
+
+import functools
+
+import pytest
+
+import deploykit
+from deploykit.device import qemu
+from deploykit.errors import DeviceError
+from deploykit.runtime.agent import build_agent
+from deploykit.runtime.patches import PATCHES
+from deploykit.workflows.subjects import open_bundle_for, program_of
+from deploykit.workflows.cases import recorded_case
+from helpers import open_session
+
+
+@pytest.fixture
+def undo(monkeypatch):
+    def without(name):
+        others = [patch for patch in PATCHES if patch.name != name]
+        assert len(others) == len(PATCHES) - 1
+        monkeypatch.setattr(qemu, "build_agent", functools.partial(build_agent, patches=others))
+
+    return without
+
+
+@pytest.mark.parametrize("fix", ["vm-section-sizes", "vm-constant-types"])
+def test_no_model_loads_without(undo, fix, digits_bundle):
+    assert deploykit.verify(digits_bundle).passed
+    undo(fix)
+    with pytest.raises(DeviceError):
+        deploykit.verify(digits_bundle)
+
+
+def test_times_are_nonsense_without_the_timer_fix(undo, digits_bundle):
+    def times_are_plausible():
+        bundle = open_bundle_for(digits_bundle, None)
+        with open_session("armeb") as session:
+            model = session.load(program_of(bundle))
+            model.set_inputs(recorded_case(bundle).inputs)
+            return all(1e-9 < seconds < 600 for seconds in model.time(1, 5))
+
+    assert times_are_plausible()
+    undo("timer-byte-order")
+    assert not times_are_plausible()

@@ -1,0 +1,113 @@
+"""Small models, and ways to run them, that many tests share."""
+
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from deploykit.device.selection import select_device
+from deploykit.model.reference import Reference
+from deploykit.profile.lookup import load_profile
+from deploykit.workflows.compilation import compiled_for_now
+from deploykit.workflows.subjects import program_of
+
+ROOT = Path(__file__).parents[1]
+DIGITS = ROOT / "examples/digits.onnx"
+COMMAND = [sys.executable, "-m", "deploykit"]
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def parse_model(text, opset=18, **initializers):
+    """A model in ONNX's text syntax, from its signature on."""
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "vendor": 1]>'
+    model = onnx.parser.parse_model(f"{header} test {text}")
+    if not any(node.domain for node in model.graph.node):
+        del model.opset_import[1]
+    for name, array in initializers.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
+    return model
+
+
+def model_of(body, inputs, opset=18, symbolic=(), **initializers):
+    """A model of the nodes in `body`. Its outputs are the values whose names start with 'y'.
+
+    `symbolic` lists (input, axis, name) for the dimensions that are not to be fixed.
+    """
+    model = parse_model(f"() => () {{ {body} }}", opset, **initializers)
+    names = {(value, axis): name for value, axis, name in symbolic}
+    for name, array in inputs.items():
+        shape = [names.get((name, axis), size) for axis, size in enumerate(array.shape)]
+        kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, kind, shape))
+    made = [name for node in model.graph.node for name in node.output]
+    model.graph.output.extend(onnx.ValueInfoProto(name=n) for n in made if n.startswith("y"))
+    return model
+
+
+def saved(model, path):
+    path.write_bytes(model.SerializeToString())
+    return path
+
+
+def open_session(profile, timeout=120):
+    return select_device(load_profile(profile), None, None, timeout).open()
+
+
+def run_model(profile, model, *input_sets, threads=None):
+    """The device's outputs and the reference's, for each set of inputs."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = saved(model, Path(folder) / "model.onnx")
+        with (
+            compiled_for_now(path, load_profile(profile), {}, input_sets[0]) as compiled,
+            open_session(profile) as session,
+        ):
+            session.use_threads(threads)
+            loaded = session.load(program_of(compiled.bundle))
+            reference = Reference(path, compiled.bundle.manifest.output_names)
+            return [(loaded.run(inputs), reference.run(inputs)) for inputs in input_sets]
+
+
+def assert_matches(profile, model, *input_sets, tolerance=2e-5, threads=None):
+    for actual, expected in run_model(profile, model, *input_sets, threads=threads):
+        assert expected
+        for name, wanted in expected.items():
+            if "float" not in wanted.dtype.name:
+                np.testing.assert_array_equal(actual[name], wanted, name, strict=True)
+                continue
+            scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+            np.testing.assert_allclose(
+                actual[name], wanted, tolerance, tolerance * scale, err_msg=name, strict=True
+            )
+
+
+def assert_computes(profile, body, inputs, opset=18, symbolic=(), tolerance=2e-5, **initializers):
+    model = model_of(body, inputs, opset, symbolic, **initializers)
+    assert_matches(profile, model, inputs, tolerance=tolerance)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def processes_marked(marker):
+    """Command lines, by id, of live processes with `marker` in their environment."""
+    found = {}
+    for entry in Path("/proc").glob("[0-9]*"):
+        try:
+            if marker.encode() in (entry / "environ").read_bytes():
+                found[int(entry.name)] = (entry / "cmdline").read_text().replace("\0", " ")
+        except OSError:
+            continue
+    found.pop(os.getpid(), None)
+    return found
