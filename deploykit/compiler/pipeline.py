@@ -34,20 +34,20 @@ def lower(graph: Graph, profile: Profile) -> Lowered:
     cpu = Cpu.of(profile)
     with llvm_target(profile), tvm.transform.PassContext(opt_level=3, config=_FUSION):
         imported = import_graph(graph, cpu)
-        module = _run(
+        marked = _run(
             imported.module,
             _passes.DecomposeOpsForInference(),
             relax.backend.DispatchSortScan(),
             _passes.LegalizeOps(),
         )
         module = _run(
-            provenance.marks_to_spans(module),
+            marked,
             _passes.CanonicalizeBindings(),
             _passes.DeadCodeElimination(),
             _passes.AnnotateTIROpPattern(),
             _passes.FuseOps(),
         )
-        calls = list(provenance.kernel_calls(module, imported.marks))
+        calls = list(provenance.kernel_calls(marked, module, imported.marks))
         module = _run(
             module,
             _passes.FuseTIR(),

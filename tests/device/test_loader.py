@@ -101,7 +101,9 @@ def test_survives_damaged_tables(profile, libraries):
 
 
 def test_names_all_missing_symbols(profile, tmp_path):
-    source = 'extern "C" { void frobnicate(); void twiddle(); void f() { frobnicate(); twiddle(); } }'
+    source = (
+        'extern "C" { void frobnicate(); void twiddle(); void f() { frobnicate(); twiddle(); } }'
+    )
     library = compile_library(profile, tmp_path, source)
     with open_session(profile) as session, pytest.raises(RemoteError) as refusal:
         load(session, library)

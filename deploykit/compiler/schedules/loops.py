@@ -51,10 +51,25 @@ def tasks(extents: Sequence[dims.Dim], work: dims.Dim, body: Callable[[list[Expr
     """A nest whose iterations the threads share, if there is enough `work` in it."""
     if dims.is_static(work) and work < _LEAST_PARALLEL_WORK:
         return nest(extents, body)
-    return loop(dims.product(extents), lambda i: body(unflatten(i, extents)), tirx.ForKind.PARALLEL)
+    parallel = tirx.ForKind.PARALLEL
+    return loop(dims.product(extents), lambda i: let(unflatten(i, extents), body), parallel)
+
+
+def let(values: Sequence[Expr], body: Callable[[list[Expr]], Stmt]) -> Stmt:
+    """Computes indices once, and hides them from TVM's simplifier, which would expand each use."""
+    if all(isinstance(value, int | tirx.IntImm | tirx.Var) for value in values):
+        return body(list(values))
+
+    def bind(held: Buffer) -> Stmt:
+        hidden = {i: v for i, v in enumerate(values) if not isinstance(v, int | tirx.IntImm)}
+        names = [load(held, i) if i in hidden else value for i, value in enumerate(values)]
+        return sequence([*(store(held, [i], value) for i, value in hidden.items()), body(names)])
+
+    return with_scratch(len(values), "int64", bind)
 
 
 def unflatten(position: Expr, extents: Sequence[dims.Dim]) -> list[Expr]:
+    """Divides in 32 bits: on a 32-bit CPU, a 64-bit division is a long library call."""
     index = []
     for axis in reversed(range(len(extents))):
         if dims.is_value(extents[axis], 1):
@@ -62,8 +77,9 @@ def unflatten(position: Expr, extents: Sequence[dims.Dim]) -> list[Expr]:
         elif all(dims.is_value(extent, 1) for extent in extents[:axis]):
             index.append(position)
         else:
-            index.append(position % extents[axis])
-            position = position // extents[axis]
+            narrow, extent = (dims.as_expr(x).astype("uint32") for x in (position, extents[axis]))
+            index.append(tirx.truncmod(narrow, extent).astype("int64"))
+            position = tirx.truncdiv(narrow, extent).astype("int64")
     return index[::-1]
 
 
