@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+from helpers import DIGITS
 from hypothesis import HealthCheck, settings
 
 import deploykit
 from deploykit.cli.main import app
-from helpers import DIGITS
 
 settings.register_profile(
     "seeded",

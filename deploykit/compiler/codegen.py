@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.target import llvm_target
@@ -26,6 +26,15 @@ def write_library(module: tvm.IRModule, profile: Profile, path: Path) -> None:
         tvm.transform.PassContext(opt_level=3, config=_CONFIG),
         tempfile.TemporaryDirectory(prefix="deploykit-") as scratch,
     ):
-        executable = relax.build(module, llvm_target(profile), relax_pipeline=None)
+        executable = relax.build(_with_a_kernel(module), llvm_target(profile), relax_pipeline=None)
         executable.export_library(str(path), fcompile=link, workspace_dir=scratch)
     check_built_for(path, profile)
+
+
+def _with_a_kernel(module: tvm.IRModule) -> tvm.IRModule:
+    """Given no kernel at all, as for a lone Reshape, TVM emits C source instead of an object."""
+    if any(isinstance(function, tirx.PrimFunc) for function in module.functions.values()):
+        return module
+    module = module.clone()
+    module["idle"] = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", "idle")
+    return module

@@ -1,5 +1,6 @@
 """The independent answer: the user's own file, run by code that shares nothing with TVM."""
 
+import os
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -43,9 +44,16 @@ class Reference:
         return dict(zip(self._output_names, map(np.asarray, outputs), strict=True))
 
 
-def _onnx_runtime(path: Path) -> _Runner:
+def import_onnx_runtime() -> Any:
+    # It would otherwise report usage to its makers, and leave a device identifier on disk.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
+    return onnxruntime
+
+
+def _onnx_runtime(path: Path) -> _Runner:
+    onnxruntime = import_onnx_runtime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     # The graph as written: some of its optimisations are approximations.

@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import onnx
 import pytest
+from helpers import DIGITS, model_of, normal, saved
 
 import deploykit
-from helpers import DIGITS, model_of, normal, saved
 
 IMAGE = normal(1, 1, 8, 8)
 

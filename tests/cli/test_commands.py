@@ -7,20 +7,20 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import safetensors.numpy
+from helpers import COMMAND, DIGITS, model_of, normal, saved
 
 from deploykit.device.tracker import embedded_tracker
+from deploykit.model.reference import Reference
 from deploykit.toolchain.elf import read_identity
-from helpers import COMMAND, DIGITS, model_of, normal, saved
 
 IMAGES = normal(3, 1, 8, 8)
 
 
 @pytest.fixture(scope="module")
 def expected():
-    return onnxruntime.InferenceSession(DIGITS).run(None, {"image": IMAGES})[0]
+    return Reference(DIGITS, ["probabilities"]).run({"image": IMAGES})["probabilities"]
 
 
 def test_build_alone_makes_a_static_big_endian_agent(cli):

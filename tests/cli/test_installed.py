@@ -7,9 +7,8 @@ import sys
 import sysconfig
 
 import pytest
-from uv import find_uv_bin
-
 from helpers import DIGITS, ROOT
+from uv import find_uv_bin
 
 
 def run(*command, **options):
@@ -33,7 +32,7 @@ def test_main_job(tmp_path, origin):
     run(uv, "venv", "--python", sys.executable, environment)
     run(uv, "pip", "install", "--no-deps", "--python", environment, package)
     shutil.rmtree(source)
-    # The dependencies are borrowed. Their folder's .pth files, which find the checkout, are not run.
+    # The dependencies are borrowed, without running the .pth file that finds the checkout.
     (site,) = environment.glob("lib/*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
 

@@ -1,10 +1,9 @@
 """Each schedule against ONNX Runtime, over seeded random geometry, on the host and on armeb."""
 
 import numpy as np
+from helpers import assert_computes, assert_matches, model_of, normal
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-
-from helpers import assert_computes, assert_matches, model_of, normal
 
 few = settings(max_examples=12)
 channels = st.sampled_from([1, 2, 3, 5, 8, 16, 17, 24, 33, 70])
@@ -141,3 +140,7 @@ def test_attention_at_every_short_length(profile):
     symbolic = [("x", 0, "batch"), ("x", 1, "length")]
     model = model_of(body, cases[0], symbolic=symbolic, w=normal(24, 24) / 5, split=[0, 0, 3, 8])
     assert_matches(profile, model, *cases)
+
+
+def test_a_model_with_no_kernel(profile):
+    assert_computes(profile, "y = Flatten(x) y2 = Identity(x)", {"x": normal(2, 3, 4)})

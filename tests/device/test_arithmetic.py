@@ -3,10 +3,10 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from helpers import model_of, normal, open_session, saved
 
 import deploykit
 from deploykit.model.graphs import element_type
-from helpers import model_of, normal, open_session, saved
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "float32", "float64"]

@@ -3,15 +3,15 @@
 import functools
 
 import pytest
+from helpers import open_session
 
 import deploykit
 from deploykit.device import qemu
 from deploykit.errors import DeviceError
 from deploykit.runtime.agent import build_agent
 from deploykit.runtime.patches import PATCHES
-from deploykit.workflows.subjects import open_bundle_for, program_of
 from deploykit.workflows.cases import recorded_case
-from helpers import open_session
+from deploykit.workflows.subjects import open_bundle_for, program_of
 
 
 @pytest.fixture

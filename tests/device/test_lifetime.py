@@ -8,10 +8,10 @@ import subprocess
 import threading
 
 import pytest
+from helpers import COMMAND, DIGITS, model_of, normal, processes_marked, saved, wait_until
 
 import deploykit
 from deploykit.device import tracker
-from helpers import COMMAND, DIGITS, model_of, normal, processes_marked, saved, wait_until
 
 
 @pytest.fixture
@@ -21,6 +21,7 @@ def start(tmp_path):
 
     def launch(*arguments, **environment):
         environment = {**os.environ, **environment, "MARK": marker, "TMPDIR": tmp_path / "tmp"}
+        environment.pop("ORT_DISABLE_TELEMETRY", None)
         commands.append(
             subprocess.Popen([*COMMAND, *arguments], env=environment, stderr=subprocess.PIPE)
         )

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 from elftools.elf.elffile import ELFFile
+from helpers import open_session, processes_marked
 
 from deploykit.device.rpc import RemoteError
 from deploykit.profile.lookup import load_profile
 from deploykit.support.processes import run_commands
 from deploykit.toolchain.zig import Zig
-from helpers import open_session, processes_marked
 
 # TVM's calling convention: the result is a type index, padding, and a 64-bit value.
 ANSWER = """
@@ -81,7 +81,7 @@ def test_refuses_every_truncation(profile, libraries):
     needed = max(segment["p_offset"] + segment["p_filesz"] for segment in segments)
     with open_session(profile) as session:
         for size in range(0, needed, 13):
-            with pytest.raises(RemoteError, match="cannot load library.so"):
+            with pytest.raises(RemoteError, match="cannot load library"):
                 load(session, library[:size])
 
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
+from helpers import normal
 from hypothesis import given
 from hypothesis import strategies as st
 
 from deploykit.errors import InputError
 from deploykit.model.params import read_params, write_params
 from deploykit.model.tensors import DLPACK_CODES
-from helpers import normal
 
 
 @given(

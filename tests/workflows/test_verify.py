@@ -3,13 +3,13 @@
 import numpy as np
 import onnx
 import pytest
+from helpers import DIGITS, model_of, normal, saved
 
 import deploykit
 from deploykit.bundle.folder import open_bundle
 from deploykit.compiler.operators import registry
 from deploykit.device.session import LoadedModel
 from deploykit.model.params import read_params
-from helpers import DIGITS, model_of, normal, saved
 
 X = {"x": normal(3, 40)}
 

@@ -1,0 +1,68 @@
+# Sourced by the other scripts. It defines how to set things up, and moves to the checkout's root.
+# Everything goes under .venv and .tools, except system packages where it may install those.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+TOOLS="$PWD/.tools"
+UNPACKED="$TOOLS/packages"
+export PATH="$PWD/.venv/bin:$PATH:/usr/sbin:$TOOLS/uv/bin"
+
+use_unpacked_packages() {
+    [[ -d $UNPACKED ]] || return 0
+    export PATH="$PATH:$UNPACKED/usr/bin:$UNPACKED/usr/sbin:$UNPACKED/bin"
+    local libraries="lib/$(uname -m)-linux-gnu"
+    export LD_LIBRARY_PATH="$UNPACKED/usr/$libraries:$UNPACKED/$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+}
+
+# For a user who is not root and has no sudo.
+unpack_packages() {
+    local apt=(apt-get -qq -o "Dir::State::Lists=$TOOLS/apt/lists" -o "Dir::Cache=$TOOLS/apt"
+        -o Debug::NoLocking=1 -o APT::Update::Post-Invoke::=)
+    mkdir -p "$TOOLS"/apt/{lists,archives}/partial "$UNPACKED"
+    "${apt[@]}" update
+    "${apt[@]}" install --yes --download-only --no-install-recommends "$@"
+    for archive in "$TOOLS"/apt/archives/*.deb; do
+        dpkg-deb --extract "$archive" "$UNPACKED"
+    done
+    use_unpacked_packages
+}
+
+# Takes PROGRAM:PACKAGE pairs, by Debian's names, and installs what is missing.
+need_programs() {
+    local pair missing=() as_root=()
+    for pair in "$@"; do
+        command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
+    done
+    ((${#missing[@]})) || return 0
+    echo "Installing ${missing[*]}..." >&2
+    if ! command -v apt-get >/dev/null; then
+        echo "Install your system's equivalent of these, and try again: ${missing[*]}" >&2
+        return 1
+    fi
+    if ((EUID != 0)); then
+        if ! sudo -n true 2>/dev/null; then
+            unpack_packages "${missing[@]}"
+            return
+        fi
+        as_root=(sudo)
+    fi
+    "${as_root[@]}" apt-get -qq update
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get -qq install --yes --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+need_uv() {
+    command -v uv >/dev/null && return
+    # Debian's Python comes without what a virtual environment needs.
+    python3 -c 'import ensurepip' 2>/dev/null || need_programs ensurepip:python3-venv
+    python3 -m venv "$TOOLS/uv"
+    "$TOOLS/uv/bin/pip" install --quiet --disable-pip-version-check uv
+}
+
+# Installs the checkout into .venv, with the extras in $1, such as [dev].
+need_deploykit() {
+    need_uv
+    [[ -x .venv/bin/python ]] || uv venv --quiet .venv
+    uv pip install --quiet --compile-bytecode --python .venv --editable ".${1:-}"
+}
+
+use_unpacked_packages
