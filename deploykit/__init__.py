@@ -9,26 +9,39 @@ from typing import TYPE_CHECKING
 from deploykit.errors import DeploykitError, DeviceError, InputError, ToolError
 
 if TYPE_CHECKING:
+    from deploykit.support.ssh_options import SshOptions
     from deploykit.workflows.bench import bench
     from deploykit.workflows.build import build
     from deploykit.workflows.doctor import doctor
+    from deploykit.workflows.pool import devices, serve, tracker
+    from deploykit.workflows.probe import probe
     from deploykit.workflows.profiles import profiles
     from deploykit.workflows.results import (
         BenchResult,
         BuildResult,
         DoctorResult,
+        PoolStatus,
+        ProbeResult,
         ProfileInfo,
+        Service,
         VerifyResult,
     )
     from deploykit.workflows.run import RunResult, run
     from deploykit.workflows.verify import verify
 else:
+    # By default a verb is in the module of its name, and a class in results.
+    _HOMES = {
+        **dict.fromkeys(("devices", "serve", "tracker"), "workflows.pool"),
+        "RunResult": "workflows.run",
+        "SshOptions": "support.ssh_options",
+    }
+
     # Loaded on first use: TVM and ONNX take seconds to import, and --help must not.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'deploykit' has no attribute '{name}'")
-        module = name if name.islower() else "run" if name == "RunResult" else "results"
-        return getattr(importlib.import_module(f"deploykit.workflows.{module}"), name)
+        module = _HOMES.get(name, f"workflows.{name if name.islower() else 'results'}")
+        return getattr(importlib.import_module(f"deploykit.{module}"), name)
 
     def __dir__() -> list[str]:
         return __all__
@@ -41,14 +54,22 @@ __all__ = [
     "DeviceError",
     "DoctorResult",
     "InputError",
+    "PoolStatus",
+    "ProbeResult",
     "ProfileInfo",
     "RunResult",
+    "Service",
+    "SshOptions",
     "ToolError",
     "VerifyResult",
     "bench",
     "build",
+    "devices",
     "doctor",
+    "probe",
     "profiles",
     "run",
+    "serve",
+    "tracker",
     "verify",
 ]

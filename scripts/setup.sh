@@ -26,11 +26,16 @@ unpack_packages() {
     use_unpacked_packages
 }
 
-# Takes PROGRAM:PACKAGE pairs, by Debian's names, and installs what is missing.
+is_installed() {
+    command -v "$1" >/dev/null || compgen -G "/usr/lib/*/$1" >/dev/null ||
+        compgen -G "$UNPACKED/usr/lib/*/$1" >/dev/null
+}
+
+# Takes pairs of a program or library and its Debian package, and installs what is missing.
 need_programs() {
     local pair missing=() as_root=()
     for pair in "$@"; do
-        command -v "${pair%:*}" >/dev/null || missing+=("${pair#*:}")
+        is_installed "${pair%:*}" || missing+=("${pair#*:}")
     done
     ((${#missing[@]})) || return 0
     echo "Installing ${missing[*]}..." >&2
@@ -46,8 +51,23 @@ need_programs() {
         as_root=(sudo)
     fi
     "${as_root[@]}" apt-get -qq update
+    if [[ " ${missing[*]} " == *" openssh-server "* ]]; then
+        # Installing it would start a server on this machine's port 22.
+        unpack_packages openssh-server
+        missing=("${missing[@]/#openssh-server/openssh-client}")
+    fi
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
         apt-get -qq install --yes --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# A real big-endian userland, for tests to put behind an SSH server.
+need_s390x_busybox() {
+    [[ -x $TOOLS/s390x/bin/busybox ]] && return
+    local apt=(apt-get -qq -o "Dir::State::Lists=$TOOLS/s390x/lists" -o "Dir::Cache=$TOOLS/s390x"
+        -o APT::Architecture=s390x -o APT::Architectures=s390x -o "APT::Sandbox::User=$(id -un)")
+    mkdir -p "$TOOLS"/s390x/{lists,archives}/partial
+    "${apt[@]}" update
+    (cd "$TOOLS/s390x" && "${apt[@]}" download busybox-static && dpkg-deb --extract busybox*.deb .)
 }
 
 need_uv() {

@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from helpers import DIGITS
+from boards import running_board
+from helpers import DIGITS, compile_library, model_of, normal, saved
 from hypothesis import HealthCheck, settings
 
 import deploykit
-from deploykit.cli.main import app
+from deploykit.cli.main import main
+from deploykit.support.cache import cache_root
 
 settings.register_profile(
     "seeded",
@@ -63,7 +65,7 @@ def cli(capfd, tmp_path, monkeypatch):
         capfd.readouterr()
         try:
             with pytest.raises(SystemExit) as exited:
-                app([str(argument) for argument in arguments], prog_name="deploykit")
+                main([str(argument) for argument in arguments])
         finally:
             for number, handler in zip(numbers, handlers, strict=True):
                 signal.signal(number, handler)
@@ -73,3 +75,53 @@ def cli(capfd, tmp_path, monkeypatch):
         return outcome
 
     return invoke
+
+
+@pytest.fixture
+def board(tmp_path, home):
+    with running_board(tmp_path / "board") as running:
+        yield running
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """Keeps the user's own SSH files and agent out of a test."""
+    monkeypatch.setenv("DEPLOYKIT_CACHE", str(cache_root()))
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for variable in ("SSH_AUTH_SOCK", "DEPLOYKIT_SSH_PASSWORD", "DEPLOYKIT_PROJECT"):
+        monkeypatch.delenv(variable, raising=False)
+    (tmp_path / "home/.ssh").mkdir(parents=True)
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def host_bundle(tmp_path_factory):
+    output = tmp_path_factory.mktemp("bundle") / "digits"
+    return deploykit.build(DIGITS, profile="host", output=output).bundle
+
+
+@pytest.fixture(scope="session")
+def heavy_bundle(tmp_path_factory):
+    """For host, with 8 MB of weights."""
+    folder = tmp_path_factory.mktemp("heavy")
+    model = model_of("y = MatMul(x, w)", {"x": normal(1, 1024)}, w=normal(1024, 2048))
+    path = saved(model, folder / "heavy.onnx")
+    return deploykit.build(path, profile="host", output=folder / "bundle").bundle
+
+
+@pytest.fixture(scope="session")
+def mischief(tmp_path_factory):
+    """A library for host whose functions hang or crash."""
+    source = """
+        #define EXPORT extern "C" int
+        volatile int forever = 1;
+        static void say(const char* text, long size) {
+          long call = 1;
+          asm volatile("syscall" : "+a"(call) : "D"(2), "S"(text), "d"(size) : "rcx", "r11");
+        }
+        EXPORT __tvm_ffi_hang() { while (forever) {} return 0; }
+        EXPORT __tvm_ffi_trap() { say("last words", 10); __builtin_trap(); }
+    """
+    folder = tmp_path_factory.mktemp("mischief")
+    compile_library("host", folder, source)
+    return folder / "library.so"

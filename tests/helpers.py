@@ -1,17 +1,22 @@
 """Small models, and ways to run them, that many tests share."""
 
+import json
 import os
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
 import onnx
 
-from deploykit.device.selection import select_device
+from deploykit.device.selection import DeviceRequest, reached
 from deploykit.model.reference import Reference
 from deploykit.profile.lookup import load_profile
+from deploykit.support.processes import Command, run_commands, started
+from deploykit.toolchain.zig import Zig
 from deploykit.workflows.compilation import compiled_for_now
 from deploykit.workflows.subjects import program_of
 
@@ -56,8 +61,11 @@ def saved(model, path):
     return path
 
 
-def open_session(profile, timeout=120):
-    return select_device(load_profile(profile), None, None, timeout).open()
+@contextmanager
+def open_session(profile, device=None, timeout=120, ssh=None):
+    request = DeviceRequest(device, timeout=timeout, ssh=ssh)
+    with reached(load_profile(profile), request) as found, found.open() as session:
+        yield session
 
 
 def run_model(profile, model, *input_sets, threads=None):
@@ -111,3 +119,36 @@ def processes_marked(marker):
             continue
     found.pop(os.getpid(), None)
     return found
+
+
+def compile_library(profile, folder, source, *link_flags):
+    zig, code = Zig(load_profile(profile)), folder / "library.cc"
+    code.write_text(source)
+    flags = ["-Os", "-fPIC", "-fno-exceptions", "-c", code, "-o", folder / "library.o"]
+    run_commands([zig.cxx("compiling", flags)])
+    run_commands([zig.link_library([folder / "library.o", *link_flags], folder / "library.so")])
+    return (folder / "library.so").read_bytes()
+
+
+def listening_addresses(pids):
+    """Where those processes listen, as /proc/net/tcp spells addresses."""
+    inodes = set()
+    for descriptor in (d for pid in pids for d in Path(f"/proc/{pid}/fd").iterdir()):
+        with suppress(OSError):
+            inodes.add(str(descriptor.readlink()))
+    tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
+    rows = [line.split() for t in tables if t.exists() for line in t.read_text().splitlines()[1:]]
+    return [r[1].partition(":")[0] for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in inodes]
+
+
+@contextmanager
+def service(*arguments):
+    """Runs `tracker` or `serve`. Yields its process, with what it announced as `info`."""
+    command = Command("starting a service", [*COMMAND, *map(str, arguments), "--json"])
+    with started(command, stdout=subprocess.PIPE) as child:
+        lines = []
+        while lines[-1:] != [b"}\n"]:
+            lines.append(child.process.stdout.readline())
+            assert lines[-1], child.output()
+        child.process.info, child.process.printed = json.loads(b"".join(lines)), child.output
+        yield child.process

@@ -6,5 +6,4 @@ features: [+neon]
 toolchain:
   kind: zig
 emulator:
-  program: qemu-armeb
   cpu: cortex-a9

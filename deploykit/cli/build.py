@@ -1,40 +1,27 @@
 """deploykit build"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import deploykit
 from deploykit.cli import options
-from deploykit.cli.console import execute
+from deploykit.cli.console import command
 from deploykit.report.as_text import build_text
 
 
+@command(build_text, options.compiling)
 def build(
     profile: options.Profile,
     model: Annotated[
         Path | None, typer.Argument(metavar="[MODEL.onnx]", help="Without one: the agent alone.")
     ] = None,
     output: Annotated[
-        Path | None,
-        typer.Option("--output", "-o", metavar="BUNDLE", help="Default: ./MODEL-PROFILE."),
+        Path | None, options.text("BUNDLE", "Default: ./MODEL-PROFILE.", "--output", "-o")
     ] = None,
-    shapes: options.Shapes = None,
     inputs: options.Inputs = None,
-    json: options.Json = False,
-    debug: options.Debug = False,
-) -> None:
+    **shared: Any,
+) -> object:
     """Cross-build the runtime, and compile a model to a bundle."""
-    execute(
-        lambda: deploykit.build(
-            model,
-            profile=profile,
-            output=output,
-            shapes=options.parse_shapes(shapes),
-            inputs=inputs,
-        ),
-        build_text,
-        json,
-        debug,
-    )
+    return deploykit.build(model, profile=profile, output=output, inputs=inputs, **shared)

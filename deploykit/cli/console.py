@@ -1,26 +1,74 @@
 """What every command does around its verb: progress, signals, errors and output."""
 
+import inspect
 import os
 import signal
 import sys
+import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import NoReturn, TypeVar
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Annotated, Any, NoReturn
 
-from deploykit.errors import DeploykitError, ToolError
+import typer
+
+from deploykit.errors import CHECK_FAILED, DeploykitError, ToolError
 from deploykit.report.as_json import to_json
 from deploykit.report.progress_bar import show_step
 from deploykit.support import progress
 
-Result = TypeVar("Result")
-
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
-def execute(
-    verb: Callable[[], Result], as_text: Callable[[Result], str], json: bool, debug: bool
-) -> Result:
+def command(
+    as_text: Callable[[Any], str],
+    *groups: Callable[..., dict[str, Any]],
+    failure: int = CHECK_FAILED,
+) -> Callable[[Callable[..., Any]], Callable[..., None]]:
+    """Makes a command of a function that calls a verb.
+
+    Each of `groups` declares some options, and turns them into the verb's keyword arguments. A
+    verb that is a context manager runs until it is interrupted. `failure` is the exit status for
+    a result that has not `passed`.
+    """
+
+    def decorate(call: Callable[..., Any]) -> Callable[..., None]:
+        own, *shared = (_parameters(function) for function in (call, *groups))
+
+        def run(json: bool, debug: bool, **given: Any) -> None:
+            def verb() -> Any:
+                keywords = {name: given[name] for name in own}
+                for group, names in zip(groups, shared, strict=True):
+                    keywords |= group(**{name: given[name] for name in names})
+                return call(**keywords)
+
+            result = _execute(verb, to_json if json else as_text, json, debug)
+            sys.exit(0 if getattr(result, "passed", True) else failure)
+
+        every = [p for part in (own, *shared, _parameters(_output_options)) for p in part.values()]
+        run.__name__, run.__doc__ = call.__name__, call.__doc__
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in every}
+        run.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
+        return run
+
+    return decorate
+
+
+def _output_options(
+    json: Annotated[
+        bool, typer.Option("--json", help="Print one JSON document on stdout.")
+    ] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show a traceback on error.")] = False,
+) -> None: ...
+
+
+def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    declared = inspect.signature(function).parameters.items()
+    return {n: p.replace(kind=p.KEYWORD_ONLY) for n, p in declared if p.kind != p.VAR_KEYWORD}
+
+
+def _execute(verb: Callable[[], Any], render: Callable[[Any], str], json: bool, debug: bool) -> Any:
     stopped_by: list[int] = []
 
     def stop(number: int, _: object) -> None:
@@ -33,8 +81,16 @@ def execute(
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, stop)
     try:
-        with _stdout_reserved(), progress.shown_by(show_step):
-            result = verb()
+        with ExitStack() as stack:
+            with _stdout_reserved(), progress.shown_by(show_step), warnings.catch_warnings():
+                warnings.showwarning = lambda text, *_: print(f"warning: {text}", file=sys.stderr)
+                result = verb()
+                if is_service := isinstance(result, AbstractContextManager):
+                    result = stack.enter_context(result)
+            with suppress(KeyboardInterrupt if is_service else BrokenPipeError):
+                print(render(result), flush=True)
+                while is_service:
+                    time.sleep(3600)
     except (Exception, KeyboardInterrupt) as error:
         if debug:
             traceback.print_exc()
@@ -43,7 +99,6 @@ def execute(
             print("interrupted", file=sys.stderr)
             sys.exit(128 + stopped_by[0])
         _fail(_as_known(error), json)
-    print(to_json(result) if json else as_text(result))
     return result
 
 

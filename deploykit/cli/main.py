@@ -1,12 +1,13 @@
 """The `deploykit` command."""
 
+import importlib
 import io
 import sys
 from typing import Annotated
 
 import typer
 
-from deploykit.cli import bench, build, doctor, profiles, run, verify
+_COMMANDS = "build verify run bench probe tracker serve devices profiles doctor"
 
 # Plain help: rendering it with rich would double the time that --help takes.
 app = typer.Typer(
@@ -15,8 +16,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for command in (build.build, verify.verify, run.run, bench.bench, profiles.profiles, doctor.doctor):
-    app.command()(command)
+for _name in _COMMANDS.split():
+    app.command()(getattr(importlib.import_module(f"deploykit.cli.{_name}"), _name))
 
 
 def _print_version(wanted: bool) -> None:
@@ -36,8 +37,13 @@ def _about(
     """Put an ONNX model on an odd Linux device, and prove that it computes the same there."""
 
 
-def main() -> None:
+def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks must not cost the result.
         sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="deploykit")
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # Typer has no option whose value may be left out.
+    for index, (word, following) in enumerate(zip(words, [*words[1:], "-"], strict=False)):
+        if word == "--listen" and following.startswith("-"):
+            words[index] = "--listen=0.0.0.0"
+    app(words, prog_name="deploykit")

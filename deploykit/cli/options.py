@@ -2,36 +2,74 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from deploykit.errors import InputError
+from deploykit.support.defaults import DEFAULT_TIMEOUT
+from deploykit.support.ssh_options import SshOptions
 
 _PROFILE = typer.Option("--profile", "-p", metavar="P", help="A shipped profile, or a YAML file.")
 _INPUTS = typer.Option(metavar="IN", help=".npz, .npy, .safetensors or a test_data_set folder.")
 
 Source = Annotated[Path, typer.Argument(metavar="MODEL.onnx|BUNDLE", help="What to run.")]
+Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="Made by 'deploykit build'.")]
 Profile = Annotated[str, _PROFILE]
 OptionalProfile = Annotated[str | None, _PROFILE]
 Inputs = Annotated[Path | None, _INPUTS]
 RequiredInputs = Annotated[Path, _INPUTS]
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option("--shape", metavar="NAME=1x3x224x224", help="Fix an input's shape. Repeatable."),
-]
-Device = Annotated[
-    str | None,
-    typer.Option(metavar="D", help="qemu or local. Default: local if it can run the code."),
-]
-Tracker = Annotated[
-    str | None,
-    typer.Option(metavar="HOST:PORT", help="Register QEMU here, not with an embedded tracker."),
-]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: the device's cores.")]
-Timeout = Annotated[float, typer.Option(metavar="SECONDS", help="Longest wait for the device.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
-Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback on error.")]
+Listen = Annotated[
+    str | None,
+    typer.Option(metavar="[ADDRESS]", help="Listen beyond loopback. Only on a trusted network."),
+]
+
+
+def text(metavar: str, description: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=description, show_default=False)
+
+
+def flag(name: str, description: str) -> Any:
+    return typer.Option(name, help=description)
+
+
+def compiling(
+    shape: Annotated[
+        list[str] | None, text("NAME=1x3x224x224", "Fix an input's shape. Repeatable.")
+    ] = None,
+) -> dict[str, Any]:
+    return {"shapes": parse_shapes(shape)}
+
+
+def executing(
+    device: Annotated[
+        str | None,
+        text(
+            "D",
+            "qemu, local, ssh://[USER@]HOST[:PORT], rpc://HOST:PORT, tracker://HOST:PORT/KEY, or a "
+            "name from deploykit.yaml. Default: local if it can run the code, else qemu.",
+        ),
+    ] = None,
+    tracker: Annotated[str | None, text("HOST:PORT", "The tracker to register with.")] = None,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Longest wait for the device.")
+    ] = DEFAULT_TIMEOUT,
+    identity: Annotated[Path | None, text("FILE", "SSH: a private key.")] = None,
+    known_hosts: Annotated[Path | None, text("FILE", "SSH: the file of host keys.")] = None,
+    accept_new_host_key: Annotated[
+        bool, flag("--accept-new-host-key", "SSH: trust and record an unknown host's key.")
+    ] = False,
+    ssh_config: Annotated[Path | None, text("FILE", "SSH: read this, not ~/.ssh/config.")] = None,
+    system_ssh: Annotated[
+        bool, flag("--system-ssh", "SSH: use the ssh program, as old servers need.")
+    ] = False,
+    remote_folder: Annotated[str | None, text("DIR", "SSH: where to put the agent.")] = None,
+) -> dict[str, Any]:
+    ssh = SshOptions(
+        identity, known_hosts, accept_new_host_key, ssh_config, system_ssh, remote_folder
+    )
+    return {"device": device, "tracker": tracker, "timeout": timeout, "ssh": ssh}
 
 
 def parse_shapes(options: list[str] | None) -> dict[str, tuple[int, ...]]:

@@ -9,17 +9,21 @@ from tvm import relax, tirx
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.target import llvm_target
 from deploykit.profile.schema import Profile
+from deploykit.runtime.helpers import build_helpers
 from deploykit.support.processes import run_commands
-from deploykit.toolchain.elf import check_built_for
-from deploykit.toolchain.zig import Zig
+from deploykit.toolchain.checks import check_artefact
+from deploykit.toolchain.selection import select_toolchain
 
 # Storage rewriting would merge a register tile with the array that it is spilled to.
 _CONFIG = {"tirx.disable_storage_rewrite": True}
 
 
 def write_library(module: tvm.IRModule, profile: Profile, path: Path) -> None:
+    toolchain = select_toolchain(profile)
+
     def link(output: str, objects: list[str]) -> None:
-        run_commands([Zig(profile).link_library([Path(o) for o in objects], Path(output))])
+        # First, so that its definitions replace TVM's.
+        run_commands([toolchain.link_library([build_helpers(profile), *objects], Path(output))])
 
     with (
         compiler_step(f"generating code for {profile.name}"),
@@ -28,7 +32,7 @@ def write_library(module: tvm.IRModule, profile: Profile, path: Path) -> None:
     ):
         executable = relax.build(_with_a_kernel(module), llvm_target(profile), relax_pipeline=None)
         executable.export_library(str(path), fcompile=link, workspace_dir=scratch)
-    check_built_for(path, profile)
+    check_artefact(path, toolchain)
 
 
 def _with_a_kernel(module: tvm.IRModule) -> tvm.IRModule:

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import tvm
 
-from deploykit.profile.cpus import enabled_features, vector_unit
-from deploykit.profile.schema import Profile
+from deploykit.profile.cpus import has_fpu, vector_unit
+from deploykit.profile.schema import SOFT_FLOAT, Profile
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,14 @@ class Cpu:
 
 
 def llvm_target(profile: Profile) -> tvm.target.Target:
+    arch, features = profile.architecture, list(profile.features)
     options = {"kind": "llvm", "mtriple": profile.triple, "mcpu": profile.cpu}
-    features = list(profile.features)
-    if profile.architecture.elf_machine == "EM_ARM":
-        # TVM's default is the hard-float calling convention, whatever the triple says.
-        options["mfloat-abi"] = "hard" if profile.target.hard_float_abi else "soft"
-        features += [] if "vfp2sp" in enabled_features(profile) else ["+soft-float"]
+    # TVM's default is the hard-float calling convention, whatever the triple says.
+    options["mfloat-abi"] = "hard" if profile.hard_float_abi else "soft"
+    options |= {"mabi": arch.llvm_abi} if arch.llvm_abi else {}
+    if not has_fpu(profile):
+        # PowerPC alone names the presence, not the absence.
+        features.append("-hard-float" if arch.fpu_feature == "hard-float" else SOFT_FLOAT)
     # Without a width, TVM prints a warning for architectures that it does not know.
     width = Cpu.of(profile).vector_bits or 128
     return tvm.target.Target({**options, "mattr": features, "vector-width": width})

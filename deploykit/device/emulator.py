@@ -1,30 +1,39 @@
 """Finds QEMU for a profile, and the CPU for it to emulate."""
 
+import re
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from deploykit.errors import InputError, ToolError, suggest
 from deploykit.profile.schema import Profile
+from deploykit.support.processes import Command
 
-_EVERY_FEATURE = "max"
+EMULATOR_VARIABLE = "DEPLOYKIT_EMULATOR"
+"""The agent reports it, so that times are labelled however the device is reached."""
 
 
 @dataclass(frozen=True)
 class Emulator:
     program: str
     cpu: str
+    flags: tuple[str, ...] = ()
 
-    def command_line(self, executable: Path) -> list[str]:
-        return [self.program, "-cpu", self.cpu, str(executable)]
+    def command(self, arguments: Sequence[str], sysroot: Path | None = None) -> Command:
+        flags = ["-cpu", self.cpu, *self.flags, *(["-L", str(sysroot)] if sysroot else [])]
+        # The guest's loader would otherwise read the host's cache of libraries.
+        flags += ["-E", "LD_LIBRARY_PATH=/lib64:/lib:/usr/lib64:/usr/lib"] if sysroot else []
+        environment = {EMULATOR_VARIABLE: Path(self.program).name}
+        return Command("starting QEMU", [self.program, *flags, *arguments], environment)
 
     def version(self) -> str:
         return _ask(self.program, "--version").partition("\n")[0]
 
 
 def find_emulator(profile: Profile) -> Emulator:
-    wanted = profile.emulator.program or f"qemu-{profile.architecture.name}"
+    wanted = profile.emulator.program or f"qemu-{profile.architecture.qemu}"
     program = shutil.which(wanted) or shutil.which(f"{wanted}-static")
     if program is None:
         raise ToolError(
@@ -32,13 +41,12 @@ def find_emulator(profile: Profile) -> Emulator:
             "Install it: 'sudo apt-get install qemu-user' on Debian or Ubuntu, "
             "'sudo dnf install qemu-user' on Fedora, 'sudo pacman -S qemu-user' on Arch.",
         )
-    lines = [
-        line.removeprefix("x86 ").split() for line in _ask(program, "-cpu", "help").split("\n")
-    ]
-    known = {words[0].lower(): words[0] for words in lines if words and words[0] != "Available"}
+    listing = _ask(program, "-cpu", "help")
+    names = re.findall(r"^ *(?:(?:x86|MIPS|PowerPC|s390) +)?'?([\w.+-]+)", listing, re.M)
+    known = {name.lower(): name for name in names if name != "Available"}
     pinned = profile.emulator.cpu
     if pinned is None:
-        return Emulator(program, known.get(profile.cpu, _EVERY_FEATURE))
+        return Emulator(program, known.get(profile.cpu, profile.architecture.qemu_cpu))
     model, comma, options = pinned.partition(",")
     if model.lower() not in known:
         raise InputError(

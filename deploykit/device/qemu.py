@@ -1,55 +1,40 @@
 """The agent under QEMU, registered with a tracker and leased from it like any pooled board."""
 
-import re
 import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
-from deploykit.device import tracker
-from deploykit.device.emulator import Emulator
-from deploykit.device.link import Address, Link, LinkError, connected
-from deploykit.device.rpc import RpcClient
-from deploykit.device.servers import talking_to
-from deploykit.device.session import Session
-from deploykit.profile.schema import Profile
-from deploykit.runtime.agent import build_agent
-from deploykit.support.processes import Command
-
-_MAX_BANNER_BYTES = 200
+from deploykit.device.addresses import format_address
+from deploykit.device.base import Device
+from deploykit.device.children import talking_to
+from deploykit.device.link import Address, Link
+from deploykit.device.local import LocalDevice
+from deploykit.device.pool.leasing import leased
+from deploykit.device.pool.protocol import summary
+from deploykit.device.pool.tracker import running_tracker
 
 
-@dataclass(frozen=True)
-class QemuDevice:
-    profile: Profile
-    emulator: Emulator
-    tracker_address: Address | None
-    """None embeds a tracker."""
-    timeout: float
-    name: str = "qemu"
+@dataclass
+class QemuDevice(Device):
+    local: LocalDevice
+    tracker: Address | None
+    """None embeds one."""
+
+    def __post_init__(self) -> None:
+        self.name, self.notes = self.local.name, self.local.notes
 
     @contextmanager
-    def open(self) -> Iterator[Session]:
+    def connect(self) -> Iterator[Link]:
         # A key of its own, so that on a shared tracker this command leases this emulator.
-        key = f"qemu-{self.profile.architecture.name}-{secrets.token_hex(4)}"
-        match_key = tracker.new_match_key(key)
-        arguments = self.emulator.command_line(build_agent(self.profile))
-        arguments += ["--port", "0", "--key", match_key, "--exit-with-stdin"]
-        peer = "the agent under QEMU"
+        key = f"qemu-{secrets.token_hex(4)}"
+        peer, timeout = self.local.peer, self.local.timeout
         with ExitStack() as stack:
-            enter = stack.enter_context
-            console = enter(talking_to(Command("starting QEMU", arguments), peer, self.timeout))
-            address = self.tracker_address or enter(tracker.embedded_tracker())
-            enter(tracker.offered(address, key, tracker.Lease(_await_port(console), match_key)))
-            lease = tracker.lease(address, key)
-            link = enter(connected(lease.address, peer, self.timeout))
-            yield Session(RpcClient(link, lease.match_key), self.name, emulated=True)
-
-
-def _await_port(console: Link) -> Address:
-    banner = b""
-    while not banner.endswith(b"\n") and len(banner) < _MAX_BANNER_BYTES:
-        banner += console.receive(1)
-    if not (announced := re.fullmatch(rb"listening on ([\d.]+):(\d+)\n", banner)):
-        raise LinkError(f"{console.peer} did not start: {banner.decode(errors='replace')}")
-    return announced[1].decode(), int(announced[2])
+            tracker = self.tracker or stack.enter_context(running_tracker())
+            summary(tracker)
+            flags = ["--tracker", format_address(tracker), "--key", key, "--exit-with-stdin"]
+            console = stack.enter_context(
+                talking_to(self.local.agent_command(*flags), peer, timeout)
+            )
+            console.receive_until(b"\n", 200)
+            yield stack.enter_context(leased(tracker, key, peer, timeout))

@@ -2,14 +2,16 @@
 
 import functools
 import struct
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
-from deploykit.device.link import Link, LinkError
+from deploykit.device.link import Link, LinkError, SilenceError
 from deploykit.device.rpc_values import (
     CPU,
     Pointer,
@@ -24,16 +26,28 @@ from deploykit.errors import DeviceError
 from deploykit.model.tensors import Array, raw_bytes
 from deploykit.support.progress import Advance
 
-_MAGIC = 0xFF271
-_KEY_MISMATCH = _MAGIC + 2
 _PROTOCOL_VERSION = b"0.8.0"
-_MAX_KEY_BYTES = 4096
 _MAX_REPLY_BYTES = 2**30
 # The server buffers a whole packet, so this bounds what a copy costs in the device's memory.
-_CHUNK_BYTES = 256 * 1024
+CHUNK_BYTES = 120 * 1024
+# Requests sent ahead of their replies. Few enough that the replies never fill a pipe.
+_MOST_UNANSWERED = 32
+
+_CRASH_HINTS = {
+    "SIGILL": "The profile asks for instructions that this CPU does not have. "
+    "'deploykit probe' writes one that fits.",
+    "SIGKILL": "It was killed, probably because the device ran out of memory.",
+    "SIGALRM": "It ran, or waited for a request, past its time limit. Raise --timeout.",
+    "SIGSEGV": "It touched memory that is not its own.",
+    "SIGFPE": "The model divided an integer by zero.",
+}
+
+Item = TypeVar("Item")
+Reply = TypeVar("Reply")
 
 
 class _Code(IntEnum):
+    SHUTDOWN = 1
     INIT = 2
     CALL = 3
     RETURN = 4
@@ -48,17 +62,16 @@ class _Code(IntEnum):
 class RemoteError(DeviceError):
     """The call failed on the device."""
 
-    def __init__(self, peer: str, remote_message: str) -> None:
-        lines = remote_message.strip().splitlines()
-        cause = [line for line in lines if not line.startswith(("Traceback", "  File "))]
-        super().__init__(f"{peer} failed: " + "\n".join(cause))
+
+class CrashError(RemoteError):
+    """The session's process died. The agent lives on, and can start another."""
 
 
 class RpcClient:
-    def __init__(self, link: Link, key: str = "") -> None:
+    def __init__(self, link: Link) -> None:
+        """`link` has been greeted."""
         self._link = link
         self._functions: dict[str, RemoteObject | None] = {}
-        self._greet(f"client:{key}".encode())
         version = struct.pack("<Q", len(_PROTOCOL_VERSION)) + _PROTOCOL_VERSION
         self._request(_Code.INIT, version + encode_values([]))
 
@@ -70,22 +83,43 @@ class RpcClient:
 
     def call(self, function: str | RemoteObject, *arguments: object) -> Any:
         """Calls a function that the device returned, or a global one by name."""
+        return self.call_each(function, [arguments])[0]
+
+    def call_each(
+        self,
+        function: str | RemoteObject,
+        argument_lists: Iterable[Sequence[object]],
+        done: Callable[[Sequence[Any]], None] = lambda _: None,
+    ) -> list[Any]:
+        """Many calls, without a round trip between them. Their results must be small."""
         handle = function if isinstance(function, RemoteObject) else self._function(function)
-        body = struct.pack("<Q", handle.address) + encode_values(arguments)
-        match self._request(_Code.CALL, body):
-            case [_, TensorView() as view, Pointer(address)]:
-                return RemoteTensor(address, view)
-            case [_, Pointer(address)]:
-                return RemoteObject(address)
-            case [_, value]:
-                return value
-        raise self._garbled()
+
+        def send(arguments: Sequence[object]) -> None:
+            self._send(_Code.CALL, struct.pack("<Q", handle.address) + encode_values(arguments))
+
+        def receive(arguments: Sequence[object]) -> object:
+            match self._receive_values(self._await(_Code.RETURN)):
+                case [_, TensorView() as view, Pointer(address)]:
+                    result: object = RemoteTensor(address, view)
+                case [_, Pointer(address)]:
+                    result = RemoteObject(address)
+                case [_, result]:
+                    pass
+                case _:
+                    raise self._garbled()
+            done(arguments)
+            return result
+
+        return self._pipelined(argument_lists, send, receive)
+
+    def lookup(self, module: RemoteObject, name: str) -> RemoteObject:
+        function = self.call("tvm.rpc.server.ModuleGetFunction", module, name, True)
+        if not isinstance(function, RemoteObject):
+            raise DeviceError(f"the library on {self._link.peer} has no function '{name}'")
+        return function
 
     def method(self, module: RemoteObject, name: str) -> Callable[..., Any]:
-        function = self.call("tvm.rpc.server.ModuleGetFunction", module, name, False)
-        if function is None:
-            raise DeviceError(f"the library on {self._link.peer} has no function '{name}'")
-        return functools.partial(self.call, function)
+        return functools.partial(self.call, self.lookup(module, name))
 
     def release(self, remote: RemoteObject) -> None:
         self._request(_Code.RELEASE, encode_values([Pointer(remote.address)]))
@@ -96,50 +130,88 @@ class RpcClient:
         allocate = "runtime.TVMTensorAllocWithScope"
         tensor: RemoteTensor = self.call(allocate, shape, array.dtype, CPU, None)
         self.release(shape)
-        for header, chunk in _chunks(tensor.view, raw_bytes(array)):
-            self._request(_Code.COPY_TO, header, chunk)
-            advance(len(chunk))
+
+        def acknowledge(piece: tuple[bytes, memoryview]) -> None:
+            self._receive_values(self._await(_Code.RETURN))
+            advance(len(piece[1]))
+
+        pieces = _chunks(tensor.view, raw_bytes(array))
+        self._pipelined(pieces, lambda piece: self._send(_Code.COPY_TO, *piece), acknowledge)
         return tensor
 
-    def get(self, tensor: RemoteTensor) -> Array:
-        array = np.empty(tensor.view.shape, tensor.view.dtype)
-        for header, chunk in _chunks(tensor.view, raw_bytes(array)):
-            self._send(_Code.COPY_FROM, header)
-            if self._await(_Code.COPY_DATA) != len(chunk):
+    def get(self, tensor: RemoteTensor, advance: Advance = lambda _: None) -> Array:
+        def receive(piece: tuple[bytes, memoryview]) -> None:
+            if self._await(_Code.COPY_DATA) != len(piece[1]):
                 raise self._garbled()
-            self._link.receive_into(chunk)
+            self._link.receive_into(piece[1])
+            advance(len(piece[1]))
+
+        array = np.empty(tensor.view.shape, tensor.view.dtype)
+        pieces = _chunks(tensor.view, raw_bytes(array))
+        self._pipelined(pieces, lambda piece: self._send(_Code.COPY_FROM, piece[0]), receive)
         return array
+
+    def _pipelined(
+        self, items: Iterable[Item], send: Callable[[Item], None], receive: Callable[[Item], Reply]
+    ) -> list[Reply]:
+        unanswered, replies = deque[Item](), []
+        try:
+            for item in items:
+                send(item)
+                unanswered.append(item)
+                if len(unanswered) >= _MOST_UNANSWERED:
+                    replies.append(receive(unanswered.popleft()))
+            while unanswered:
+                replies.append(receive(unanswered.popleft()))
+        except RemoteError as error:
+            # Unread replies would be taken for those of later calls.
+            for item in () if isinstance(error, CrashError) else unanswered:
+                with suppress(RemoteError):
+                    receive(item)
+            raise
+        return replies
 
     def _function(self, name: str) -> RemoteObject:
         if not self.has_function(name) or not (function := self._functions[name]):
             raise DeviceError(f"the runtime on {self._link.peer} has no function '{name}'")
         return function
 
-    def _greet(self, key: bytes) -> None:
-        self._link.send(struct.pack("<ii", _MAGIC, len(key)) + key)
-        (answer,) = self._link.unpack("<i")
-        if answer == _KEY_MISMATCH:
-            raise LinkError(f"{self._link.peer} refused the key")
-        if answer != _MAGIC or (size := self._link.unpack("<I")[0]) > _MAX_KEY_BYTES:
-            raise LinkError(f"{self._link.peer} is not a TVM RPC server")
-        self._link.receive(size)
-
-    def _request(self, code: _Code, body: bytes, bulk: bytes | memoryview = b"") -> list[Any]:
-        self._send(code, body, bulk)
+    def _request(self, code: _Code, body: bytes) -> list[Any]:
+        self._send(code, body)
         return self._receive_values(self._await(_Code.RETURN))
 
     def _send(self, code: _Code, body: bytes, bulk: bytes | memoryview = b"") -> None:
-        header = struct.pack("<Qi", 4 + len(body) + len(bulk), code) + body
-        self._link.send(*filter(len, (header, bulk)))
+        try:
+            self._link.send(struct.pack("<Qi", 4 + len(body) + len(bulk), code) + body, bulk)
+        except SilenceError:
+            raise
+        except LinkError:
+            # If the session crashed, its last words are among the unread replies.
+            with suppress(LinkError), self._link.hurried(1):
+                while True:
+                    self._link.receive(self._await(_Code.RETURN))
+            raise
 
     def _await(self, expected: _Code) -> int:
         """Reads a reply's header, and returns the size of the rest."""
         size, code = self._link.unpack("<Qi")
+        if code == _Code.SHUTDOWN:
+            raise LinkError(f"{self._link.peer} ended the session")
         if not 4 <= size <= _MAX_REPLY_BYTES or code not in (expected, _Code.EXCEPTION):
             raise self._garbled()
         if code == _Code.EXCEPTION:
-            raise RemoteError(self._link.peer, " ".join(map(str, self._receive_values(size - 4))))
+            raise self._failure(" ".join(map(str, self._receive_values(size - 4))))
         return int(size - 4)
+
+    def _failure(self, message: str) -> RemoteError:
+        first, _, printed = message.strip().partition("\n")
+        if first.startswith("SessionCrash: "):
+            cause = first.removeprefix("SessionCrash: ")
+            text = f"the session on {self._link.peer} crashed: {cause}"
+            text += f"\nIt printed: {printed}" if printed else ""
+            return CrashError(text, _CRASH_HINTS.get(cause))
+        lines = [x for x in (first, *printed.splitlines()) if not x.startswith(("Traceback", "  "))]
+        return RemoteError(f"{self._link.peer} failed: " + "\n".join(lines))
 
     def _receive_values(self, size: int) -> list[Any]:
         try:
@@ -153,8 +225,8 @@ class RpcClient:
 
 def _chunks(view: TensorView, content: memoryview) -> Iterator[tuple[bytes, memoryview]]:
     """Each piece is described as a whole flat tensor, as a big-endian server insists."""
-    for start in range(0, len(content), _CHUNK_BYTES):
-        chunk = content[start : start + _CHUNK_BYTES]
+    for start in range(0, len(content), CHUNK_BYTES):
+        chunk = content[start : start + CHUNK_BYTES]
         shape = (len(chunk) // view.dtype.itemsize,)
         piece = replace(view, shape=shape, byte_offset=view.byte_offset + start)
         yield encode_view(piece) + struct.pack("<Q", len(chunk)), chunk

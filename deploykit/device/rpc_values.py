@@ -95,7 +95,7 @@ def _encode(value: object) -> bytes:
             return struct.pack("<id", Kind.FLOAT, value)
         case str():
             return struct.pack("<iQ", Kind.TEXT, len(value.encode())) + value.encode()
-        case bytes():
+        case bytes() | memoryview():
             return struct.pack("<iQ", Kind.BYTES, len(value)) + value
         case np.dtype():
             return struct.pack("<iBBH4x", Kind.DTYPE, *dlpack_type(value))

@@ -1,19 +1,28 @@
 """A session: what every workflow does with a device, whatever kind it is."""
 
+import math
 import struct
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from deploykit.device.link import Link
 from deploykit.device.rpc import RpcClient
-from deploykit.device.rpc_values import CPU, RemoteObject, RemoteTensor
+from deploykit.device.rpc_values import CPU, RemoteObject
+from deploykit.device.weights import bind_weights
 from deploykit.model.params import read_params
 from deploykit.model.tensors import Array, Tensors
+from deploykit.profile.hardware import Facts
 from deploykit.support import progress
 
 _ENTRY = "main"
 _POOLED_ALLOCATOR = 2
 _SHARE_BIG_CORES = 1
+# The device gives up later than we do, so that the error names our deadline.
+_DEVICE_GRACE_SECONDS = 10
+_LONG_TRANSFER_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
@@ -22,17 +31,29 @@ class Program:
 
     library: Path
     params: Path
+    params_hash: str
     input_names: Sequence[str]
     output_names: Sequence[str]
 
 
 class Session:
-    def __init__(self, client: RpcClient, device: str, emulated: bool) -> None:
-        self.client = client
+    def __init__(self, link: Link, device: str) -> None:
+        self.client = client = RpcClient(link)
         self.device = device
-        self.emulated = emulated
         ours = client.has_function("deploykit.extensions")
         self.extensions = frozenset(client.call("deploykit.extensions").split() if ours else ())
+        if "set_timeout" in self.extensions:
+            client.call("deploykit.set_timeout", math.ceil(link.timeout) + _DEVICE_GRACE_SECONDS)
+        names = ("machine", "kernel", "cpuinfo", "meminfo", "elf_header", "auxv", "emulator")
+        self.facts = Facts.from_raw(dict(zip(names, self.read_facts(*names), strict=True)))
+        """As the agent sees them. A stock server tells none."""
+        self.emulated = self.facts.emulated
+
+    def read_facts(self, *names: str) -> list[bytes]:
+        """Each is empty if the device does not say."""
+        if "fact" not in self.extensions:
+            return [b""] * len(names)
+        return self.client.call_each("deploykit.fact", [(name,) for name in names])
 
     def use_threads(self, count: int | None) -> int:
         """Call before the first run. Returns how many threads the device will use."""
@@ -42,49 +63,74 @@ class Session:
             self.client.call("runtime.config_threadpool", _SHARE_BIG_CORES, count)
         return int(self.client.call("runtime.NumThreads"))
 
+    def load_library(self, library: Path) -> RemoteObject:
+        # A stock server's dlopen would answer a repeated name with the earlier library.
+        content = library.read_bytes()
+        name = f"model-{zlib.crc32(content):08x}.so"
+        self.client.call("tvm.rpc.server.upload", name, content)
+        module: RemoteObject = self.client.call("tvm.rpc.server.load_module", name)
+        self.client.call("tvm.rpc.server.remove", name)
+        return module
+
     def load(self, program: Program) -> "LoadedModel":
-        client, name = self.client, program.library.name
-        client.call("tvm.rpc.server.upload", name, program.library.read_bytes())
-        library = client.call("tvm.rpc.server.load_module", name)
-        client.call("tvm.rpc.server.remove", name)
-        machine = client.method(library, "vm_load_executable")()
+        client = self.client
+        machine = client.call(
+            client.lookup(self.load_library(program.library), "vm_load_executable")
+        )
         client.method(machine, "vm_initialization")(CPU.kind, CPU.index, _POOLED_ALLOCATOR)
-        params = read_params(program.params).values()
-        total = sum(array.nbytes for array in params)
-        with progress.step(f"Sending weights to {self.device}", total) as advance:
-            weights = [client.put(array, advance) for array in params]
-        return LoadedModel(client, program, machine, weights)
+        set_input, extra = client.lookup(machine, "set_input"), []
+        weights = list(read_params(program.params).values())
+        if weights and "weights" in self.extensions and (arch := self.facts.architecture):
+            content = weights, program.params_hash, arch.byte_order
+            set_input = bind_weights(client, set_input, *content, self.device)
+        else:
+            with self.transfer("Sending weights to", sum(w.nbytes for w in weights)) as advance:
+                extra = [client.put(array, advance) for array in weights]
+        return LoadedModel(self, program, machine, lambda *x: client.call(set_input, *x, *extra))
+
+    @contextmanager
+    def transfer(self, action: str, size: int) -> Iterator[progress.Advance]:
+        is_long = size >= _LONG_TRANSFER_BYTES
+        step = progress.step(f"{action} {self.device}", size) if is_long else nullcontext(None)
+        with step as advance:
+            yield advance or (lambda _: None)
 
 
 class LoadedModel:
     def __init__(
         self,
-        client: RpcClient,
+        session: Session,
         program: Program,
         machine: RemoteObject,
-        weights: Sequence[RemoteTensor],
+        set_input: Callable[..., object],
     ) -> None:
-        self._client = client
+        self.machine = machine
+        self._session, self._client = session, session.client
         self._program = program
-        self._machine = machine
-        self._weights = weights
-        self._set_input = client.method(machine, "set_input")
-        self._invoke = client.method(machine, "invoke_stateful")
-        self._get_output = client.method(machine, "get_output")
+        self._set_input = set_input
+        self._invoke = self._client.method(machine, "invoke_stateful")
+        self._get_output = self._client.method(machine, "get_output")
 
     def set_inputs(self, inputs: Tensors) -> None:
-        tensors = [self._client.put(inputs[name]) for name in self._program.input_names]
-        self._set_input(_ENTRY, *tensors, *self._weights)
+        arrays = [inputs[name] for name in self._program.input_names]
+        with self._session.transfer("Sending inputs to", sum(a.nbytes for a in arrays)) as advance:
+            tensors = [self._client.put(array, advance) for array in arrays]
+        self._set_input(_ENTRY, *tensors)
         for tensor in tensors:
             self._client.release(tensor)
 
+    def invoke(self) -> None:
+        self._invoke(_ENTRY)
+
     def run(self, inputs: Tensors) -> dict[str, Array]:
         self.set_inputs(inputs)
-        self._invoke(_ENTRY)
+        self.invoke()
         outputs = {}
         for index, name in enumerate(self._program.output_names):
             tensor = self._get_output(_ENTRY, index)
-            outputs[name] = self._client.get(tensor)
+            size = math.prod(tensor.view.shape) * tensor.view.dtype.itemsize
+            with self._session.transfer(f"Fetching {name} from", size) as advance:
+                outputs[name] = self._client.get(tensor, advance)
             self._client.release(tensor)
         return outputs
 
@@ -94,7 +140,7 @@ class LoadedModel:
         plain = (0, 0, 0, 1, 0, "")
         timer = self._client.call(
             "runtime.RPCTimeEvaluator",
-            *(self._machine, "invoke_stateful", CPU.kind, CPU.index, runs_per_sample, samples),
+            *(self.machine, "invoke_stateful", CPU.kind, CPU.index, runs_per_sample, samples),
             *plain,
         )
         seconds = struct.unpack(f"<{samples}d", self._client.call(timer, _ENTRY))

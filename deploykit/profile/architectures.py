@@ -1,10 +1,10 @@
 """The one table of what deploykit knows about each architecture."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from deploykit.errors import InputError, suggest
+ByteOrder = Literal["little", "big"]
 
 
 @dataclass(frozen=True)
@@ -17,80 +17,165 @@ class VectorUnit:
 
 
 @dataclass(frozen=True)
+class Abi:
+    """One way to pass floating-point arguments."""
+
+    zig: str = ""
+    """What follows `musl` or `gnu` in zig's target."""
+    elf_flag: int = 0
+    """The bit of the ELF header's flags that shows it, if any does."""
+
+
+@dataclass(frozen=True)
 class Architecture:
     name: str
-    """As zig and QEMU spell it."""
+    """As LLVM and zig spell it."""
     spellings: str
-    """A pattern for the first part of a triple."""
+    """A pattern for the first part of a triple, and for `uname -m`."""
     bits: int
-    byte_order: Literal["little", "big"]
-    elf_machine: str
+    byte_order: ByteOrder
+    elf_machine: int
+    qemu: str
+    qemu_cpu: str
+    """For a profile that pins none, and whose CPU QEMU does not know by name."""
     default_cpu: str
     vector_units: tuple[VectorUnit, ...]
     """Best first."""
     scalar_registers: int
-    abis: tuple[str, ...] = ("",)
-    """What may follow `musl` or `gnu` in a triple."""
+    triple_endings: tuple[str, ...] = ("",)
+    """What may follow `musl` or `gnu` in a triple. `eabi` means soft float."""
+    hard_float: Abi = Abi()
+    soft_float: Abi | None = None
+    fpu_feature: str | None = None
+    """Without this feature, a CPU has no floating-point unit."""
+    llvm_abi: str | None = None
     agent_cpu: str | None = None
     """A CPU whose agent suits the whole architecture. Without one, each CPU gets its own."""
     be8_feature: str | None = None
     """CPUs with this feature fetch little-endian instructions, so the linker must swap them."""
+    hash_style: str = "gnu"
+    also_runs: str | None = None
+    """The 32-bit architecture whose programs its kernel can run."""
+    kernel_flags: Mapping[str, str] = field(default_factory=dict)
+    """LLVM's name and the kernel's, for the optional instructions that code may come to use."""
+    flags_line: str = "Features"
+    """The key of those flags in /proc/cpuinfo."""
+    hwcap_bits: Mapping[str, int] = field(default_factory=dict)
+    """Where the same flags are in the auxiliary vector's AT_HWCAP."""
+    machine_flags: Mapping[str, str] = field(default_factory=dict)
+    """Flags that `uname -m` implies, with a pattern for it."""
+    cpu_signs: tuple[tuple[str, str], ...] = ()
+    """CPUs, best first, each with a pattern for a device's machine name, flags and cpuinfo."""
 
 
-_X86_UNITS = (
-    VectorUnit("avx512f", 512, 32),
-    VectorUnit("avx", 256, 16),
-    VectorUnit("sse2", 128, 16),
-)
-_ARM_UNITS = (VectorUnit("neon", 128, 16),)
-_AARCH64_UNITS = (VectorUnit("neon", 128, 32),)
-_ARM_ABIS = ("eabi", "eabihf")
+def _same(names: str) -> dict[str, str]:
+    return {name: name for name in names.split()}
+
+
+def _arm_parts(**parts: str) -> tuple[tuple[str, str], ...]:
+    return tuple((f"cortex-{name}", rf"CPU part\s*: 0x{part}") for name, part in parts.items())
+
 
 # fmt: off
+_X86_64 = Architecture(
+    "x86_64", "x86_64|amd64", 64, "little", elf_machine=62, qemu="x86_64", qemu_cpu="max",
+    default_cpu="x86-64", agent_cpu="baseline", scalar_registers=16,
+    vector_units=(
+        VectorUnit("avx512f", 512, 32), VectorUnit("avx", 256, 16), VectorUnit("sse2", 128, 16),
+    ),
+    flags_line="flags",
+    kernel_flags={
+        **_same("ssse3 sse4a avx avx2 fma fma4 xop f16c bmi2 gfni movbe popcnt"),
+        **_same("avx512f avx512bw avx512cd avx512dq avx512vl avx512vbmi"),
+        **{f"avx512{part}": f"avx512_{part}" for part in ("vnni", "bf16", "fp16", "vbmi2")},
+        "sse4.1": "sse4_1", "sse4.2": "sse4_2", "bmi": "bmi1", "avxvnni": "avx_vnni",
+    },
+    cpu_signs=(
+        ("x86-64-v4", r"\bavx512vl\b"), ("x86-64-v3", r"\bavx2\b"), ("x86-64-v2", r"\bsse4_2\b"),
+    ),
+)
+_AARCH64 = Architecture(
+    "aarch64", "aarch64|arm64", 64, "little", elf_machine=183, qemu="aarch64", qemu_cpu="max",
+    default_cpu="generic", agent_cpu="baseline", scalar_registers=32, also_runs="arm",
+    vector_units=(VectorUnit("neon", 128, 32),),
+    kernel_flags={"dotprod": "asimddp", "fullfp16": "asimdhp", **_same("sve sve2")},
+    cpu_signs=_arm_parts(a53="d03", a35="d04", a55="d05", a57="d07", a72="d08", a76="d0b"),
+)
+_ARM = Architecture(
+    "arm", r"arm(v\d\w*(?<!b))?", 32, "little", elf_machine=40, qemu="arm", qemu_cpu="max",
+    default_cpu="cortex-a9", scalar_registers=16, vector_units=(VectorUnit("neon", 128, 16),),
+    triple_endings=("eabi", "eabihf"), fpu_feature="vfp2sp",
+    hard_float=Abi("eabihf", elf_flag=0x400), soft_float=Abi("eabi"),
+    kernel_flags={
+        "vfp2sp": "vfp", "vfp3d16sp": "vfpv3", "vfp4d16sp": "vfpv4", "hwdiv-arm": "idiva",
+        **_same("neon d32 v5te v6 v7 v8"),
+    },
+    hwcap_bits={"vfp": 6, "neon": 12, "vfpv3": 13, "vfpv4": 16, "idiva": 17},
+    machine_flags={
+        "v5te": "armv(5te|[6-9])|aarch64", "v6": "armv[6-9]|aarch64",
+        "v7": "armv[7-9]|aarch64", "v8": "armv[89]|aarch64",
+    },
+    cpu_signs=(
+        *_arm_parts(a5="c05", a7="c07", a8="c08", a9="c09", a15="c0f"),
+        ("cortex-a7", r"\bvfpv4\b"), ("cortex-a9", r"\bv7\b"), ("arm1176jzf-s", r"\bv6\b"),
+        ("xscale", "XScale"), ("arm926ej-s", r"\bv5te\b"), ("arm920t", ""),
+    ),
+)
+_MIPS = Architecture(
+    "mips", "mips(eb)?", 32, "big", elf_machine=8, qemu="mips", qemu_cpu="24Kf",
+    default_cpu="mips32r2", scalar_registers=16, vector_units=(), hash_style="sysv",
+    triple_endings=("", "eabi", "eabihf"), hard_float=Abi("eabihf"), soft_float=Abi("eabi"),
+    flags_line="isa", kernel_flags=_same("mips32r2"),
+    cpu_signs=(("mips32r2", r"mips32r2|MIPS (24|34|74|1004)K"), ("mips32", "")),
+)
+_MIPS64 = replace(
+    _MIPS, name="mips64", spellings="mips64", bits=64, qemu="mips64", qemu_cpu="5KEf",
+    default_cpu="mips64r2", scalar_registers=32, also_runs="mips",
+    triple_endings=("", "abi64"), hard_float=Abi("abi64"), soft_float=Abi("abi64"),
+    kernel_flags=_same("mips64r2"), cpu_signs=(("mips64r2", "mips64r2|Octeon"), ("mips64", "")),
+)
+_POWERPC = Architecture(
+    "powerpc", "powerpc|ppc", 32, "big", elf_machine=20, qemu="ppc", qemu_cpu="7450",
+    default_cpu="ppc", scalar_registers=32, vector_units=(),
+    triple_endings=("", "eabi", "eabihf"), hard_float=Abi("eabihf"), soft_float=Abi("eabi"),
+    fpu_feature="hard-float", kernel_flags={"hard-float": "fpu", "altivec": "altivec"},
+    hwcap_bits={"fpu": 27, "altivec": 28},
+)
+_POWERPC64 = replace(
+    _POWERPC, name="powerpc64", spellings="powerpc64|ppc64", bits=64, elf_machine=21, qemu="ppc64",
+    qemu_cpu="power9", default_cpu="e5500", also_runs="powerpc", llvm_abi="elfv2",
+    triple_endings=("",), hard_float=Abi(), soft_float=None,
+    vector_units=(VectorUnit("vsx", 128, 32),),
+    kernel_flags=_same("altivec vsx"), hwcap_bits={"altivec": 28, "vsx": 7},
+    cpu_signs=(("pwr8", "POWER(8|9|1[01])"), ("pwr7", r"\bvsx\b"), ("970", "PPC970")),
+)
+_S390X = Architecture(
+    "s390x", "s390x", 64, "big", elf_machine=22, qemu="s390x", qemu_cpu="max",
+    default_cpu="z196", scalar_registers=16,
+    vector_units=(VectorUnit("vector-enhancements-1", 128, 32),),
+    flags_line="features", kernel_flags={"vector": "vx", "vector-enhancements-1": "vxe"},
+    hwcap_bits={"vx": 11, "vxe": 13}, cpu_signs=(("z14", r"\bvxe\b"), ("z13", r"\bvx\b")),
+)
+_RISCV64 = Architecture(
+    "riscv64", "riscv64(gc)?", 64, "little", elf_machine=243, qemu="riscv64", qemu_cpu="rv64",
+    default_cpu="sifive-u54", scalar_registers=32, vector_units=(), llvm_abi="lp64d",
+    agent_cpu="baseline",
+)
+
 ARCHITECTURES = (
-    Architecture("x86_64", "x86_64|amd64", 64, "little", "EM_X86_64", "x86-64", _X86_UNITS, 16,
-                 agent_cpu="baseline"),
-    Architecture("aarch64", "aarch64|arm64", 64, "little", "EM_AARCH64", "generic",
-                 _AARCH64_UNITS, 32, agent_cpu="baseline"),
-    Architecture("armeb", r"armeb(v\d\w*)?|armv\d\w*eb", 32, "big", "EM_ARM", "cortex-a9",
-                 _ARM_UNITS, 16, _ARM_ABIS, be8_feature="v6"),
-    Architecture("arm", r"arm(v\d\w*)?", 32, "little", "EM_ARM", "cortex-a9",
-                 _ARM_UNITS, 16, _ARM_ABIS),
+    _X86_64,
+    _AARCH64,
+    replace(_AARCH64, name="aarch64_be", spellings="aarch64_be", byte_order="big",
+            qemu="aarch64_be", also_runs="armeb"),
+    _ARM,
+    replace(_ARM, name="armeb", spellings=r"armeb(v\d\w*)?|armv\d\w*b", byte_order="big",
+            qemu="armeb", be8_feature="v6"),
+    _MIPS,
+    replace(_MIPS, name="mipsel", spellings="mipsel", byte_order="little", qemu="mipsel"),
+    _MIPS64,
+    _POWERPC,
+    _POWERPC64,
+    _S390X,
+    _RISCV64,
 )
 # fmt: on
-
-
-@dataclass(frozen=True)
-class Triple:
-    architecture: Architecture
-    libc: str
-    abi: str
-
-    def __str__(self) -> str:
-        # Always four parts: TVM does not normalise three, and then misreads the ABI.
-        return f"{self.architecture.name}-unknown-linux-{self.libc}{self.abi}"
-
-    @property
-    def hard_float_abi(self) -> bool:
-        return self.abi != "eabi"
-
-
-def parse_triple(text: str) -> Triple:
-    parts = re.fullmatch(r"(\w+)(?:-\w+)?-linux-(musl|gnu)(\w*)", text.lower())
-    if not parts:
-        raise InputError(
-            f"'{text}' is not a Linux target triple",
-            "Write ARCH-linux-ABI, such as armeb-linux-musleabi or aarch64-linux-gnu.",
-        )
-    name, libc, abi = parts.groups()
-    architecture = next((a for a in ARCHITECTURES if re.fullmatch(a.spellings, name)), None)
-    if architecture is None:
-        raise InputError(
-            f"unsupported architecture '{name}'", suggest(name, (a.name for a in ARCHITECTURES))
-        )
-    if abi not in architecture.abis:
-        raise InputError(
-            f"unknown ABI '{libc}{abi}' for {architecture.name}",
-            suggest(libc + abi, (libc + known for known in architecture.abis)),
-        )
-    return Triple(architecture, libc, abi)

@@ -13,25 +13,30 @@ from typing import Any
 
 from deploykit.errors import InputError, suggest
 from deploykit.profile.architectures import VectorUnit
-from deploykit.profile.schema import Profile
+from deploykit.profile.schema import SOFT_FLOAT, Profile
+from deploykit.profile.triples import parse_triple
 from deploykit.support.cache import cache_path, content_key, ensure_cached
+from deploykit.support.isolation import ChildCrash, isolated
 
 
-def check_cpu(triple: str, cpu: str) -> None:
+def check_cpu(triple: str, cpu: str) -> str:
+    """Returns the name in LLVM's letter case."""
     known = _cpu_names(triple)
+    cpu = next((name for name in known if name.lower() == cpu.lower()), cpu)
     if cpu not in known:
         raise InputError(f"unknown CPU '{cpu}' for {triple}", suggest(cpu, known))
+    features_of(triple, cpu)
+    return cpu
 
 
 def check_feature(triple: str, feature: str) -> None:
-    known = _remembered(
-        ("features", triple),
-        lambda: sorted({name for cpu in _cpu_names(triple) for name in _ask(triple, cpu, ())}),
-    )
-    if feature[1:] not in known:
-        raise InputError(
-            f"unknown feature '{feature[1:]}' for {triple}", suggest(feature[1:], known)
-        )
+    """LLVM offers no list of features, so this sees whether the name takes effect."""
+    arch, name = parse_triple(triple).architecture, feature[1:]
+    if name in arch.kernel_flags or name in features_of(triple, arch.default_cpu, (f"+{name}",)):
+        return
+    cpus = [arch.default_cpu, *(cpu for cpu, _ in arch.cpu_signs)]
+    known = {SOFT_FLOAT[1:], *arch.kernel_flags}.union(*(features_of(triple, cpu) for cpu in cpus))
+    raise InputError(f"unknown feature '{name}' for {triple}", suggest(name, known))
 
 
 def enabled_features(profile: Profile) -> frozenset[str]:
@@ -45,8 +50,16 @@ def features_of(triple: str, cpu: str, features: tuple[str, ...] = ()) -> frozen
     return frozenset(_remembered(question, lambda: _ask(triple, cpu, features)))
 
 
+def has_fpu(profile: Profile) -> bool:
+    """Whether code may use one. On ARM it may even where arguments go in integer registers."""
+    feature = profile.architecture.fpu_feature
+    if SOFT_FLOAT in profile.features or (feature and feature not in enabled_features(profile)):
+        return False
+    return profile.hard_float_abi or bool(profile.architecture.hard_float.elf_flag)
+
+
 def vector_unit(profile: Profile) -> VectorUnit | None:
-    enabled = enabled_features(profile)
+    enabled = enabled_features(profile) if has_fpu(profile) else frozenset()
     return next((u for u in profile.architecture.vector_units if u.feature in enabled), None)
 
 
@@ -56,15 +69,23 @@ def host_cpu(machine_fingerprint: str) -> str:
 
 
 def _cpu_names(triple: str) -> list[str]:
+    default_cpu = parse_triple(triple).architecture.default_cpu
     return _remembered(
         ("cpus", triple),
-        lambda: list(_llvm().llvm_get_cpu_archlist(_target(triple, "generic", ()))),
+        lambda: list(_llvm().llvm_get_cpu_archlist(_target(triple, default_cpu, ()))),
     )
 
 
 def _ask(triple: str, cpu: str, features: Sequence[str]) -> list[str]:
-    target = _target(triple, cpu, features)
-    return sorted(_llvm().llvm_get_cpu_features(target))
+    # LLVM warns of a name that it does not know, and aborts on some that it does.
+    llvm = _llvm()
+    try:
+        return isolated(
+            lambda: sorted(map(str, llvm.llvm_get_cpu_features(_target(triple, cpu, features))))
+        )
+    except ChildCrash as crash:
+        named = " ".join([cpu, *features])
+        raise InputError(f"LLVM cannot use '{named}' for {triple}: {crash.printed}") from crash
 
 
 def _target(triple: str, cpu: str, features: Sequence[str]) -> Any:

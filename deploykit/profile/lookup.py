@@ -8,8 +8,15 @@ from pathlib import Path
 
 from deploykit.errors import InputError, suggest
 from deploykit.profile import cpus, host
-from deploykit.profile.architectures import parse_triple
-from deploykit.profile.schema import FORMAT_VERSION, NATIVE, EmulatorSection, Profile, ProfileFile
+from deploykit.profile.schema import (
+    FORMAT_VERSION,
+    NATIVE,
+    EmulatorSection,
+    Profile,
+    ProfileFile,
+    ToolchainSection,
+)
+from deploykit.profile.triples import parse_triple
 from deploykit.support.documents import Document, read_document
 from deploykit.support.files import PathLike
 
@@ -53,7 +60,7 @@ def load_profile(name_or_path: PathLike) -> Profile:
             # LLVM applies the list in order, so a repeated name moves to the end.
             features.pop(feature[1:], None)
             features[feature[1:]] = feature
-        program = _program_of(layer) or program
+        program = _program_at(layer, file.emulator.program) or program
         emulated_cpu = file.emulator.cpu or emulated_cpu
 
     return Profile(
@@ -62,7 +69,7 @@ def load_profile(name_or_path: PathLike) -> Profile:
         triple=triple,
         cpu=cpu,
         features=tuple(features.values()),
-        toolchain=own.file.toolchain,
+        toolchain=_toolchain_of(layers),
         emulator=EmulatorSection(program=program, cpu=emulated_cpu),
     )
 
@@ -99,13 +106,7 @@ def _read_chain(path: Path) -> list[_Layer]:
 
 def _read_layer(path: Path) -> _Layer:
     document = read_document(path, "profile")
-    version = document.values.get("version")
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{document.where('version')}: profile format {version} is newer than this "
-            f"deploykit's ({FORMAT_VERSION})",
-            "Upgrade deploykit.",
-        )
+    document.check_version(FORMAT_VERSION)
     return _Layer(document, document.validate(ProfileFile))
 
 
@@ -132,18 +133,35 @@ def _triple_of(layer: _Layer) -> str:
 
 def _resolve_cpu(triple: str, cpu: str) -> tuple[str, tuple[str, ...]]:
     if cpu != NATIVE:
-        cpus.check_cpu(triple, cpu)
-        return cpu, ()
+        return cpus.check_cpu(triple, cpu), ()
     if parse_triple(triple).architecture != parse_triple(host.native_triple()).architecture:
         raise InputError(f"'native' is this machine's CPU, which cannot run {triple}")
     return host.native_cpu()
 
 
-def _program_of(layer: _Layer) -> str | None:
-    program = layer.file.emulator.program
-    if program and "/" in program:
-        return str((layer.document.path.parent / Path(program).expanduser()).absolute())
-    return program
+def _toolchain_of(layers: list[_Layer]) -> ToolchainSection:
+    """Keys merge down the chain, until a file names another compiler."""
+    merged: dict[str, object] = {}
+    for layer in reversed(layers):
+        section = layer.file.toolchain
+        given = section.model_dump(exclude_unset=True)
+        paths = {key: _path_at(layer, given[key]) for key in ("sdk", "sysroot") if given.get(key)}
+        if prefix := _program_at(layer, section.prefix):
+            paths["prefix"] = prefix
+        merged = {**({} if "kind" in given else merged), **given, **paths}
+    toolchain = ToolchainSection.model_validate(merged)
+    nearest = next((layer for layer in layers if "toolchain" in layer.document.values), layers[0])
+    with _blaming(nearest, "toolchain"):
+        toolchain.check_keys()
+    return toolchain
+
+
+def _program_at(layer: _Layer, program: str | None) -> str | None:
+    return _path_at(layer, program) if program and "/" in program else program
+
+
+def _path_at(layer: _Layer, path: str) -> str:
+    return str((layer.document.path.parent / Path(path).expanduser()).absolute())
 
 
 @contextmanager

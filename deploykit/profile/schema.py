@@ -3,12 +3,15 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from deploykit.profile.architectures import Architecture, Triple, parse_triple
+from deploykit.errors import InputError
+from deploykit.profile.architectures import Abi, Architecture
+from deploykit.profile.triples import Triple, parse_triple
 
 FORMAT_VERSION = 1
 NATIVE = "native"
+SOFT_FLOAT = "+soft-float"
 
 Name = Annotated[str, Field(pattern=r"^[\w.+-]+$")]
 
@@ -17,8 +20,37 @@ class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
 
 
+def _version_text(value: object) -> object:
+    if value is not None and not re.fullmatch(r"2\.\d\d?", value if isinstance(value, str) else ""):
+        # YAML reads 2.30 as the number 2.3.
+        raise ValueError('write a version in quotes, such as "2.30"')
+    return value
+
+
 class ToolchainSection(_Section):
-    kind: Literal["zig"] = "zig"
+    kind: Literal["zig", "gnu"] = "zig"
+    prefix: str | None = None
+    sdk: str | None = None
+    sysroot: str | None = None
+    flags: tuple[str, ...] = ()
+    glibc: Annotated[str | None, BeforeValidator(_version_text)] = None
+    """The oldest glibc for which zig links. With `gnu`, zig stands in for a missing compiler."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_kind(cls, values: object) -> object:
+        if isinstance(values, dict) and (values.get("prefix") or values.get("sdk")):
+            return {"kind": "gnu", **values}
+        return values
+
+    def check_keys(self) -> None:
+        """For a section that has inherited all that it will."""
+        if self.kind == "gnu" and bool(self.prefix) == bool(self.sdk):
+            raise InputError("a GNU toolchain needs either a 'prefix' or an 'sdk'")
+        if self.kind == "zig" and (self.prefix or self.sdk or self.flags):
+            raise InputError("'prefix', 'sdk' and 'flags' are for kind gnu")
+        if self.kind == "zig" and self.sysroot and not self.glibc:
+            raise InputError("a static agent uses no sysroot; add 'glibc' or a 'prefix'")
 
 
 class EmulatorSection(_Section):
@@ -71,6 +103,16 @@ class Profile(_Section):
     @property
     def architecture(self) -> Architecture:
         return self.target.architecture
+
+    @property
+    def abi(self) -> Abi:
+        arch, ending = self.architecture, self.target.ending
+        soft = ending == "eabi" or SOFT_FLOAT in self.features
+        return (arch.soft_float if soft else None) or arch.hard_float
+
+    @property
+    def hard_float_abi(self) -> bool:
+        return self.abi is self.architecture.hard_float
 
     def describe_target(self) -> str:
         return f"{self.name} ({self.triple}, {self.cpu})"

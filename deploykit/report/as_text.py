@@ -9,7 +9,10 @@ from deploykit.workflows.results import (
     BuildResult,
     Comparison,
     DoctorResult,
+    PoolStatus,
+    ProbeResult,
     ProfileInfo,
+    Service,
     Tensor,
     VerifyResult,
 )
@@ -19,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def build_text(result: BuildResult) -> str:
-    rows = [("agent", str(result.agent))]
+    rows = [("toolchain", result.toolchain), ("agent", str(result.agent))]
     if result.bundle:
         rows.append(("bundle", str(result.bundle)))
         rows += [("input", _tensor(tensor)) for tensor in result.inputs]
@@ -82,27 +85,37 @@ def doctor_text(result: DoctorResult) -> str:
     return _lines(*_table(rows))
 
 
-def profiles_text(profiles: Sequence[ProfileInfo]) -> str:
+def profiles_text(profiles: Sequence[ProfileInfo] | ProfileInfo) -> str:
+    if isinstance(profiles, ProfileInfo):
+        return profiles.yaml.rstrip()
     return _lines(*_table([(p.name, p.triple, p.cpu, p.description) for p in profiles]))
 
 
-def profile_text(profile: ProfileInfo) -> str:
-    """YAML that is itself a valid profile, to start one's own from."""
-    import yaml
+def probe_text(result: ProbeResult) -> str:
+    memory = f"{result.memory_bytes // 2**20:,} MB" if result.memory_bytes else "unknown"
+    rows = [
+        ("architecture", f"{result.architecture}, {result.bits}-bit {result.byte_order}-endian"),
+        ("float ABI", result.float_abi),
+        ("CPU", result.cpu + " (emulated)" * result.emulated),
+        ("features", " ".join(result.features) or "not reported"),
+        ("cores", str(result.cores)),
+        ("memory", memory),
+        ("libc", result.libc),
+        ("kernel", result.kernel),
+    ]
+    ending = f"Wrote {result.saved_to}" if result.saved_to else f"\n{result.profile.rstrip()}"
+    return _lines(f"Probed {result.device}.", *_table(rows), *_notes(result.notes), ending)
 
-    emulator = {"program": profile.emulator, "cpu": profile.emulator_cpu}
-    fields = {
-        "version": 1,
-        "description": profile.description,
-        "triple": profile.triple,
-        "cpu": profile.cpu,
-        "features": list(profile.features),
-        "toolchain": {"kind": profile.toolchain},
-        "emulator": {key: value for key, value in emulator.items() if value},
-    }
-    return yaml.safe_dump(
-        {k: v for k, v in fields.items() if v}, sort_keys=False, allow_unicode=True
-    ).rstrip()
+
+def service_text(service: Service) -> str:
+    use = f"--device {service.device}" if service.device else f"--tracker {service.address}"
+    return f"Listening on {service.address}. Use it with {use}. Ctrl-C stops it."
+
+
+def pool_text(status: PoolStatus) -> str:
+    rows = [(d.key, str(d.free), str(d.busy), str(d.queued)) for d in status.devices]
+    table = _table([("key", "free", "busy", "queued"), *rows])
+    return _lines(*table) if rows else f"The tracker at {status.tracker} has no devices."
 
 
 def _errors(comparison: Comparison) -> tuple[str, str, str, str]:

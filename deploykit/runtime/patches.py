@@ -39,6 +39,14 @@ PATCHES = (
         "(*flambda)(0, &env, cdata);",
         "if (int status = (*flambda)(0, &env, cdata)) return status;",
     ),
+    # A worker counts itself done before it records its error, so the caller may miss that.
+    Patch(
+        "worker-errors",
+        "thread_pool.cc",
+        "num_pending_.fetch_sub(1);\n    par_errors_[task_id] =",
+        "struct Done { std::atomic<int32_t>& left; ~Done() { --left; } } done{num_pending_};\n"
+        "    par_errors_[task_id] =",
+    ),
 )
 
 

@@ -34,8 +34,7 @@ TVM_UNITS = {
 
 @dataclass(frozen=True)
 class SourceTree:
-    tvm_units: dict[str, Path]
-    own_files: list[Path]
+    units: dict[str, Path]
     include_folders: list[Path]
 
 
@@ -54,7 +53,7 @@ def stage_sources(folder: Path, patches: Sequence[Patch]) -> SourceTree:
         units[name].write_text("".join(f"#include <{file}>\n" for file in files))
     includes = [folder / "include", folder / "src", folder / "3rdparty/compiler-rt"]
     includes += [tvm / "include", ffi / "include", ffi / "src", ffi / "3rdparty/dlpack/include"]
-    return SourceTree(units, sorted((NATIVE / "agent").glob("*.cc")), includes)
+    return SourceTree(units, includes)
 
 
 def _copy_files(source: Path, destination: Path) -> None:

@@ -31,6 +31,20 @@ class Document:
             keys = keys[:-1]
         return f"{self.path}:{self.lines[keys]}" if keys else str(self.path)
 
+    def check_version(self, newest: int) -> None:
+        version = self.values.get("version")
+        if isinstance(version, int) and version > newest:
+            raise InputError(
+                f"{self.where('version')}: format {version} is newer than this deploykit's "
+                f"({newest})",
+                "Upgrade deploykit.",
+            )
+
+    def profile_reference(self, text: str) -> str:
+        """A shipped name stays as it is. A path is relative to this file."""
+        is_path = "/" in text or text.lower().endswith((".yaml", ".yml"))
+        return str(self.path.parent / Path(text).expanduser()) if is_path else text
+
     def validate(self, schema: type[Schema]) -> Schema:
         try:
             return schema.model_validate(self.values)
@@ -102,7 +116,12 @@ def _walk(node: yaml.Node, keys: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
 def _keys_under(schema: type[pydantic.BaseModel], keys: KeyPath) -> list[str]:
     for key in keys:
         if key in schema.model_fields:
-            annotation = schema.model_fields[str(key)].annotation
-            options = (annotation, *get_args(annotation))
-            schema = next(option for option in options if hasattr(option, "model_fields"))  # type: ignore[assignment]
+            schema = next(_models_in(schema.model_fields[str(key)].annotation), schema)
     return list(schema.model_fields)
+
+
+def _models_in(annotation: Any) -> Iterator[type[pydantic.BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, pydantic.BaseModel):
+        yield annotation
+    for part in get_args(annotation):
+        yield from _models_in(part)

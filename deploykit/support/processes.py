@@ -20,7 +20,8 @@ _OUTPUT_TAIL_BYTES = 4000
 class Command:
     purpose: str
     arguments: Sequence[str | os.PathLike[str]]
-    environment: Mapping[str, str] = field(default_factory=dict)
+    environment: Mapping[str, str | None] = field(default_factory=dict)
+    """Changes to this process's. None removes a variable."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +40,14 @@ class Child:
 def started(command: Command, **streams: Any) -> Iterator[Child]:
     """Runs a command for the length of the block, then kills it and all that it started."""
     with tempfile.TemporaryFile() as log:
+        defaults = dict(stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True)  # noqa: C408
         try:
             process = subprocess.Popen(
                 command.arguments,
-                env={**os.environ, **command.environment},
-                start_new_session=True,
-                **{"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log, **streams},
+                env={
+                    k: v for k, v in {**os.environ, **command.environment}.items() if v is not None
+                },
+                **{**defaults, **streams},
             )
         except OSError as error:
             raise ToolError(
@@ -57,6 +60,7 @@ def started(command: Command, **streams: Any) -> Iterator[Child]:
                 if process.returncode is None:
                     with suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)
+                    process.kill()
 
 
 def usable_cores() -> int:
@@ -80,3 +84,15 @@ def run_commands(commands: Sequence[Command], advance: Advance = lambda _: None)
                     )
                 running.remove((command, child))
                 advance(1)
+
+
+def output_of(command: Command, timeout: float = 120) -> str:
+    """Runs a short command, and returns its standard output."""
+    with started(command, stdout=subprocess.PIPE) as child:
+        try:
+            output = child.process.communicate(timeout=timeout)[0]
+        except subprocess.TimeoutExpired as error:
+            raise ToolError(f"{command.purpose} took more than {timeout:g} s") from error
+        if status := child.process.returncode:
+            raise ToolError(f"{command.purpose} failed (status {status}):\n{child.output()}")
+    return output.decode(errors="replace")

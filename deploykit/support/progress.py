@@ -17,7 +17,7 @@ def step(description: str, total: int | None = None) -> AbstractContextManager[A
 
 
 @contextmanager
-def shown_by(display: Display) -> Iterator[None]:
+def shown_by(display: Display | None) -> Iterator[None]:
     token = _display.set(display)
     try:
         yield

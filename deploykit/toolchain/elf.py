@@ -1,14 +1,17 @@
-"""Checks that an executable or library is for the target that a profile describes."""
+"""What kind of machine an executable or library is for."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from deploykit.errors import ToolError
+from deploykit.profile.architectures import ARCHITECTURES, Architecture
+from deploykit.profile.cpus import enabled_features
 from deploykit.profile.schema import Profile
-from deploykit.toolchain.zig import uses_be8
 
-_ARM_BE8 = 0x0080_0000
-_ARM_HARD_FLOAT = 0x400
+ARM_BE8 = 0x0080_0000
+_MIPS_SOFT_FLOAT = 3
+_MIPS_FLOAT_ABI_OFFSET = 7
+_RISCV_FLOAT_ABI = 0x6
 
 
 @dataclass(frozen=True)
@@ -20,41 +23,51 @@ class ElfIdentity:
     hard_float_abi: bool
 
     def __str__(self) -> str:
-        traits = [f"{self.bits}-bit", f"{self.byte_order}-endian", self.machine.removeprefix("EM_")]
+        traits = [f"{self.bits}-bit", f"{self.byte_order}-endian", self.machine]
         traits += ["BE8"] * self.be8 + ["soft-float ABI"] * (not self.hard_float_abi)
         return " ".join(traits)
 
 
+def uses_be8(profile: Profile) -> bool:
+    return profile.architecture.be8_feature in enabled_features(profile)
+
+
 def expected_identity(profile: Profile) -> ElfIdentity:
     arch = profile.architecture
-    hard_float = profile.target.hard_float_abi
-    return ElfIdentity(arch.elf_machine, arch.bits, arch.byte_order, uses_be8(profile), hard_float)
+    # 32-bit PowerPC code from LLVM does not record its float ABI.
+    hard_float = profile.hard_float_abi or arch.fpu_feature == "hard-float"
+    return ElfIdentity(_family(arch), arch.bits, arch.byte_order, uses_be8(profile), hard_float)
 
 
 def read_identity(path: Path) -> ElfIdentity | None:
     """None if the file is not ELF."""
     from elftools.common.exceptions import ELFError
     from elftools.elf.elffile import ELFFile
+    from elftools.elf.enums import ENUM_E_MACHINE
 
     with path.open("rb") as file:
         try:
             elf = ELFFile(file)
+            number = ENUM_E_MACHINE.get(elf["e_machine"])
+            arch = next((a for a in ARCHITECTURES if a.elf_machine == number), None)
+            return ElfIdentity(
+                machine=_family(arch) if arch else str(elf["e_machine"]).removeprefix("EM_"),
+                bits=elf.elfclass,
+                byte_order="little" if elf.little_endian else "big",
+                be8=elf["e_machine"] == "EM_ARM" and bool(elf["e_flags"] & ARM_BE8),
+                hard_float_abi=_has_hard_float_abi(elf, arch),
+            )
         except ELFError:
             return None
-        is_arm, flags = elf["e_machine"] == "EM_ARM", elf["e_flags"]
-        return ElfIdentity(
-            machine=str(elf["e_machine"]),
-            bits=elf.elfclass,
-            byte_order="little" if elf.little_endian else "big",
-            be8=is_arm and bool(flags & _ARM_BE8),
-            hard_float_abi=not is_arm or bool(flags & _ARM_HARD_FLOAT),
-        )
 
 
-def check_built_for(path: Path, profile: Profile) -> None:
-    """A wrong choice here links and loads, and then dies or computes nonsense on the device."""
-    found, expected = read_identity(path), expected_identity(profile)
-    if found != expected:
-        raise ToolError(
-            f"the toolchain made {path.name} for {found}, but {profile.name} is {expected}"
-        )
+def _family(architecture: Architecture) -> str:
+    return next(a.name for a in ARCHITECTURES if a.elf_machine == architecture.elf_machine)
+
+
+def _has_hard_float_abi(elf: Any, architecture: Architecture | None) -> bool:
+    if architecture and architecture.hard_float.elf_flag:
+        return bool(elf["e_flags"] & architecture.hard_float.elf_flag)
+    if section := elf.get_section_by_name(".MIPS.abiflags"):
+        return bool(section.data()[_MIPS_FLOAT_ABI_OFFSET] != _MIPS_SOFT_FLOAT)
+    return elf["e_machine"] != "EM_RISCV" or bool(elf["e_flags"] & _RISCV_FLOAT_ABI)

@@ -1,56 +1,80 @@
 """Command lines for zig, which brings clang, lld and a libc for every target."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
-from deploykit.profile.cpus import enabled_features
-from deploykit.profile.schema import Profile
+from deploykit.profile.cpus import has_fpu
+from deploykit.profile.schema import SOFT_FLOAT, Profile
 from deploykit.support.cache import cache_root
 from deploykit.support.packages import package_folder
 from deploykit.support.processes import Command
+from deploykit.toolchain.base import CLEAN_ENVIRONMENT, LIBRARY_FLAGS, Arguments
+from deploykit.toolchain.elf import uses_be8
 
 
 @dataclass(frozen=True)
 class Zig:
     profile: Profile
+    glibc: str | None = None
+    """Without one, executables are static and use musl, whatever libc the device has."""
+
+    @property
+    def description(self) -> str:
+        return f"zig, for glibc {self.glibc} or later" if self.glibc else "zig, static"
+
+    @property
+    def identity(self) -> list[str]:
+        return [version("ziglang"), *self.target_flags]
+
+    @property
+    def is_static(self) -> bool:
+        return not self.glibc
+
+    @property
+    def sysroot(self) -> Path | None:
+        sysroot = self.profile.toolchain.sysroot
+        return Path(sysroot) if sysroot and self.glibc else None
+
+    @property
+    def size_flags(self) -> list[str]:
+        # zig turns -Oz into -Os, so it goes straight to clang.
+        return ["-Os", "-Xclang", "-Oz"]
 
     @property
     def target_flags(self) -> list[str]:
-        """Flags for static executables. They always use musl, whatever libc the device has."""
-        target = self.profile.target
-        features = "".join(f[0] + _zig_spelling(f[1:]) for f in self.profile.features)
-        cpu = target.architecture.agent_cpu or _zig_spelling(self.profile.cpu) + features
-        return ["-target", f"{target.architecture.name}-linux-musl{target.abi}", f"-mcpu={cpu}"]
+        profile, arch = self.profile, self.profile.architecture
+        features = [feature for feature in profile.features if feature != SOFT_FLOAT]
+        if not has_fpu(profile):
+            features.append("-hard-float" if arch.fpu_feature == "hard-float" else SOFT_FLOAT)
+        cpu = _spelt(profile.cpu) + "".join(f[0] + _spelt(f[1:]) for f in features)
+        libc = f"gnu{profile.abi.zig}.{self.glibc}" if self.glibc else f"musl{profile.abi.zig}"
+        return ["-target", f"{arch.name}-linux-{libc}", f"-mcpu={arch.agent_cpu or cpu}"]
 
-    def cxx(self, purpose: str, arguments: Sequence[str | Path]) -> Command:
-        return _zig(purpose, ["c++", *self.target_flags, *arguments])
+    def cxx(self, purpose: str, arguments: Arguments) -> Command:
+        return zig_command(purpose, ["c++", *self.target_flags, *arguments])
 
-    def link_library(self, objects: Sequence[Path], output: Path) -> Command:
-        """Links kernels to no other library: whoever loads them supplies libm and the helpers."""
-        flags = ["-shared", "-Bsymbolic", "--strip-all", "--gc-sections", "--hash-style=both"]
-        # Segments 64 KiB apart never share a page, whatever the device's page size.
-        flags += ["-z", "max-page-size=65536", "-z", "noexecstack"]
-        if uses_be8(self.profile):
-            flags.append("--be8")
-        return _zig("linking the model", ["ld.lld", *flags, *objects, "-o", output])
-
-
-def uses_be8(profile: Profile) -> bool:
-    return profile.architecture.be8_feature in enabled_features(profile)
+    def link_library(self, objects: Arguments, output: Path) -> Command:
+        if self.glibc:
+            flags = ["-shared", "-Os", "-s", "-Wl,-Bsymbolic,-z,max-page-size=65536", "-lm"]
+            arguments = ["cc", *self.target_flags, *flags, *objects, "-o", output]
+            return zig_command("linking the model", arguments)
+        # Linked to no other library: whoever loads it supplies libm and the helpers.
+        flags = ["-shared", *LIBRARY_FLAGS, f"--hash-style={self.profile.architecture.hash_style}"]
+        flags += ["--be8"] * uses_be8(self.profile)
+        return zig_command("linking the model", ["ld.lld", *flags, *objects, "-o", output])
 
 
 def zig_program() -> Path:
     return package_folder("ziglang") / "zig"
 
 
-def _zig_spelling(llvm_name: str) -> str:
+def zig_command(purpose: str, arguments: Arguments) -> Command:
+    caches = dict.fromkeys(
+        ("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(cache_root() / "zig")
+    )
+    return Command(purpose, [zig_program(), *arguments], {**CLEAN_ENVIRONMENT, **caches})
+
+
+def _spelt(llvm_name: str) -> str:
     return llvm_name.replace("-", "_").replace(".", "_")
-
-
-def _zig(purpose: str, arguments: Sequence[str | Path]) -> Command:
-    cache = str(cache_root() / "zig")
-    environment = {"ZIG_GLOBAL_CACHE_DIR": cache, "ZIG_LOCAL_CACHE_DIR": cache}
-    # These would put the host's headers and libraries into a cross-build.
-    environment |= dict.fromkeys(("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"), "")
-    return Command(purpose, [zig_program(), *arguments], environment)

@@ -1,16 +1,15 @@
 """The bench verb."""
 
 import statistics
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from typing import Unpack
 
-from deploykit.bundle.folder import Bundle
-from deploykit.device.selection import select_device
+from deploykit.device.selection import reached
 from deploykit.device.session import LoadedModel
 from deploykit.support import progress
-from deploykit.support.defaults import DEFAULT_TIMEOUT
 from deploykit.support.files import PathLike
 from deploykit.workflows.cases import Inputs, given_cases, recorded_case
+from deploykit.workflows.options import Options
 from deploykit.workflows.results import BenchResult, Latency
 from deploykit.workflows.subjects import (
     check_threads,
@@ -30,35 +29,24 @@ def bench(
     *,
     profile: PathLike | None = None,
     inputs: Inputs | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    device: str | None = None,
-    tracker: str | None = None,
     threads: int | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
+    **options: Unpack[Options],
 ) -> BenchResult:
     """Measures the latency of an ONNX model or a bundle, by the device's own clock."""
     check_threads(threads)
-    subject, target = resolve_subject(source, profile, shapes)
-    place = select_device(target, device, tracker, timeout)
+    subject = resolve_subject(source, profile, options)
     with ExitStack() as stack:
-        if not isinstance(subject, Bundle):
-            # Imported here, so that a bundle does not wait for TVM.
-            from deploykit.workflows.compilation import compiled_for_now
-
-            subject = stack.enter_context(
-                compiled_for_now(subject, target, shapes or {}, inputs)
-            ).bundle
-        case = (
-            recorded_case(subject) if inputs is None else given_cases(inputs, subject.manifest)[0]
-        )
-        session = stack.enter_context(place.open())
+        device = stack.enter_context(reached(subject.profile, subject.request))
+        bundle = stack.enter_context(subject.as_bundle(inputs))
+        case = recorded_case(bundle) if inputs is None else given_cases(inputs, bundle.manifest)[0]
+        session = stack.enter_context(device.open())
         thread_count = session.use_threads(threads)
-        model = session.load(program_of(subject))
+        model = session.load(program_of(bundle))
         model.set_inputs(case.inputs)
         with progress.step(f"Timing on {session.device}"):
             runs_per_sample, times = _measure(model)
     return BenchResult(
-        profile=target.name,
+        profile=subject.profile.name,
         device=session.device,
         emulated=session.emulated,
         threads=thread_count,

@@ -1,11 +1,12 @@
 """From an ONNX file to a bundle: the steps that build, verify and bench share."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -39,8 +40,9 @@ class Compilation:
 
 
 def compile_model(
-    path: Path, profile: Profile, shapes: Shapes, inputs: Inputs | None, output: Path
+    path: Path, profile: Profile, options: Mapping[str, Any], inputs: Inputs | None, output: Path
 ) -> Compilation:
+    shapes = options.get("shapes", {})
     with progress.step(f"Compiling {path.name} for {profile.name}"):
         model = prepare_model(path, shapes)
         with _naming(path):
@@ -64,10 +66,10 @@ def compile_model(
 
 @contextmanager
 def compiled_for_now(
-    path: Path, profile: Profile, shapes: Shapes, inputs: Inputs | None
+    path: Path, profile: Profile, options: Mapping[str, Any], inputs: Inputs | None
 ) -> Iterator[Compilation]:
     with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
-        yield compile_model(path, profile, shapes, inputs, Path(scratch) / "bundle")
+        yield compile_model(path, profile, options, inputs, Path(scratch) / "bundle")
 
 
 def lower_again(bundle: Bundle) -> Lowered | None:

@@ -6,14 +6,15 @@ import tempfile
 from collections.abc import Callable
 from importlib.metadata import requires, version
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 
 from deploykit.device.emulator import find_emulator
-from deploykit.device.selection import select_device
-from deploykit.errors import DeviceError, InputError, ToolError
+from deploykit.device.selection import DeviceRequest, reached
+from deploykit.errors import DeviceError, ToolError
 from deploykit.profile.host import why_host_cannot_run
-from deploykit.profile.lookup import load_profile, shipped_profiles
+from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
 from deploykit.runtime.agent import agent_path
 from deploykit.runtime.patches import PATCHES
@@ -21,28 +22,38 @@ from deploykit.runtime.sources import stage_sources
 from deploykit.support.cache import cache_root
 from deploykit.support.files import PathLike
 from deploykit.support.processes import Command, run_commands
+from deploykit.toolchain.selection import select_toolchain
 from deploykit.toolchain.zig import zig_program
+from deploykit.workflows.options import DeviceOptions
+from deploykit.workflows.probe import probe
 from deploykit.workflows.results import Check, DoctorResult
 
-_DEVICE_TIMEOUT = 30.0
 _LEAST_FREE_BYTES = 2**30
 
 
-def doctor(*, profile: PathLike | None = None, device: str | None = None) -> DoctorResult:
-    """Checks the tools, the cache and, for each profile, its emulator and its agent.
+def doctor(*, profile: PathLike | None = None, **options: Unpack[DeviceOptions]) -> DoctorResult:
+    """Checks the tools and the cache, and a profile's toolchain, emulator and agent.
 
-    An agent that is not built yet is built only if `device` is given.
+    By default the profiles are armeb and host. An agent that is not built yet is built only if a
+    device is given. A remote device with no profile is only reached.
     """
-    if device and profile is None:
-        raise InputError("--device needs --profile, to know which agent to start")
+    request = DeviceRequest(**options)
     checks = [_check("cache", _cache), _check("packages", _packages)]
     checks += [_check("TVM sources", _sources), _check("zig", _zig)]
-    names: list[PathLike] = list(shipped_profiles()) if profile is None else [profile]
+    chosen = profile or request.default_profile
+    kind = request.destination.kind if request.destination else None
+    names: list[PathLike] = (
+        [chosen] if chosen else ["host"] if kind == "local" else ["armeb", "host"]
+    )
+    if not chosen and kind not in (None, "qemu", "local"):
+        names = []
+        checks.append(_check("device", lambda: _remote(options)))
     # Profiles are looked up through the cache.
     for target in map(load_profile, names if checks[0].passed else []):
-        if why_host_cannot_run(target) or device == "qemu":
+        checks.append(_check(f"{target.name}: toolchain", functools.partial(_toolchain, target)))
+        if kind == "qemu" or (kind is None and why_host_cannot_run(target)):
             checks.append(_check(f"{target.name}: QEMU", functools.partial(_emulator, target)))
-        checks.append(_check(f"{target.name}: agent", functools.partial(_agent, target, device)))
+        checks.append(_check(f"{target.name}: agent", functools.partial(_agent, target, request)))
     return DoctorResult(all(check.passed for check in checks), tuple(checks))
 
 
@@ -94,11 +105,20 @@ def _emulator(profile: Profile) -> str:
     return f"{emulator.version()}, as {emulator.cpu}"
 
 
-def _agent(profile: Profile, device: str | None) -> str:
-    if not device and not agent_path(profile).is_file():
+def _toolchain(profile: Profile) -> str:
+    return select_toolchain(profile).description
+
+
+def _remote(options: DeviceOptions) -> str:
+    found = probe(**options)
+    return f"{found.device} is {found.architecture}, with Linux {found.kernel}"
+
+
+def _agent(profile: Profile, request: DeviceRequest) -> str:
+    if not request.device and not agent_path(select_toolchain(profile)).is_file():
         return f"not built yet; 'deploykit build --profile {profile.name}' builds it"
     pattern = np.arange(0x01020304, 0x01020404, dtype=np.int32)
-    with select_device(profile, device, None, _DEVICE_TIMEOUT).open() as session:
+    with reached(profile, request) as device, device.open() as session:
         if not np.array_equal(session.client.get(session.client.put(pattern)), pattern):
             raise DeviceError(f"an array came back changed from {session.device}")
         return f"answers on {session.device}, with {session.use_threads(None)} threads"

@@ -1,6 +1,7 @@
 """The profiles verb."""
 
 from deploykit.profile.lookup import load_profile, shipped_profiles
+from deploykit.profile.writing import profile_yaml
 from deploykit.support.files import PathLike
 from deploykit.workflows.results import ProfileInfo
 
@@ -19,6 +20,7 @@ def profiles(name: PathLike | None = None) -> list[ProfileInfo]:
             toolchain=profile.toolchain.kind,
             emulator=profile.emulator.program,
             emulator_cpu=profile.emulator.cpu,
+            yaml=profile_yaml(profile),
         )
         for profile in map(load_profile, names)
     ]

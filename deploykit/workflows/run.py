@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Unpack
 
-from deploykit.device.selection import select_device
+from deploykit.device.selection import DeviceRequest, reached
 from deploykit.errors import InputError
 from deploykit.model.array_files import write_npz
 from deploykit.model.tensors import Array
 from deploykit.support import progress
-from deploykit.support.defaults import DEFAULT_TIMEOUT
 from deploykit.support.files import PathLike
 from deploykit.workflows.cases import Inputs, given_cases
+from deploykit.workflows.options import DeviceOptions
 from deploykit.workflows.subjects import check_threads, open_bundle_for, program_of
 
 
@@ -30,10 +31,8 @@ def run(
     *,
     outputs: PathLike | None = None,
     profile: PathLike | None = None,
-    device: str | None = None,
-    tracker: str | None = None,
     threads: int | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
+    **options: Unpack[DeviceOptions],
 ) -> RunResult:
     """Runs a bundle once on a device. `outputs` names an .npz file in which to save the results.
 
@@ -51,7 +50,7 @@ def run(
             f"{inputs}: it holds several sets of inputs", f"Name one, such as {case.name}."
         )
     target = opened.manifest.profile
-    with select_device(target, device, tracker, timeout).open() as session:
+    with reached(target, DeviceRequest(**options)) as device, device.open() as session:
         session.use_threads(threads)
         model = session.load(program_of(opened))
         with progress.step(f"Running on {session.device}"):

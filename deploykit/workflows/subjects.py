@@ -1,34 +1,62 @@
 """What a verb acts on: a bundle, or a model and a profile."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from deploykit.bundle import folder
 from deploykit.bundle.folder import Bundle, open_bundle
+from deploykit.device.selection import DeviceRequest
 from deploykit.device.session import Program
 from deploykit.errors import InputError
-from deploykit.model.signature import Shapes
 from deploykit.model.tensors import Tensors
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
 from deploykit.support.files import PathLike, check_readable
+from deploykit.workflows.cases import Inputs
+from deploykit.workflows.options import Options, split_options
 from deploykit.workflows.results import Tensor
 
 
-def resolve_subject(
-    source: PathLike, profile: PathLike | None, shapes: Shapes | None
-) -> tuple[Bundle | Path, Profile]:
-    path = Path(source)
+@dataclass(frozen=True)
+class Subject:
+    source: Bundle | Path
+    profile: Profile
+    compile_options: dict[str, Any]
+    request: DeviceRequest
+
+    @contextmanager
+    def as_bundle(self, inputs: Inputs | None) -> Iterator[Bundle]:
+        if isinstance(self.source, Bundle):
+            yield self.source
+            return
+        # Imported here, so that a bundle does not wait for TVM.
+        from deploykit.workflows.compilation import compiled_for_now
+
+        with compiled_for_now(self.source, self.profile, self.compile_options, inputs) as compiled:
+            yield compiled.bundle
+
+
+def resolve_subject(source: PathLike, profile: PathLike | None, options: Options) -> Subject:
+    path, (compile_options, device_options) = Path(source), split_options(options)
+    request = DeviceRequest(**device_options)
     if path.is_dir():
-        if shapes:
-            raise InputError(f"{path}: a bundle's shapes are fixed; --shape applies to a model")
+        if compile_options:
+            raise InputError(
+                f"{path}: a bundle is already compiled; '{min(compile_options)}' applies to a model"
+            )
         bundle = open_bundle_for(path, profile)
-        return bundle, bundle.manifest.profile
+        return Subject(bundle, bundle.manifest.profile, {}, request)
     check_readable(path, "model or bundle")
-    if profile is None:
-        raise InputError(
-            f"{path}: a model needs a target", "Add --profile; see 'deploykit profiles'."
-        )
-    return path, load_profile(profile)
+    return Subject(path, profile_for(profile, request), compile_options, request)
+
+
+def profile_for(profile: PathLike | None, request: DeviceRequest) -> Profile:
+    if (chosen := profile or request.default_profile) is None:
+        raise InputError("no target is named", "Add --profile; see 'deploykit profiles'.")
+    return load_profile(chosen)
 
 
 def open_bundle_for(path: Path, profile: PathLike | None) -> Bundle:
@@ -45,7 +73,12 @@ def open_bundle_for(path: Path, profile: PathLike | None) -> Bundle:
 
 def program_of(bundle: Bundle) -> Program:
     names = bundle.manifest.input_names, bundle.manifest.output_names
-    return Program(bundle.path / folder.LIBRARY, bundle.path / folder.PARAMS, *names)
+    return Program(
+        bundle.path / folder.LIBRARY,
+        bundle.path / folder.PARAMS,
+        bundle.manifest.files[folder.PARAMS],
+        *names,
+    )
 
 
 def describe_tensors(tensors: Tensors) -> tuple[Tensor, ...]:

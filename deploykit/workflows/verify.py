@@ -5,23 +5,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Unpack
 
 import numpy as np
 
 from deploykit.bundle.folder import Bundle
 from deploykit.compiler.codegen import write_library
 from deploykit.compiler.pipeline import Lowered
-from deploykit.device.selection import select_device
+from deploykit.device.selection import reached
 from deploykit.device.session import Program, Session
 from deploykit.device.twin import starting_twin
 from deploykit.model.tensors import Tensors, is_float
 from deploykit.profile.lookup import load_profile
 from deploykit.support import progress
-from deploykit.support.defaults import DEFAULT_TIMEOUT
 from deploykit.support.files import PathLike
 from deploykit.workflows.cases import Case, Inputs, given_cases, recorded_case
 from deploykit.workflows.comparison import Tolerance, compare
 from deploykit.workflows.compilation import compiled_for_now, lower_again
+from deploykit.workflows.options import Options
 from deploykit.workflows.results import OutputCheck, VerifyResult
 from deploykit.workflows.subjects import (
     check_threads,
@@ -37,13 +38,10 @@ def verify(
     *,
     profile: PathLike | None = None,
     inputs: Inputs | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
-    device: str | None = None,
-    tracker: str | None = None,
     threads: int | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
+    **options: Unpack[Options],
 ) -> VerifyResult:
     """Compares the device, TVM on the host and the reference, for an ONNX model or a bundle.
 
@@ -51,19 +49,21 @@ def verify(
     """
     tolerance = Tolerance(rtol, atol)
     check_threads(threads)
-    subject, target = resolve_subject(source, profile, shapes)
-    place = select_device(target, device, tracker, timeout)
+    subject = resolve_subject(source, profile, options)
     with ExitStack() as stack:
-        open_twin = stack.enter_context(starting_twin(timeout))
+        device = stack.enter_context(reached(subject.profile, subject.request))
+        open_twin = stack.enter_context(starting_twin(subject.request.timeout))
         lowered: Lowered | None
-        if isinstance(subject, Bundle):
-            bundle, (cases, notes) = subject, _bundle_cases(subject, inputs)
+        if isinstance(subject.source, Bundle):
+            bundle, (cases, notes) = subject.source, _bundle_cases(subject.source, inputs)
             with progress.step("Compiling the host twin"):
                 lowered = lower_again(bundle)
         else:
-            made = stack.enter_context(compiled_for_now(subject, target, shapes or {}, inputs))
+            made = stack.enter_context(
+                compiled_for_now(subject.source, subject.profile, subject.compile_options, inputs)
+            )
             bundle, cases, notes, lowered = made.bundle, made.cases, made.notes, made.lowered
-        with place.open() as session:
+        with device.open() as session:
             session.use_threads(threads)
             on_device = _run_cases(session, program_of(bundle), cases)
         if lowered is None:
@@ -78,12 +78,12 @@ def verify(
         for check in _check_case(*outcome, tolerance, bundle.manifest.precisions)
     )
     fault, summary = judge(checks, bundle.manifest.reference)
-    notes += _nan_notes(cases)
+    notes += [*device.notes, *_nan_notes(cases)]
     return VerifyResult(
         passed=fault is None,
         fault=fault,
         summary=summary,
-        profile=target.name,
+        profile=subject.profile.name,
         device=session.device,
         emulated=session.emulated,
         reference=bundle.manifest.reference,
@@ -118,7 +118,7 @@ def _run_twin(
     """The target's own scheduled IR, compiled for this machine's CPU."""
     host, program = load_profile("host"), program_of(bundle)
     with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
-        if not host.has_same_code_as(bundle.manifest.profile):
+        if host != bundle.manifest.profile:
             program = replace(program, library=Path(scratch) / "twin.so")
             with progress.step("Compiling the host twin"):
                 write_library(lowered.module, host, program.library)

@@ -13,7 +13,7 @@ import numpy as np
 
 import deploykit
 from deploykit.bundle.folder import Bundle, open_bundle
-from deploykit.device.selection import select_device
+from deploykit.device.selection import DeviceRequest, reached
 from deploykit.model.preparation import prepare_model
 from deploykit.model.reference import import_onnx_runtime
 from deploykit.support.processes import usable_cores
@@ -47,7 +47,10 @@ def race(model: Path, bundle: Bundle, threads: int, turns: int) -> tuple[float, 
     options.intra_op_num_threads = threads
     peer = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     ours, theirs = [], []
-    with select_device(bundle.manifest.profile, "local", None, 600).open() as session:
+    with (
+        reached(bundle.manifest.profile, DeviceRequest("local")) as device,
+        device.open() as session,
+    ):
         session.use_threads(threads)
         loaded = session.load(program_of(bundle))
         loaded.set_inputs(inputs)

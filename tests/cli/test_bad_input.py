@@ -115,7 +115,7 @@ def test_a_bundle_for_another_target(cli, tmp_path, digits_bundle):
     assert_refused(cli("verify", digits_bundle, "-p", "host"), "bundle is for armeb", "not host")
     other = deploykit.build(DIGITS, profile="host", output=tmp_path / "other").bundle
     shutil.copy(digits_bundle / "model.so", other)
-    assert_refused(cli("verify", other), "32-bit big-endian ARM", "the bundle is for host")
+    assert_refused(cli("verify", other), "32-bit big-endian arm", "the bundle is for host")
 
 
 def test_a_bundle_from_a_later_release(cli, tmp_path, digits_bundle):

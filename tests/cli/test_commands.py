@@ -11,7 +11,7 @@ import pytest
 import safetensors.numpy
 from helpers import COMMAND, DIGITS, model_of, normal, saved
 
-from deploykit.device.tracker import embedded_tracker
+from deploykit.device.pool.tracker import running_tracker
 from deploykit.model.reference import Reference
 from deploykit.toolchain.elf import read_identity
 
@@ -27,7 +27,7 @@ def test_build_alone_makes_a_static_big_endian_agent(cli):
     result = json.loads(cli("build", "--profile", "armeb", "--json").out)
     assert result["bundle"] is None
     agent = Path(result["agent"])
-    assert str(read_identity(agent)) == "32-bit big-endian ARM BE8 soft-float ABI"
+    assert str(read_identity(agent)) == "32-bit big-endian arm BE8 soft-float ABI"
     assert b"ld-musl" not in agent.read_bytes()
     assert agent.stat().st_size <= 2_000_000
 
@@ -53,7 +53,7 @@ def test_the_tolerance_that_verify_prints_does_pass(cli):
 
 
 def test_verify_registers_with_a_tracker_that_the_user_names(cli, digits_bundle):
-    with embedded_tracker() as (host, port):
+    with running_tracker() as (host, port):
         assert cli("verify", digits_bundle, "--tracker", f"{host}:{port}").status == 0
     gone = cli("verify", digits_bundle, "--tracker", f"{host}:{port}")
     assert (gone.status, "cannot connect to the tracker" in gone.err) == (3, True)

@@ -6,7 +6,7 @@ import pytest
 from helpers import open_session
 
 import deploykit
-from deploykit.device import qemu
+from deploykit.device import local
 from deploykit.errors import DeviceError
 from deploykit.runtime.agent import build_agent
 from deploykit.runtime.patches import PATCHES
@@ -19,7 +19,7 @@ def undo(monkeypatch):
     def without(name):
         others = [patch for patch in PATCHES if patch.name != name]
         assert len(others) == len(PATCHES) - 1
-        monkeypatch.setattr(qemu, "build_agent", functools.partial(build_agent, patches=others))
+        monkeypatch.setattr(local, "build_agent", functools.partial(build_agent, patches=others))
 
     return without
 

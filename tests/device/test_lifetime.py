@@ -11,7 +11,7 @@ import pytest
 from helpers import COMMAND, DIGITS, model_of, normal, processes_marked, saved, wait_until
 
 import deploykit
-from deploykit.device import tracker
+from deploykit.device.pool.tracker import running_tracker
 
 
 @pytest.fixture
@@ -74,7 +74,7 @@ def test_ctrl_c_during_the_cross_build_leaves_no_compiler_and_no_agent(start, tm
 
 def test_the_embedded_tracker_is_on_loopback_and_goes_away():
     threads = threading.active_count()
-    with tracker.embedded_tracker() as address:
+    with running_tracker() as address:
         assert address[0] == "127.0.0.1"
         socket.create_connection(address).close()
     with pytest.raises(ConnectionRefusedError):

@@ -8,12 +8,9 @@ from pathlib import Path
 
 import pytest
 from elftools.elf.elffile import ELFFile
-from helpers import open_session, processes_marked
+from helpers import compile_library, open_session, processes_marked
 
 from deploykit.device.rpc import RemoteError
-from deploykit.profile.lookup import load_profile
-from deploykit.support.processes import run_commands
-from deploykit.toolchain.zig import Zig
 
 # TVM's calling convention: the result is a type index, padding, and a 64-bit value.
 ANSWER = """
@@ -27,15 +24,6 @@ ANSWER = """
       return 0;
     }
 """
-
-
-def compile_library(profile, folder, source, *link_flags):
-    zig, code = Zig(load_profile(profile)), folder / "library.cc"
-    code.write_text(source)
-    flags = ["-Os", "-fPIC", "-fno-exceptions", "-c", code, "-o", folder / "library.o"]
-    run_commands([zig.cxx("compiling", flags)])
-    run_commands([zig.link_library([folder / "library.o", *link_flags], folder / "library.so")])
-    return (folder / "library.so").read_bytes()
 
 
 def load(session, content):

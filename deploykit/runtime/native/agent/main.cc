@@ -1,103 +1,102 @@
-// The agent's command line, and its two ways to meet a client.
-#include <arpa/inet.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <poll.h>
+// The agent's command line.
 #include <signal.h>
-#include <sys/socket.h>
 #include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <string>
 
-#include "supervisor.h"
+#include "checksum.h"
+#include "options.h"
+#include "server.h"
 
 namespace {
 
 constexpr char kUsage[] =
-    "usage: deploykit-agent (--stdio | --port N) [--key KEY] [--exit-with-stdin]\n"
-    "  --stdio            serve one TVM RPC session on standard input and output\n"
-    "  --port N           serve sessions in turn on 127.0.0.1:N; 0 takes a free port\n"
-    "  --key KEY          accept only clients that give this key\n"
-    "  --exit-with-stdin  with --port: exit when standard input closes\n";
+    "usage: deploykit-agent (--stdio | --port N | --tracker HOST:PORT --key KEY) [OPTION...]\n"
+    "  --stdio              serve one TVM RPC session on standard input and output\n"
+    "  --port N             serve sessions in turn on port N; 0 takes a free one\n"
+    "  --tracker HOST:PORT  also register with this tracker, under --key\n"
+    "  --key KEY            accept only clients that give this key\n"
+    "  --listen [ADDRESS]   listen there, or on every interface, and not only on 127.0.0.1\n"
+    "  --timeout SECONDS    end a session after so long a silence, unless its client sets its own\n"
+    "  --cache FOLDER       keep weights there between sessions\n"
+    "  --cache-limit MB     at most so much of them (default 512)\n"
+    "  --exit-with-stdin    exit when standard input closes\n"
+    "  --checksum FILE      print the file's CRC-32 and exit\n";
 constexpr int kUsageError = 2;
-constexpr int kFailure = 3;
 
-int ServeStdio(const std::string& key) {
-  // Anything that a kernel prints must not land in the protocol stream.
-  int output = dup(STDOUT_FILENO);
-  dup2(STDERR_FILENO, STDOUT_FILENO);
-  bool served = deploykit::SuperviseSession(STDIN_FILENO, output, key, deploykit::kNoLifeline);
-  return served ? EXIT_SUCCESS : kFailure;
-}
-
-int ServePort(int port, const std::string& key, int lifeline) {
-  sockaddr_in address = {};
-  address.sin_family = AF_INET;
-  address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
-  address.sin_port = htons(port);
-  auto* generic = reinterpret_cast<sockaddr*>(&address);
-  socklen_t size = sizeof(address);
-  int listener = socket(AF_INET, SOCK_STREAM, 0);
-  int on = 1;
-  setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-  if (bind(listener, generic, size) != 0 || listen(listener, 16) != 0 ||
-      getsockname(listener, generic, &size) != 0) {
-    std::perror(("cannot listen on 127.0.0.1:" + std::to_string(port)).c_str());
-    return kFailure;
-  }
-  std::printf("listening on 127.0.0.1:%d\n", ntohs(address.sin_port));
-  std::fflush(stdout);
-  while (true) {
-    pollfd watches[] = {{listener, POLLIN, 0}, {lifeline, POLLIN, 0}};
-    if (poll(watches, 2, -1) <= 0) continue;
-    if (watches[1].revents != 0) return EXIT_SUCCESS;
-    int client = accept(listener, nullptr, nullptr);
-    if (client < 0) continue;
-    setsockopt(client, IPPROTO_TCP, TCP_NODELAY, &on, sizeof(on));
-    deploykit::SuperviseSession(client, client, key, lifeline);
-    close(client);
-  }
-}
-
-// The port, or -1 if `text` is not one.
-int ParsePort(const char* text) {
+bool ParseNumber(const std::string& text, long most, long* number) {
   char* end;
-  long port = std::strtol(text, &end, 10);
-  return end != text && *end == '\0' && port >= 0 && port <= 65535 ? static_cast<int>(port) : -1;
+  *number = std::strtol(text.c_str(), &end, 10);
+  return !text.empty() && *end == '\0' && *number >= 0 && *number <= most;
+}
+
+bool ParseOption(const std::string& flag, const std::string& value, deploykit::Options* options) {
+  long number;
+  size_t colon = value.rfind(':');
+  if (flag == "--port" && ParseNumber(value, 65535, &number)) {
+    options->port = number;
+  } else if (flag == "--timeout" && ParseNumber(value, 1000000000, &number)) {
+    options->timeout = number;
+  } else if (flag == "--cache-limit" && ParseNumber(value, 1000000000, &number)) {
+    options->cache_limit = static_cast<uint64_t>(number) << 20;
+  } else if (flag == "--tracker" && colon != std::string::npos) {
+    options->tracker_host = value.substr(0, colon);
+    options->tracker_port = value.substr(colon + 1);
+  } else if (flag == "--key" && value.find_first_of(" \"\\") == std::string::npos) {
+    options->key = value;
+  } else if (flag == "--listen") {
+    options->listen = value;
+  } else if (flag == "--cache") {
+    options->cache_folder = value;
+  } else {
+    return false;
+  }
+  return true;
+}
+
+int PrintChecksum(const char* path) {
+  std::FILE* file = std::fopen(path, "rb");
+  if (!file) return std::perror(path), EXIT_FAILURE;
+  char block[1 << 14];
+  uint32_t sum = 0;
+  while (size_t size = std::fread(block, 1, sizeof(block), file)) {
+    sum = deploykit::Crc32(block, size, sum);
+  }
+  std::printf("%08x\n", static_cast<unsigned>(sum));
+  return EXIT_SUCCESS;
 }
 
 }  // namespace
 
 int main(int count, char** arguments) {
-  bool stdio = false;
+  deploykit::Options options;
   bool understood = true;
-  int port = -1;
-  int lifeline = deploykit::kNoLifeline;
-  std::string key;
-  for (int i = 1; i < count; ++i) {
+  for (int i = 1; i < count && understood; ++i) {
     std::string flag = arguments[i];
+    bool has_value = i + 1 < count;
     if (flag == "--help") {
       std::fputs(kUsage, stdout);
       return EXIT_SUCCESS;
+    } else if (flag == "--checksum" && has_value) {
+      return PrintChecksum(arguments[i + 1]);
     } else if (flag == "--stdio") {
-      stdio = true;
+      options.stdio = true;
     } else if (flag == "--exit-with-stdin") {
-      lifeline = STDIN_FILENO;
-    } else if (flag == "--port" && i + 1 < count) {
-      port = ParsePort(arguments[++i]);
-      understood &= port >= 0;
-    } else if (flag == "--key" && i + 1 < count) {
-      key = arguments[++i];
+      options.lifeline = STDIN_FILENO;
+    } else if (flag == "--listen" && (!has_value || arguments[i + 1][0] == '-')) {
+      options.listen = "0.0.0.0";
     } else {
-      understood = false;
+      understood = has_value && ParseOption(flag, arguments[++i], &options);
     }
   }
-  if (!understood || stdio == (port >= 0)) {
+  bool pooled = !options.tracker_host.empty();
+  if (pooled && options.port < 0) options.port = 0;
+  if (!understood || options.stdio == (options.port >= 0) || (pooled && options.key.empty())) {
     std::fputs(kUsage, stderr);
     return kUsageError;
   }
   signal(SIGPIPE, SIG_IGN);
-  return stdio ? ServeStdio(key) : ServePort(port, key, lifeline);
+  return options.stdio ? deploykit::ServeStdio(options) : deploykit::ServePort(options);
 }

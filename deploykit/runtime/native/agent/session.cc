@@ -1,25 +1,27 @@
 #include "session.h"
 
-#include <ffi/extra/module_internal.h>
 #include <runtime/rpc/rpc_endpoint.h>
-#include <sched.h>
 #include <tvm/ffi/reflection/registry.h>
 #include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <map>
 #include <string>
-#include <system_error>
 
-#include "elf_image.h"
-#include "imports.h"
+#include "facts.h"
+#include "loader/module.h"
+#include "loader/threads.h"
+#include "weights.h"
 
 namespace deploykit {
 namespace {
 
 namespace ffi = tvm::ffi;
+
+unsigned longest_silence;
 
 class DescriptorChannel final : public tvm::runtime::RPCChannel {
  public:
@@ -33,29 +35,20 @@ class DescriptorChannel final : public tvm::runtime::RPCChannel {
   }
 
  private:
+  // The alarm ends the process, whether the client has vanished or a kernel never returns.
   template <typename Transfer>
   static size_t Retry(Transfer transfer) {
     ssize_t count;
     while ((count = transfer()) < 0) {
       // The endpoint's destructor sends too, and survives only TVM's own error type.
-      if (errno != EINTR) TVM_FFI_THROW(ConnectionError) << std::generic_category().message(errno);
+      if (errno != EINTR) TVM_FFI_THROW(ConnectionError) << std::strerror(errno);
     }
+    alarm(longest_silence);
     return count;
   }
 
   int input_;
   int output_;
-};
-
-class LoadedLibrary final : public ffi::Library {
- public:
-  explicit LoadedLibrary(std::string_view file) : image_(file, ResolveImport) {
-    image_.RunInitializers();
-  }
-  void* GetSymbol(const ffi::String& name) final { return image_.Find(name); }
-
- private:
-  ElfImage image_;
 };
 
 // Uploads stay in memory, so a session needs no disk and leaves nothing behind.
@@ -70,25 +63,10 @@ ffi::Bytes Uploaded(const std::string& name) {
 ffi::Module LoadUpload(const std::string& name) {
   ffi::Bytes file = Uploaded(name);
   try {
-    return ffi::CreateLibraryModule(
-        ffi::make_object<LoadedLibrary>(std::string_view(file.data(), file.size())));
+    return LoadModule({file.data(), file.size()});
   } catch (const std::runtime_error& fault) {
     TVM_FFI_THROW(LoadError) << "cannot load " << name << ": " << fault.what();
   }
-}
-
-// TVM reads the count when its pool starts, at the first parallel kernel.
-void SetThreadCount(int count, bool overwrite) {
-  setenv("TVM_NUM_THREADS", std::to_string(count).c_str(), overwrite);
-}
-
-void ChooseThreadDefaults() {
-  // Left alone, TVM takes half of an x86 machine's cores, and pins every agent to the same ones.
-  cpu_set_t allowed;
-  if (sched_getaffinity(0, sizeof(allowed), &allowed) == 0) {
-    SetThreadCount(CPU_COUNT(&allowed), false);
-  }
-  setenv("TVM_BIND_THREADS", "0", false);
 }
 
 void RegisterFunctions() {
@@ -98,21 +76,29 @@ void RegisterFunctions() {
       .def("tvm.rpc.server.download", Uploaded)
       .def("tvm.rpc.server.remove", [](const std::string& name) { uploads.erase(name); })
       .def("tvm.rpc.server.load_module", LoadUpload)
-      .def("deploykit.extensions", [] { return std::string("set_threads"); })
-      .def("deploykit.set_threads", [](int count) { SetThreadCount(count, true); });
+      .def("deploykit.extensions",
+           [] { return std::string("fact set_threads set_timeout weights"); })
+      .def("deploykit.fact", [](const std::string& name) { return ffi::Bytes(Fact(name)); })
+      .def("deploykit.set_threads", [](int count) { SetThreadCount(count, true); })
+      .def("deploykit.set_timeout", [](int seconds) { longest_silence = seconds; });
 }
 
 }  // namespace
 
-int RunSession(int input, int output) {
+int RunSession(int input, int output, const Options& options) {
   try {
+    alarm(longest_silence = options.timeout);
     ChooseThreadDefaults();
     RegisterFunctions();
+    RegisterWeightFunctions(options);
     auto channel = std::make_unique<DescriptorChannel>(input, output);
-    tvm::runtime::RPCEndpoint::Create(std::move(channel), "deploykit", "")->ServerLoop();
+    // Never destroyed: that would send the client a goodbye before the supervisor says why.
+    auto* endpoint =
+        new auto(tvm::runtime::RPCEndpoint::Create(std::move(channel), "deploykit", ""));
+    (*endpoint)->ServerLoop();
     return EXIT_SUCCESS;
   } catch (const std::exception& fault) {
-    std::fprintf(stderr, "session ended: %s\n", fault.what());
+    std::fprintf(stderr, "%s\n", fault.what());
     return EXIT_FAILURE;
   }
 }

@@ -58,6 +58,24 @@ constexpr Machine kMachine = {EM_ARM,
                               R_ARM_JUMP_SLOT,
                               EF_ARM_EABIMASK | EF_ARM_BE8 | EF_ARM_ABI_FLOAT_HARD,
                               EF_ARM_EABI_VER5 | kArmCodeOrder | kArmFloatAbi};
+#elif defined(__mips__)
+// MIPS has one dynamic relocation, and fills in its global offset table by a rule of its own.
+constexpr uint32_t kMipsRelocation = R_MIPS_REL32 | (kClass == ELFCLASS64 ? R_MIPS_64 << 8 : 0);
+constexpr Machine kMachine = {
+    EM_MIPS, ~0u, ~1u, R_MIPS_GLOB_DAT, R_MIPS_JUMP_SLOT, EF_MIPS_ABI2 | EF_MIPS_NAN2008, 0};
+#elif defined(__powerpc64__)
+constexpr Machine kMachine = {
+    EM_PPC64, R_PPC64_RELATIVE, R_PPC64_ADDR64, R_PPC64_GLOB_DAT, R_PPC64_JMP_SLOT, 3, 2};
+#elif defined(__powerpc__)
+constexpr Machine kMachine = {
+    EM_PPC, R_PPC_RELATIVE, R_PPC_ADDR32, R_PPC_GLOB_DAT, R_PPC_JMP_SLOT, 0, 0};
+#elif defined(__s390x__)
+constexpr Machine kMachine = {EM_S390, R_390_RELATIVE, R_390_64, R_390_GLOB_DAT, R_390_JMP_SLOT, 0,
+                              0};
+#elif defined(__riscv)
+constexpr Machine kMachine = {
+    EM_RISCV,           R_RISCV_RELATIVE,         R_RISCV_64, R_RISCV_64, R_RISCV_JUMP_SLOT,
+    EF_RISCV_FLOAT_ABI, EF_RISCV_FLOAT_ABI_DOUBLE};
 #else
 #error "The agent's loader does not know this machine's relocations."
 #endif

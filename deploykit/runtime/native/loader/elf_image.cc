@@ -61,6 +61,21 @@ elf::Header ReadHeader(std::string_view file) {
   return header;
 }
 
+#if defined(__mips__)
+void CheckMipsFloatAbi(std::string_view file, const elf::Segment& segment) {
+  constexpr uint8_t kAny = 0, kSoft = 3;
+#if defined(__mips_soft_float)
+  constexpr bool kDeviceIsSoft = true;
+#else
+  constexpr bool kDeviceIsSoft = false;
+#endif
+  auto name = [](bool soft) { return soft ? "soft" : "hard"; };
+  auto abi = ReadFile<uint8_t>(file, uint64_t{segment.p_offset} + 7);
+  Require(abi == kAny || (abi == kSoft) == kDeviceIsSoft,
+          Mismatch("float ABI", name(abi == kSoft), name(kDeviceIsSoft)));
+}
+#endif
+
 }  // namespace
 
 ElfImage::ElfImage(std::string_view file, const Resolver& resolve) : memory_(nullptr, Unmapper{0}) {
@@ -68,6 +83,9 @@ ElfImage::ElfImage(std::string_view file, const Resolver& resolve) : memory_(nul
   MapSegments(file);
   ReadDynamicSection();
   LinkSymbols(resolve);
+#if defined(__mips__)
+  FillMipsOffsetTable();
+#endif
   Relocate<elf::Rel>(Tag(DT_REL), Tag(DT_RELSZ));
   Relocate<elf::Rela>(Tag(DT_RELA), Tag(DT_RELASZ));
   if (Tag(DT_PLTREL) == DT_RELA) {
@@ -88,6 +106,9 @@ void ElfImage::ReadSegments(std::string_view file) {
     auto segment = ReadFile<elf::Segment>(file, header.e_phoff + i * sizeof(elf::Segment));
     Require(segment.p_type != PT_TLS, "it uses thread-local storage");
     if (segment.p_type == PT_DYNAMIC) dynamic_ = segment;
+#if defined(__mips__)
+    if (segment.p_type == PT_MIPS_ABIFLAGS) CheckMipsFloatAbi(file, segment);
+#endif
     if (segment.p_type != PT_LOAD || segment.p_memsz == 0) continue;
     Require(Fits(segment.p_offset, segment.p_filesz, file.size()), "it is truncated");
     Require(segment.p_filesz <= segment.p_memsz && segment.p_vaddr >= end, "its segments overlap");
@@ -122,8 +143,8 @@ void ElfImage::ReadDynamicSection() {
 
 // Only a hash table says how long the symbol table is.
 size_t ElfImage::CountSymbols() const {
-  if (Tag(DT_HASH)) return Load<uint32_t>(Tag(DT_HASH), 1);
   uint64_t table = Tag(DT_GNU_HASH);
+  if (!table && Tag(DT_HASH)) return Load<uint32_t>(Tag(DT_HASH), 1);
   Require(table != 0, "it has no symbol hash table");
   uint64_t bucket_count = Load<uint32_t>(table, 0);
   uint64_t first_hashed = Load<uint32_t>(table, 1);
@@ -170,6 +191,10 @@ void ElfImage::Relocate(uintptr_t table, uintptr_t size) {
     Require(symbol < symbol_addresses_.size(), "a relocation names no symbol");
     uintptr_t value = Load<uintptr_t>(entry.r_offset);
     if constexpr (kExplicitAddend) value = entry.r_addend;
+#if defined(__mips__)
+    if (type == elf::kMipsRelocation)
+      type = symbol ? elf::kMachine.absolute : elf::kMachine.relative;
+#endif
     if (type == elf::kMachine.relative) {
       value += reinterpret_cast<uintptr_t>(memory_.get());
     } else if (type == elf::kMachine.absolute) {
@@ -182,6 +207,21 @@ void ElfImage::Relocate(uintptr_t table, uintptr_t size) {
     std::memcpy(Span(entry.r_offset, sizeof(value), PF_W), &value, sizeof(value));
   }
 }
+
+#if defined(__mips__)
+// Local entries hold offsets. The rest stand for the last symbols of the symbol table, in order.
+void ElfImage::FillMipsOffsetTable() {
+  uint64_t locals = Tag(DT_MIPS_LOCAL_GOTNO), first_symbol = Tag(DT_MIPS_GOTSYM);
+  Require(first_symbol <= symbol_addresses_.size(), "its offset table names no symbol");
+  for (uint64_t i = 0; i < locals + symbol_addresses_.size() - first_symbol; ++i) {
+    uintptr_t value =
+        i < locals ? Load<uintptr_t>(Tag(DT_PLTGOT), i) + reinterpret_cast<uintptr_t>(memory_.get())
+                   : symbol_addresses_[first_symbol + i - locals];
+    std::memcpy(Span(Tag(DT_PLTGOT) + i * sizeof(value), sizeof(value), PF_W), &value,
+                sizeof(value));
+  }
+}
+#endif
 
 void ElfImage::Protect() const {
   size_t page = sysconf(_SC_PAGESIZE);

@@ -39,6 +39,7 @@ class ElfImage {
   void LinkSymbols(const Resolver& resolve);
   template <typename Entry>
   void Relocate(uintptr_t table, uintptr_t size);
+  void FillMipsOffsetTable();
   void Protect() const;
 
   uintptr_t Tag(intptr_t tag) const;

@@ -1,7 +1,17 @@
 #include "imports.h"
 
+#include <dlfcn.h>
+
+#include <string>
+
 // clang-format off
 #define DEPLOYKIT_LIBM(X, name) X(name) X(name##f)
+
+#define DEPLOYKIT_SOFT_FLOAT(X, t)                                                                \
+  X(__add##t##3) X(__sub##t##3) X(__mul##t##3) X(__div##t##3) X(__neg##t##2) X(__eq##t##2)        \
+  X(__ne##t##2) X(__lt##t##2) X(__le##t##2) X(__gt##t##2) X(__ge##t##2) X(__unord##t##2)          \
+  X(__fix##t##si) X(__fix##t##di) X(__fixuns##t##si) X(__fixuns##t##di) X(__floatsi##t)           \
+  X(__floatdi##t) X(__floatunsi##t) X(__floatundi##t)
 
 #define DEPLOYKIT_REQUIRED_IMPORTS(X)                                                             \
   X(TVMBackendAllocWorkspace) X(TVMBackendFreeWorkspace) X(TVMBackendParallelLaunch)              \
@@ -27,6 +37,8 @@
   X(__extendhfsf2) X(__extendhfdf2) X(__truncsfhf2) X(__truncdfhf2) X(__gnu_f2h_ieee)             \
   X(__gnu_h2f_ieee) X(__powisf2) X(__powidf2) X(__divdi3) X(__moddi3) X(__udivdi3) X(__umoddi3)   \
   X(__modsi3) X(__umodsi3) X(__divsi3) X(__udivsi3)                                               \
+  X(__muldi3) X(__multi3) X(__ashldi3) X(__ashrdi3) X(__lshrdi3) X(__cmpdi2) X(__ucmpdi2)         \
+  DEPLOYKIT_SOFT_FLOAT(X, sf) DEPLOYKIT_SOFT_FLOAT(X, df) X(__extendsfdf2) X(__truncdfsf2)        \
   X(__aeabi_idiv) X(__aeabi_idivmod) X(__aeabi_uidiv) X(__aeabi_uidivmod) X(__aeabi_ldivmod)      \
   X(__aeabi_uldivmod) X(__aeabi_lmul) X(__aeabi_llsl) X(__aeabi_llsr) X(__aeabi_lasr)             \
   X(__aeabi_fadd) X(__aeabi_fsub) X(__aeabi_fmul) X(__aeabi_fdiv) X(__aeabi_fcmpeq)               \
@@ -65,7 +77,11 @@ void* ResolveImport(std::string_view name) {
   for (const auto& entry : kImports) {
     if (entry.name == name) return reinterpret_cast<void*>(entry.function);
   }
+#if DEPLOYKIT_STATIC
   return nullptr;
+#else
+  return dlsym(RTLD_DEFAULT, std::string(name).c_str());
+#endif
 }
 
 }  // namespace deploykit

@@ -1,0 +1,126 @@
+"""What the user wrote after --device, and the named devices of deploykit.yaml."""
+
+import os
+import shlex
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from deploykit.errors import InputError, suggest
+from deploykit.support.documents import read_document
+from deploykit.support.ssh_options import SshOptions
+
+PROJECT_FILE = "deploykit.yaml"
+FORMAT_VERSION = 1
+
+_BUILT_IN = ("qemu", "local")
+_SCHEMES = ("ssh", "rpc", "tracker")
+_FORMS = "qemu, local, ssh://[USER@]HOST[:PORT], rpc://HOST:PORT or tracker://HOST:PORT/KEY"
+
+
+class _NamedDevice(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True)
+
+    address: str
+    profile: str | None = None
+    identity: str | None = None
+    known_hosts: str | None = None
+    ssh_config: str | None = None
+    accept_new_host_key: bool = False
+    system_ssh: bool = False
+    folder: str | None = None
+    launcher: Annotated[
+        tuple[str, ...], BeforeValidator(lambda v: shlex.split(v) if isinstance(v, str) else v)
+    ] = ()
+    cache_mb: Annotated[int, Field(ge=0, le=10**9)] | None = None
+
+
+class _ProjectFile(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+    version: Literal[1] = 1
+    devices: dict[
+        str,
+        Annotated[
+            _NamedDevice, BeforeValidator(lambda v: {"address": v} if isinstance(v, str) else v)
+        ],
+    ] = {}
+
+
+@dataclass(frozen=True)
+class Destination:
+    name: str
+    address: str
+    ssh: SshOptions = field(default_factory=SshOptions)
+    profile: str | None = None
+    """The one to use if the command names none."""
+    launcher: tuple[str, ...] = ()
+    cache_mb: int | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.address.partition("://")[0].lower()
+
+    @property
+    def cache_flags(self) -> list[str]:
+        return [] if self.cache_mb is None else ["--cache-limit", str(self.cache_mb)]
+
+
+def resolve_destination(text: str, ssh: SshOptions) -> Destination:
+    if text.lower() in _BUILT_IN or "://" in text:
+        return _checked(Destination(text if "://" in text else text.lower(), text, ssh), "--device")
+    path = _find_project_file()
+    named = {name.casefold(): found for name, found in (read_project(path) if path else {}).items()}
+    if destination := named.get(text.casefold()):
+        given = {f.name: getattr(ssh, f.name) for f in fields(ssh) if getattr(ssh, f.name)}
+        return replace(destination, ssh=replace(destination.ssh, **given))
+    from deploykit.device.ssh.config import read_ssh_config
+
+    aliases = [name for name in read_ssh_config(ssh.config).get_hostnames() if "*" not in name]
+    if text in aliases:
+        return Destination(text, f"ssh://{text}", ssh)
+    known = [*_BUILT_IN, *(device.name for device in named.values()), *aliases]
+    shown = text.rpartition("@")[2]
+    raise InputError(
+        f"unknown device '{shown}'",
+        f"{suggest(shown, known)} A device is {_FORMS}, or a name from {PROJECT_FILE}.",
+    )
+
+
+def read_project(path: Path) -> dict[str, Destination]:
+    document = read_document(path, "project file")
+    document.check_version(FORMAT_VERSION)
+
+    def beside(name: str | None) -> Any:
+        return name and str(path.parent / Path(name).expanduser())
+
+    devices = {}
+    for name, entry in document.validate(_ProjectFile).devices.items():
+        ssh = SshOptions(
+            identity=beside(entry.identity),
+            known_hosts=beside(entry.known_hosts),
+            accept_new_host_key=entry.accept_new_host_key,
+            config=beside(entry.ssh_config),
+            system_ssh=entry.system_ssh,
+            folder=entry.folder,
+        )
+        profile = entry.profile and document.profile_reference(entry.profile)
+        device = Destination(name, entry.address, ssh, profile, entry.launcher, entry.cache_mb)
+        devices[name] = _checked(device, document.where("devices", name))
+    return devices
+
+
+def _find_project_file() -> Path | None:
+    if chosen := os.environ.get("DEPLOYKIT_PROJECT"):
+        return Path(chosen)
+    candidates = (folder / PROJECT_FILE for folder in (Path.cwd(), *Path.cwd().parents))
+    return next((path for path in candidates if path.is_file()), None)
+
+
+def _checked(destination: Destination, where: str) -> Destination:
+    if destination.kind not in (_SCHEMES if "://" in destination.address else _BUILT_IN):
+        kind = destination.kind.rpartition("@")[2]
+        raise InputError(f"{where}: unknown kind of device '{kind}'", f"Write {_FORMS}.")
+    return destination

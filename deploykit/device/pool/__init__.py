@@ -1,0 +1,1 @@
+"""Sharing devices through TVM's tracker."""

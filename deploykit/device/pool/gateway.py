@@ -1,0 +1,103 @@
+"""Offers any device on a port, one client at a time, and perhaps in a tracker's pool."""
+
+import logging
+import socket
+import threading
+import time
+
+from deploykit.device.base import Device
+from deploykit.device.greeting import accept_greeting
+from deploykit.device.link import Link, LinkError
+from deploykit.device.pool.listing import Listing
+from deploykit.device.pool.relay import relay
+from deploykit.errors import DeploykitError
+
+_GREETING_SECONDS = 5.0
+_POLL_SECONDS = 0.5
+# Starting the waiting session afresh shows that the device is still there.
+_STANDBY_SECONDS = 30.0
+
+_log = logging.getLogger("deploykit")
+
+
+class Gateway:
+    def __init__(
+        self, device: Device, listener: socket.socket, key: str, listing: Listing | None
+    ) -> None:
+        self._device, self._listener, self._key, self._listing = device, listener, key, listing
+        self.ready, self.stop = threading.Event(), threading.Event()
+        listener.settimeout(_POLL_SECONDS)
+
+    def run(self) -> None:
+        """A device is offered only while a session stands ready on it."""
+        fault = None
+        while not self.stop.is_set():
+            try:
+                with self._device.connect() as standby:
+                    if fault:
+                        _log.warning("%s is back", self._device.name)
+                    fault = None
+                    self._serve_one(standby)
+            except (DeploykitError, OSError) as error:
+                if str(error) != fault:
+                    _log.warning(
+                        "%s is away, and will be tried again: %s", self._device.name, error
+                    )
+                fault = str(error)
+                self._withdraw()
+                self.stop.wait(1)
+        self._withdraw()
+
+    def _serve_one(self, standby: Link) -> None:
+        refresh = time.monotonic() + _STANDBY_SECONDS
+        while not self.stop.is_set() and time.monotonic() < refresh:
+            if self._listing:
+                self._listing.keep_offered()
+            self.ready.set()
+            try:
+                client = self._listener.accept()[0]
+            except TimeoutError:
+                client = None
+            if _has_ended(standby):
+                if client:
+                    client.close()
+                raise LinkError(f"{standby.peer} ended its session")
+            if client and self._serve(client, standby):
+                return
+
+    def _serve(self, client: socket.socket, standby: Link) -> bool:
+        """False for a stranger, who leaves the session unused."""
+        with client:
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            key = self._listing.match_key or " " if self._listing else self._key
+            try:
+                seconds = accept_greeting(Link(client, "a client", _GREETING_SECONDS), key)
+            except LinkError:
+                return False
+            deadline = time.monotonic() + seconds
+
+            def keep_going() -> bool:
+                if self._listing:
+                    self._listing.keep_listed()
+                return not self.stop.is_set() and time.monotonic() < deadline
+
+            if self._listing:
+                self._listing.match_key = None
+            relay(client, standby.stream, keep_going)
+        return True
+
+    def _withdraw(self) -> None:
+        if self._listing:
+            self._listing.withdraw()
+
+
+def _has_ended(standby: Link) -> bool:
+    """A session that waits for its first request says nothing."""
+    standby.stream.settimeout(0.001)
+    try:
+        standby.stream.recv_into(memoryview(bytearray(1)))
+    except TimeoutError:
+        return False
+    except OSError:
+        pass
+    return True

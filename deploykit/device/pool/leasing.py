@@ -1,0 +1,79 @@
+"""Waiting for a device of the pool."""
+
+import select
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import cast
+
+from deploykit.device.addresses import format_address
+from deploykit.device.greeting import greet
+from deploykit.device.link import Address, Link, LinkError, connected
+from deploykit.device.pool.protocol import Code, hear, summary, tell, tracker_link
+from deploykit.errors import DeviceError, suggest
+
+# A device or the tracker may be away for so long, while it restarts, without failing a client.
+_ABSENCE_SECONDS = 8.0
+_POLL_SECONDS = 1.0
+
+
+@contextmanager
+def leased(tracker: Address, key: str, peer: str, timeout: float) -> Iterator[Link]:
+    """A greeted link. The device is free again as soon as the block ends."""
+    summary(tracker)
+    queue = _Queue(tracker, key, timeout)
+    while True:
+        with ExitStack() as stack:
+            try:
+                address, match_key = queue.wait()
+                link = stack.enter_context(connected(address, peer, timeout))
+                with link.hurried():
+                    greet(link, match_key)
+            except LinkError as error:
+                # An offer can outlive its device by a moment, and a tracker can restart.
+                queue.note_failure(error)
+                continue
+            yield link
+            return
+
+
+class _Queue:
+    def __init__(self, tracker: Address, key: str, timeout: float) -> None:
+        self._tracker, self._key, self._timeout = tracker, key, timeout
+        self._start = self._last_hope = time.monotonic()
+
+    def wait(self) -> tuple[Address, str]:
+        with tracker_link(self._tracker) as link:
+            tell(link, Code.REQUEST, self._key, "", 1)
+            poll = select.poll()
+            poll.register(cast(socket.socket, link.stream), select.POLLIN)
+            while not poll.poll(1000 * _POLL_SECONDS):
+                self._check_pool()
+            match hear(link):
+                case [Code.SUCCESS, [str(host), int(port), str(match_key)]]:
+                    return (host, port), match_key
+            raise LinkError(f"{link.peer} refused to lease '{self._key}'")
+
+    def note_failure(self, error: LinkError) -> None:
+        if self._is_hopeless():
+            raise error
+        time.sleep(0.1)
+
+    def _check_pool(self) -> None:
+        place = f"the tracker at {format_address(self._tracker)}"
+        present = [status.key for status in summary(self._tracker) if status.free or status.busy]
+        if self._key in present:
+            self._last_hope = time.monotonic()
+        if self._is_hopeless() and self._key in present:
+            raise DeviceError(
+                f"no device '{self._key}' of {place} became free within {self._timeout:g} s",
+                "'deploykit devices' shows the queue. To wait longer, raise --timeout.",
+            )
+        if self._is_hopeless():
+            hint = suggest(self._key, present) if present else "Add one with 'deploykit serve'."
+            raise DeviceError(f"{place} has no device with the key '{self._key}'", hint)
+
+    def _is_hopeless(self) -> bool:
+        now = time.monotonic()
+        return now - self._start > self._timeout or now - self._last_hope > _ABSENCE_SECONDS

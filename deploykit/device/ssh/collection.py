@@ -1,0 +1,24 @@
+"""Collects raw facts about a board with nothing but a shell and BusyBox's commonest applets."""
+
+import re
+
+from deploykit.device.ssh.shell import Shell
+from deploykit.profile.hardware import Facts
+
+_SCRIPT = """
+    exec 2>/dev/null
+    s() { echo; echo "@@fact $1"; }
+    s machine; uname -m
+    s kernel; uname -r
+    s cpuinfo; cat /proc/cpuinfo
+    s meminfo; cat /proc/meminfo
+    s elf_header; dd if=/proc/self/exe bs=64 count=1 || dd if=/bin/sh bs=64 count=1
+    s auxv; cat /proc/self/auxv
+    s libc; ls /lib/ld* /lib64/ld*; ldd --version 2>&1
+    s end
+"""
+
+
+def collect_facts(shell: Shell) -> Facts:
+    _, *parts = re.split(rb"\n@@fact (\w+)\n", shell.run(_SCRIPT).output)
+    return Facts.from_raw(dict(zip(map(bytes.decode, parts[::2]), parts[1::2], strict=True)))

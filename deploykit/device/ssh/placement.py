@@ -1,0 +1,86 @@
+"""Puts the agent on a board: named by its hash, skipped if present, whole or not at all."""
+
+import hashlib
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from deploykit.device.ssh.shell import Shell
+from deploykit.errors import DeviceError
+from deploykit.support import progress
+
+_CHUNK_BYTES = 2**15
+_BAD_FOLDER, _CANNOT_EXECUTE, _NOT_FOUND, _ILLEGAL_INSTRUCTION = 10, 126, 127, 132
+
+# RAM disks come first, to spare the flash. Only a folder of the user's own is trusted. The agent
+# checks its own file, since a board may have no tool that hashes.
+_FIND = """
+    c=$1 n=$2 s=$3 u=deploykit-${USER:-$(id -u)}; shift 3; ulimit -c 0
+    for d in "${TMPDIR:-/tmp}" /var/tmp "$HOME/.cache" /dev/shm /run; do d=${c:-$d/$u}
+    if [ -O "$d" ] && [ ! -h "$d" ] && [ "$("$@" "$d/$n" --checksum "$d/$n" 2>/dev/null)" = "$s" ]
+    then echo "has $d"; exit; fi; echo "try $d"; [ -z "$c" ] || exit 0; done
+"""
+# It also removes the drafts of dead shells, and all but the three newest agents.
+_UPLOAD = """
+    d=$1 n=$2 s=$3 z=$4; shift 4; ulimit -c 0; umask 077; mkdir -p "$d" || exit 10
+    [ -O "$d" ] && [ ! -h "$d" ] || { echo "it belongs to another user" >&2; exit 10; }
+    cd "$d" || exit 10
+    for f in *.draft; do kill -0 "${f%.draft}" 2>/dev/null || rm -f "$f"; done
+    k=; for f in $(ls -t agent-* 2>/dev/null); do k=x$k; [ ${#k} -lt 3 ] || rm -f "$f"; done
+    p=./$$.draft; trap 'rm -f "$p"' EXIT; trap 'exit 1' HUP INT PIPE TERM
+    cat >"$p" && chmod 700 "$p" || exit 10
+    [ "$(wc -c <"$p" 2>/dev/null || echo "$z")" -eq "$z" ] || exit 1
+    g=$("$@" "$p" --checksum "$p") || exit; [ "$g" = "$s" ] && mv -f "$p" "$n"
+"""
+
+
+def place_agent(shell: Shell, agent: Path, folder: str | None, launcher: Sequence[str]) -> str:
+    """Returns the agent's path on the board."""
+    content = agent.read_bytes()
+    name, checksum = (
+        f"agent-{hashlib.sha256(content).hexdigest()[:16]}",
+        f"{zlib.crc32(content):08x}",
+    )
+    # A folder that the user chose may be a link, and may start with a dash.
+    chosen = (
+        f"{'' if folder.startswith('/') else './'}{folder.removeprefix('~/')}/." if folder else ""
+    )
+    found = shell.run(_FIND, chosen, name, checksum, *launcher).output.decode(errors="replace")
+    answers = [line.partition(" ")[::2] for line in found.splitlines()]
+    if answers and answers[-1][0] == "has":
+        return f"{answers[-1][1]}/{name}"
+    refusals = []
+    for _, place in answers:
+        with progress.step(f"Sending the agent to {shell.name}", len(content)) as advance:
+            arguments = (place, name, checksum, len(content), *launcher)
+            upload = shell.run(_UPLOAD, *arguments, feed=chunks_of(content, advance))
+        if upload.status == 0:
+            return f"{place}/{name}"
+        unusable = upload.status == _CANNOT_EXECUTE and "format" not in upload.errors
+        if upload.status != _BAD_FOLDER and not unusable:
+            raise _cannot_run(shell.name, upload.status, upload.errors)
+        reason = "programs may not run there (noexec)" if unusable else upload.errors
+        refusals.append(f"\n  {place.removesuffix('/.')}: {reason}")
+    raise DeviceError(
+        f"no folder on {shell.name} can hold the agent ({len(content):,} bytes):"
+        + "".join(refusals),
+        "Free some space, or name a writable folder that allows programs with --remote-folder.",
+    )
+
+
+def chunks_of(content: bytes | memoryview, advance: progress.Advance) -> Iterator[memoryview]:
+    for start in range(0, len(content), _CHUNK_BYTES):
+        yield (chunk := memoryview(content)[start : start + _CHUNK_BYTES])
+        advance(len(chunk))
+
+
+def _cannot_run(board: str, status: int, errors: str) -> DeviceError:
+    causes = {
+        _ILLEGAL_INSTRUCTION: "SIGILL: the profile asks for instructions that its CPU lacks",
+        _NOT_FOUND: "a library or the dynamic loader is missing; zig's static agent needs none",
+    }
+    cause = causes.get(status, f"status {status}")
+    return DeviceError(
+        f"the agent does not run on {board}: {cause}\n{errors}".strip(),
+        f"'deploykit probe --device {board} -o board.yaml' writes a profile that fits.",
+    )

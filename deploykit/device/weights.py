@@ -1,0 +1,55 @@
+"""Brings weights to the agent as one block in its own byte order, unless it has them already."""
+
+import hashlib
+import struct
+import zlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from deploykit.device.rpc import CHUNK_BYTES, RpcClient
+from deploykit.device.rpc_values import RemoteObject
+from deploykit.model.tensors import Array, dlpack_type, raw_bytes
+from deploykit.support import progress
+
+_ALIGNMENT = 64
+
+
+def bind_weights(
+    client: RpcClient,
+    function: RemoteObject,
+    weights: Sequence[Array],
+    content_hash: str,
+    byte_order: str,
+    device: str,
+) -> RemoteObject:
+    """A function on the device that calls `function` with the weights after its own arguments."""
+    index, size, checksum = b"", 0, 0
+    for array in weights:
+        fields = (size, *dlpack_type(array.dtype)[:2], array.ndim, *array.shape)
+        index += struct.pack(f"<{len(fields)}Q", *fields)
+        size += array.nbytes + _padding(array)
+    for chunk in _chunks(weights, byte_order):
+        checksum = zlib.crc32(chunk, checksum)
+    name = hashlib.sha256(f"{content_hash} {byte_order}".encode() + index).hexdigest()[:32]
+    if not client.call("deploykit.weights.open", name, size, checksum):
+        with progress.step(f"Sending weights to {device}", size) as advance:
+            calls = ((chunk,) for chunk in _chunks(weights, byte_order))
+            client.call_each("deploykit.weights.append", calls, lambda sent: advance(len(sent[0])))
+    bound: RemoteObject = client.call("deploykit.weights.bind", index, function)
+    return bound
+
+
+def _padding(array: Array) -> int:
+    return _ALIGNMENT - array.nbytes % _ALIGNMENT
+
+
+def _chunks(weights: Sequence[Array], byte_order: str) -> Iterator[memoryview]:
+    for array in weights:
+        content = raw_bytes(array)
+        for start in range(0, len(content), CHUNK_BYTES):
+            chunk = content[start : start + CHUNK_BYTES]
+            if byte_order == "big":
+                chunk = raw_bytes(np.frombuffer(chunk, f"u{array.itemsize}").byteswap())
+            yield chunk
+        yield memoryview(bytes(_padding(array)))

@@ -1,0 +1,52 @@
+"""Writes profiles as YAML: a resolved one, or one for a machine that was probed."""
+
+import yaml
+
+from deploykit.errors import InputError
+from deploykit.profile import cpus
+from deploykit.profile.architectures import Architecture
+from deploykit.profile.hardware import Facts
+from deploykit.profile.schema import (
+    FORMAT_VERSION,
+    SOFT_FLOAT,
+    EmulatorSection,
+    Profile,
+    ToolchainSection,
+)
+
+
+def profile_yaml(profile: Profile) -> str:
+    fields = profile.model_dump(mode="json", exclude={"name"})
+    for section in ("toolchain", "emulator"):
+        fields[section] = {key: value for key, value in fields[section].items() if value}
+    fields = {"version": FORMAT_VERSION, **{key: value for key, value in fields.items() if value}}
+    return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def profile_from_facts(facts: Facts, name: str, device: str) -> Profile:
+    """The agent is static, so the profile may use an FPU that the device's own programs ignore."""
+    if (arch := facts.architecture) is None:
+        raise InputError(f"{device} is '{facts.machine}', which deploykit does not support")
+    flag = arch.hard_float.elf_flag
+    ending = "" if "" in arch.triple_endings else "eabihf" if facts.elf_flags & flag else "eabi"
+    triple = f"{arch.name}-unknown-linux-musl{ending}"
+    cpu, features = facts.cpu_and_features(arch, triple)
+    if arch.soft_float and not flag and not _has_fpu(facts, arch, triple, cpu, features):
+        features = [SOFT_FLOAT] if arch.fpu_feature is None else [f"-{arch.fpu_feature}"]
+        triple += "eabi" if arch.fpu_feature else ""
+    return Profile(
+        name=name,
+        description=f"{facts.machine}, Linux {facts.kernel}, {facts.cores} core(s)",
+        triple=triple,
+        cpu=cpu,
+        features=tuple(features),
+        toolchain=ToolchainSection(),
+        emulator=EmulatorSection(),
+    )
+
+
+def _has_fpu(facts: Facts, arch: Architecture, triple: str, cpu: str, features: list[str]) -> bool:
+    if arch.fpu_feature:
+        return arch.fpu_feature in cpus.features_of(triple, cpu, tuple(features))
+    # Without one, a MIPS kernel emulates each instruction at great cost, or refuses to.
+    return "FPU" in facts.cpuinfo

@@ -1,0 +1,63 @@
+#include "facts.h"
+
+#include <sys/auxv.h>
+#include <sys/utsname.h>
+
+#include <cstdio>
+#include <cstdlib>
+
+#include "loader/elf_target.h"
+
+// The linker puts this at the executable's own ELF header.
+extern "C" const char __ehdr_start[];
+
+namespace deploykit {
+namespace {
+
+constexpr size_t kMaxFactBytes = 1 << 20;
+
+std::string Content(const char* path) {
+  std::string text;
+  if (std::FILE* file = std::fopen(path, "rb")) {
+    char block[4096];
+    while (size_t size =
+               text.size() < kMaxFactBytes ? std::fread(block, 1, sizeof(block), file) : 0) {
+      text.append(block, size);
+    }
+    std::fclose(file);
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string Fact(const std::string& name) {
+  utsname system = {};
+  uname(&system);
+  const unsigned long capabilities[] = {AT_HWCAP, getauxval(AT_HWCAP)};
+  if (name == "machine") return system.machine;
+  if (name == "kernel") return system.release;
+  if (name == "elf_header") return {__ehdr_start, sizeof(elf::Header)};
+  if (name == "auxv") return {reinterpret_cast<const char*>(capabilities), sizeof(capabilities)};
+  if (name == "emulator")
+    return std::getenv("DEPLOYKIT_EMULATOR") ? std::getenv("DEPLOYKIT_EMULATOR") : "";
+  const char* const kFiles[][2] = {
+      {"cpuinfo", "/proc/cpuinfo"},
+      {"meminfo", "/proc/meminfo"},
+      {"status", "/proc/self/status"},
+      {"loadavg", "/proc/loadavg"},
+      {"stat", "/proc/stat"},
+      {"own_stat", "/proc/self/stat"},
+      {"governor", "/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor"},
+      {"frequency", "/sys/devices/system/cpu/cpu0/cpufreq/scaling_cur_freq"},
+      {"top_frequency", "/sys/devices/system/cpu/cpu0/cpufreq/cpuinfo_max_freq"},
+      {"temperature", "/sys/class/thermal/thermal_zone0/temp"},
+      {"throttles", "/sys/devices/system/cpu/cpu0/thermal_throttle/core_throttle_count"},
+  };
+  for (const auto& [known, path] : kFiles) {
+    if (name == known) return Content(path);
+  }
+  return "";
+}
+
+}  // namespace deploykit

@@ -1,0 +1,78 @@
+"""Runs a function in a forked process, so that a crash in TVM or LLVM is reported, not inherited.
+
+A fork, because a fresh interpreter would take seconds to import TVM.
+"""
+
+import ctypes
+import faulthandler
+import os
+import pickle
+import signal
+import tempfile
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO, NoReturn, TypeVar
+
+from deploykit.errors import DeploykitError, ToolError
+from deploykit.support import progress
+
+Result = TypeVar("Result")
+
+_SET_PARENT_DEATH_SIGNAL = 1
+_LOG_TAIL_BYTES = 1000
+
+
+class ChildCrash(ToolError):
+    def __init__(self, cause: str, printed: str) -> None:
+        super().__init__(f"a helper process crashed ({cause}): {printed}")
+        self.cause, self.printed = cause, printed
+
+
+def isolated(function: Callable[[], Result]) -> Result:
+    """What it prints is dropped, unless it crashes. Its result must be picklable."""
+    with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as log:
+        with warnings.catch_warnings(action="ignore"):
+            child = os.fork()
+        if child == 0:
+            _answer(function, answer, log)
+        try:
+            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        except BaseException:
+            os.kill(child, signal.SIGTERM)
+            with suppress(ChildProcessError):
+                os.waitpid(child, 0)
+            raise
+        if status:
+            cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+            raise ChildCrash(cause, log.read().decode(errors="replace").strip())
+        answer.seek(0)
+        result, error, trace = pickle.load(answer)
+    if error:
+        raise error from RuntimeError(f"in the forked process:\n{trace}")
+    return result  # type: ignore[no-any-return]
+
+
+def _answer(function: Callable[[], object], answer: IO[bytes], log: IO[bytes]) -> NoReturn:
+    status = 1
+    try:
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_DFL)
+        faulthandler.disable()
+        for descriptor in (1, 2):
+            os.dup2(log.fileno(), descriptor)
+        try:
+            with progress.shown_by(None):
+                outcome: tuple[object, Exception | None, str] = function(), None, ""
+        except Exception as error:
+            plain = isinstance(error, DeploykitError | OSError | MemoryError)
+            sent = error if plain else RuntimeError(f"{type(error).__name__}: {error}")
+            outcome = None, sent, traceback.format_exc()
+        pickle.dump(outcome, answer)
+        answer.flush()
+        status = 0
+    finally:
+        os._exit(status)

@@ -1,0 +1,19 @@
+"""How to log in to a board. Apart from the code that does it, which is slow to import."""
+
+from dataclasses import dataclass
+
+from deploykit.support.files import PathLike
+
+
+@dataclass(frozen=True)
+class SshOptions:
+    identity: PathLike | None = None
+    """A private key, tried before ssh-agent's and the default ones."""
+    known_hosts: PathLike | None = None
+    accept_new_host_key: bool = False
+    config: PathLike | None = None
+    """An ssh_config file to read in place of the user's and the system's."""
+    system_ssh: bool = False
+    """Use the `ssh` program, for servers that are too old for paramiko."""
+    folder: str | None = None
+    """Where the agent and its cache go on the board. By default, the first usable place."""

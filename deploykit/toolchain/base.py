@@ -1,0 +1,43 @@
+"""What every toolchain offers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from deploykit.profile.schema import Profile
+from deploykit.support.processes import Command
+
+Arguments = Sequence[str | Path]
+
+# These would put the host's headers and libraries into a cross-build.
+CLEAN_ENVIRONMENT = dict.fromkeys(("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH"))
+# Segments 64 KiB apart never share a page, whatever the device's page size.
+LIBRARY_FLAGS = ["-Bsymbolic", "--strip-all", "--gc-sections", "-zmax-page-size=65536"]
+LIBRARY_FLAGS += ["-znoexecstack"]
+
+
+class Toolchain(Protocol):
+    @property
+    def profile(self) -> Profile: ...
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def identity(self) -> list[str]:
+        """All that decides what it makes, for the cache."""
+
+    @property
+    def is_static(self) -> bool:
+        """Whether its executables need no library on the device."""
+
+    @property
+    def sysroot(self) -> Path | None:
+        """A folder with the device's libraries."""
+
+    @property
+    def size_flags(self) -> list[str]: ...
+
+    def cxx(self, purpose: str, arguments: Arguments) -> Command: ...
+
+    def link_library(self, objects: Arguments, output: Path) -> Command: ...
