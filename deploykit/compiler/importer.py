@@ -1,7 +1,7 @@
 """Walks an ONNX graph, and sends each node to compile time, the weight transform or the device."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -55,6 +55,8 @@ class _Importer:
         self.opset = self._opsets.setdefault("", onnx.defs.onnx_opset_version())
         self.emit = Emitter(TransformRecorder(graph.weights, self._opsets))
         self.max_sizes: dict[str, int] = {}
+        self.dequantized: dict[str, Node] = {}
+        self._shared: dict[Hashable, Value] = {}
 
     def run(self) -> Imported:
         builder, inputs = self.emit.builder, self._declare_inputs()
@@ -94,6 +96,11 @@ class _Importer:
         node = onnx.helper.make_node(op_type, names, ["output"], **attributes)
         return self._results(node, inputs)[0]
 
+    def once(self, convert: Callable[..., Value], *arguments: Hashable) -> Value:
+        if (key := (convert, arguments)) not in self._shared:
+            self._shared[key] = convert(self, *arguments)
+        return self._shared[key]
+
     def _declare_inputs(self) -> list[relax.Var]:
         symbols: dict[str, tirx.Var] = {}
         variables = []
@@ -109,6 +116,8 @@ class _Importer:
     def _convert_node(self, node: onnx.NodeProto) -> None:
         inputs = [self._values[name] if name else None for name in node.input]
         results = self._results(node, inputs)
+        if node.op_type == "DequantizeLinear":
+            self.dequantized[node.output[0]] = Node(node, inputs, graphs.attributes(node))
         if any(node.output[len(results) :]):
             raise ValueError(f"only its first {len(results)} outputs are supported")
         nodes = (*_deferred(inputs), node.name)

@@ -1,6 +1,7 @@
 """From a prepared graph to scheduled IR, which any CPU's code generator can take."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import onnx
 import tvm
@@ -10,7 +11,7 @@ from deploykit.bundle.manifest import KernelCall
 from deploykit.compiler import provenance
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.importer import import_graph
-from deploykit.compiler.schedules.kernel import schedule_kernel
+from deploykit.compiler.schedules.kernel import names_instructions, schedule_kernel
 from deploykit.compiler.target import Cpu, llvm_target
 from deploykit.model.preparation import Graph
 from deploykit.model.tensors import TensorSpec
@@ -28,6 +29,15 @@ class Lowered:
     outputs: list[TensorSpec]
     max_sizes: dict[str, int]
     kernels: list[KernelCall]
+    portable_bodies: dict[str, Any]
+
+    @property
+    def portable_module(self) -> tvm.IRModule:
+        """The same, with arithmetic in place of the instructions that only the target has."""
+        module = self.module.clone()
+        for name, body in self.portable_bodies.items():
+            module[name] = module[name].with_body(body)
+        return module
 
 
 def lower(graph: Graph, profile: Profile) -> Lowered:
@@ -54,6 +64,11 @@ def lower(graph: Graph, profile: Profile) -> Lowered:
             _passes.RewriteDataflowReshape(),
             _passes.DeadCodeElimination(),
         )
+        portable = {
+            name.name_hint: schedule_kernel(function, replace(cpu, portable=True))[0].body
+            for name, function in module.functions_items()
+            if isinstance(function, tirx.PrimFunc) and names_instructions(function)
+        }
         schedules = _schedule(module, cpu)
         module = _run(
             module,
@@ -72,7 +87,9 @@ def lower(graph: Graph, profile: Profile) -> Lowered:
         KernelCall(name=name, nodes=nodes, schedule=schedules.get(name, "view"))
         for name, nodes in calls
     ]
-    return Lowered(module, imported.transform, imported.outputs, imported.max_sizes, kernels)
+    return Lowered(
+        module, imported.transform, imported.outputs, imported.max_sizes, kernels, portable
+    )
 
 
 def _run(module: tvm.IRModule, *passes: tvm.transform.Pass) -> tvm.IRModule:

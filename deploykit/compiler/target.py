@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import tvm
 
-from deploykit.profile.cpus import has_fpu, vector_unit
+from deploykit.profile.architectures import WordProduct
+from deploykit.profile.cpus import enabled_features, has_fpu, vector_unit
 from deploykit.profile.schema import SOFT_FLOAT, Profile
 
 
@@ -14,13 +15,25 @@ class Cpu:
     vector_bits: int
     """0 without a vector unit."""
     registers: int
+    l1_bytes: int
+    l2_bytes: int
+    """One core's share."""
+    word_product: WordProduct | None
+    portable: bool = False
+    """Keeps every layout and tile, but names no instruction, so that any CPU can run the code."""
 
     @staticmethod
     def of(profile: Profile) -> "Cpu":
-        unit = vector_unit(profile)
-        if unit is None:
-            return Cpu(0, profile.architecture.scalar_registers)
-        return Cpu(unit.bits, unit.registers)
+        unit, enabled = vector_unit(profile), enabled_features(profile)
+        bits = unit.bits if unit else 0
+        products = (p for p in profile.architecture.word_products if p.bits == bits)
+        return Cpu(
+            vector_bits=bits,
+            registers=unit.registers if unit else profile.architecture.scalar_registers,
+            l1_bytes=1024 * (profile.caches.l1_kb or 32),
+            l2_bytes=1024 * (profile.caches.l2_kb or (unit.typical_l2_kb if unit else 256)),
+            word_product=next((p for p in products if p.feature in enabled), None),
+        )
 
     def lanes(self, dtype: str) -> int:
         return max(1, self.vector_bits // (8 * max(4, np.dtype(dtype).itemsize)))

@@ -21,6 +21,9 @@ _INPUT_COUNT = "deploykit.input_count"
 
 # Floating-point inputs that decide a shape or act as an attribute, so the compiler must see them.
 _VALUE_INPUTS = {"Resize": (1, 2), "Upsample": (1,), "OneHot": (1, 2)}
+# Zero points are mostly zero, which saves work if the compiler can see it.
+_ZERO_POINTS = {"MatMulInteger": (3,), "ConvInteger": (3,), "DequantizeLinear": (2,)}
+_ZERO_POINTS |= dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), (5,))
 
 
 @dataclass(frozen=True)
@@ -146,4 +149,8 @@ def _names_needed_by_value(nodes: list[onnx.NodeProto]) -> set[str]:
         needed.update(name for i, name in enumerate(node.input) if name and i in positions)
         if needed.intersection(node.output) and node.op_type not in ("Shape", "Size"):
             needed.update(graphs.names_read(node))
-    return needed
+    zero_points = [
+        (n, i) for n in nodes for i in _ZERO_POINTS.get(n.op_type, ()) if i < len(n.input)
+    ]
+    made = {name for node in nodes for name in node.output}
+    return needed | {node.input[i] for node, i in zero_points} - made

@@ -14,6 +14,18 @@ class VectorUnit:
     feature: str
     bits: int
     registers: int
+    typical_l2_kb: int = 256
+
+
+@dataclass(frozen=True)
+class WordProduct:
+    """An instruction that multiplies the small integers in two 32-bit lanes, and adds them up."""
+
+    feature: str
+    bits: int
+    parts: int
+    """4: unsigned bytes by signed ones, added to a total. 2: signed halves, with no total."""
+    intrinsic: str
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,8 @@ class Architecture:
     vector_units: tuple[VectorUnit, ...]
     """Best first."""
     scalar_registers: int
+    word_products: tuple[WordProduct, ...] = ()
+    """Best first."""
     triple_endings: tuple[str, ...] = ("",)
     """What may follow `musl` or `gnu` in a triple. `eabi` means soft float."""
     hard_float: Abi = Abi()
@@ -81,7 +95,15 @@ _X86_64 = Architecture(
     "x86_64", "x86_64|amd64", 64, "little", elf_machine=62, qemu="x86_64", qemu_cpu="max",
     default_cpu="x86-64", agent_cpu="baseline", scalar_registers=16,
     vector_units=(
-        VectorUnit("avx512f", 512, 32), VectorUnit("avx", 256, 16), VectorUnit("sse2", 128, 16),
+        VectorUnit("avx512f", 512, 32, 1024), VectorUnit("avx", 256, 16, 512),
+        VectorUnit("sse2", 128, 16),
+    ),
+    word_products=(
+        WordProduct("avx512vnni", 512, 4, "llvm.x86.avx512.vpdpbusd.512"),
+        WordProduct("avxvnni", 256, 4, "llvm.x86.avx512.vpdpbusd.256"),
+        WordProduct("avx512bw", 512, 2, "llvm.x86.avx512.pmaddw.d.512"),
+        WordProduct("avx2", 256, 2, "llvm.x86.avx2.pmadd.wd"),
+        WordProduct("sse2", 128, 2, "llvm.x86.sse2.pmadd.wd"),
     ),
     flags_line="flags",
     kernel_flags={

@@ -11,6 +11,7 @@ from deploykit.profile import cpus, host
 from deploykit.profile.schema import (
     FORMAT_VERSION,
     NATIVE,
+    CacheSection,
     EmulatorSection,
     Profile,
     ProfileFile,
@@ -43,7 +44,7 @@ def load_profile(name_or_path: PathLike) -> Profile:
     layers, triple_layer = _layers_of_one_architecture(layers)
     triple = _triple_of(triple_layer)
     cpu, features = parse_triple(triple).architecture.default_cpu, dict[str, str]()
-    program, emulated_cpu = None, None
+    program, emulated_cpu, caches = None, None, dict[str, int]()
     for layer in reversed(layers):
         file = layer.file
         if file.cpu is not None:
@@ -51,7 +52,7 @@ def load_profile(name_or_path: PathLike) -> Profile:
                 new_cpu, hidden = _resolve_cpu(triple, file.cpu.lower())
             if new_cpu != cpu:
                 # Both described the CPU that is being replaced.
-                features, emulated_cpu = {}, None
+                features, emulated_cpu, caches = {}, None, {}
             cpu = new_cpu
             features |= {feature[1:]: feature for feature in hidden}
         for index, feature in enumerate(file.features):
@@ -60,6 +61,7 @@ def load_profile(name_or_path: PathLike) -> Profile:
             # LLVM applies the list in order, so a repeated name moves to the end.
             features.pop(feature[1:], None)
             features[feature[1:]] = feature
+        caches |= file.caches.model_dump(exclude_none=True)
         program = _program_at(layer, file.emulator.program) or program
         emulated_cpu = file.emulator.cpu or emulated_cpu
 
@@ -71,6 +73,7 @@ def load_profile(name_or_path: PathLike) -> Profile:
         features=tuple(features.values()),
         toolchain=_toolchain_of(layers),
         emulator=EmulatorSection(program=program, cpu=emulated_cpu),
+        caches=CacheSection(**caches),
     )
 
 

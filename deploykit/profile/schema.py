@@ -58,6 +58,13 @@ class EmulatorSection(_Section):
     cpu: str | None = None
 
 
+class CacheSection(_Section):
+    """Data caches, for one core. They steer how loops are blocked."""
+
+    l1_kb: Annotated[int, Field(ge=4, le=1024)] | None = None
+    l2_kb: Annotated[int, Field(ge=16, le=65536)] | None = None
+
+
 def _signed_features(value: object) -> object:
     """Accepts a list or LLVM's comma form, and reads a bare name as switched on."""
     items = [value] if isinstance(value, str) else value or []
@@ -83,6 +90,7 @@ class ProfileFile(_Section):
     features: Annotated[tuple[Name, ...], BeforeValidator(_signed_features)] = ()
     toolchain: Annotated[ToolchainSection, _section_or("kind")] = ToolchainSection()
     emulator: Annotated[EmulatorSection, _section_or("program")] = EmulatorSection()
+    caches: CacheSection = CacheSection()
 
 
 class Profile(_Section):
@@ -95,6 +103,7 @@ class Profile(_Section):
     features: tuple[Name, ...]
     toolchain: ToolchainSection
     emulator: EmulatorSection
+    caches: CacheSection = CacheSection()
 
     @property
     def target(self) -> Triple:

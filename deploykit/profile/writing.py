@@ -17,7 +17,7 @@ from deploykit.profile.schema import (
 
 def profile_yaml(profile: Profile) -> str:
     fields = profile.model_dump(mode="json", exclude={"name"})
-    for section in ("toolchain", "emulator"):
+    for section in ("toolchain", "emulator", "caches"):
         fields[section] = {key: value for key, value in fields[section].items() if value}
     fields = {"version": FORMAT_VERSION, **{key: value for key, value in fields.items() if value}}
     return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=1000)

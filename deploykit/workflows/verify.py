@@ -121,7 +121,7 @@ def _run_twin(
         if host != bundle.manifest.profile:
             program = replace(program, library=Path(scratch) / "twin.so")
             with progress.step("Compiling the host twin"):
-                write_library(lowered.module, host, program.library)
+                write_library(lowered.portable_module, host, program.library)
         return _run_cases(open_twin(), program, cases)
 
 

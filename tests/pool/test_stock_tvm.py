@@ -1,12 +1,13 @@
 """Stock TVM drives our agent, and we drive its server."""
 
+import gc
 import sys
 
 import numpy as np
 import pytest
 import tvm
 from boards import free_port, is_listening
-from helpers import normal, wait_until
+from helpers import normal, service, wait_until
 from tvm import relax, rpc
 
 import deploykit
@@ -33,20 +34,23 @@ def test_stock_client_runs_a_bundle_on_big_endian(digits_bundle, pooled):
         for name in ("test/inputs.params", "model.params", "test/outputs.params")
     )
     with deploykit.tracker(port=0) as tracker:
-        place = {"tracker": tracker.address, "key": "armeb"} if pooled else {"port": 0}
-        with deploykit.serve(profile="armeb", **place) as served:
+        place = ["--tracker", tracker.address, "--key", "armeb"] if pooled else ["--port", 0]
+        # Not in this process: the stock client holds Python's lock while it waits.
+        with service("serve", "--profile", "armeb", *place) as served:
             for _ in range(2):
                 if pooled:
                     pool = rpc.connect_tracker("127.0.0.1", tracker.port)
                     remote = pool.request("armeb", session_timeout=60)
                     assert "server:armeb" in pool.text_summary()
                 else:
-                    remote = rpc.connect("127.0.0.1", served.port)
+                    remote = rpc.connect("127.0.0.1", served.info["port"])
                 actual = run_by_stock_client(
                     remote, digits_bundle / "model.so", [*inputs, *weights]
                 )
                 np.testing.assert_allclose(actual, expected, atol=1e-5)
+                # A stock session holds its device until it is collected.
                 del remote
+                gc.collect()
 
 
 def test_a_library_that_gcc_linked_against_glibc_loads_in_the_static_agent(tmp_path):

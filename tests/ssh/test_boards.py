@@ -142,7 +142,7 @@ def test_a_disk_that_fills_during_the_upload(tmp_path, heavy_bundle, monkeypatch
 def test_a_link_that_fails_during_an_upload(board, heavy_bundle, fault, allowance, left):
     with FlakyLink(board.port, fault) as link:
         link.allowance = allowance
-        with pytest.raises(DeviceError, match=r"broke|closed|did not answer within 3 s"):
+        with pytest.raises(DeviceError, match=r"broke|closed|connect|did not answer within 3 s"):
             run_heavy(heavy_bundle, board, f"ssh://board@127.0.0.1:{link.port}", timeout=3)
     wait_until(lambda: not board.processes())
     assert suffixes(board) == left

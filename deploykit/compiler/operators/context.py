@@ -1,6 +1,6 @@
 """What a converter is given."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -17,6 +17,11 @@ class Context(Protocol):
     emit: Emitter
     opset: int
     max_sizes: dict[str, int]
+    dequantized: dict[str, "Node"]
+    """The DequantizeLinear node that made a value, by the value's name."""
+
+    def once(self, convert: Callable[..., Value], *arguments: Hashable) -> Value:
+        """`convert(self, *arguments)`, shared between all the nodes that ask for it."""
 
     def apply(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
         """Converts a node that the model does not contain, folding it if its inputs allow."""

@@ -1,5 +1,6 @@
 """Convolution of any rank: dense, grouped, depthwise and transposed."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,17 +8,20 @@ import numpy as np
 from tvm import tirx
 
 from deploykit.compiler import dims
-from deploykit.compiler.emitter import View
+from deploykit.compiler.emitter import View, define
 from deploykit.compiler.operators import panels, windows
 from deploykit.compiler.operators.context import Context, Converter, Node, per_channel, reshaped
+from deploykit.compiler.operators.winograd import suits_winograd, winograd_convolution
 from deploykit.compiler.values import Constant, Value, channels_last
 
 
 def _convolution(context: Context, node: Node) -> Value:
-    filters = node[1]
-    window = windows.sliding_window(node, filters.shape[2:])
-    by_column = context.apply("Transpose", filters, perm=[*range(2, len(filters.shape)), 1, 0])
-    return _convolve(context, node, by_column, window)
+    window = windows.sliding_window(node, node[1].shape[2:])
+    return _convolve(context, node, by_column(context, node[1]), window)
+
+
+def by_column(context: Context, filters: Value) -> Value:
+    return context.apply("Transpose", filters, perm=[*range(2, len(filters.shape)), 1, 0])
 
 
 def _transposed_convolution(context: Context, node: Node) -> Value:
@@ -60,30 +64,80 @@ def _convolve(
     context: Context, node: Node, filters: Value, window: Sequence[windows.WindowAxis]
 ) -> Value:
     """`filters` is [window..., input channels of a group, output channels]."""
-    data, groups = node[0], node.attributes.get("group", 1)
-    *kernel, depth, columns = filters.shape
+    data, groups, bias = node[0], node.attributes.get("group", 1), node.optional(2)
+    depth, columns = filters.shape[-2:]
     if not dims.is_static(depth, columns) or columns % groups or data.dtype != filters.dtype:
         raise ValueError("its filters do not suit its input or its number of groups")
     data = context.emit.assume_shape(data, (data.shape[0], depth * groups, *data.shape[2:]))
+    if 1 < groups == columns and depth == 1 and windows.is_small(window):
+        result = _depthwise(context, data, filters, window)
+    elif groups == 1 and suits_winograd(context, data, filters, window):
+        result = winograd_convolution(context, data, filters, window)
+    else:
+        result = direct(context, data, filters, window, groups, panels.Product(data.dtype))
+    if bias is None:
+        return result
+    return context.apply("Add", result, per_channel(context, bias, len(data.shape)))
+
+
+def _depthwise(
+    context: Context, data: Value, filters: Value, window: Sequence[windows.WindowAxis]
+) -> Value:
+    def definition(source: View, weights: View, rows: Sequence[dims.Dim]) -> Any:
+        wide = panels.accumulator_type(source.dtype)
+
+        def element(*index: Any) -> Any:
+            products = [
+                value.astype(wide) * weights(*steps, 0, index[-1]).astype(wide)
+                for steps, value in windows.taps(source, window, index, 0)
+            ]
+            # A sum for each row of the window, so that the additions overlap.
+            length = window[-1].kernel
+            lines = (
+                functools.reduce(tirx.Add, products[i : i + length])
+                for i in range(0, len(products), length)
+            )
+            return functools.reduce(tirx.Add, lines).astype(source.dtype)
+
+        return define([*rows, source.shape[1]], element, "depthwise_conv")
+
+    return context.emit.kernel(
+        "depthwise_conv",
+        definition,
+        windows.with_channels_last(context, data),
+        filters,
+        [data.shape[0], *(axis.outputs for axis in window)],
+        order=channels_last(len(data.shape)),
+        **panels.FUSES_WHAT_FOLLOWS,
+    )
+
+
+def direct(
+    context: Context,
+    data: Value,
+    filters: Value,
+    window: Sequence[windows.WindowAxis],
+    groups: int,
+    product: panels.Product,
+) -> Value:
+    *kernel, depth, columns = filters.shape
     # With one channel to a group, the lanes run across groups instead of within one.
     depthwise = depth == 1 and groups > 1
     multiplier, groups = (columns // groups, 1) if depthwise else (1, groups)
     rows = [data.shape[0], *(axis.outputs for axis in window)]
-    width = panels.panel_width(context, data.dtype, rows, columns // groups)
+    width = panels.panel_width(context, product.dtype, rows, columns // groups)
     panels_per_group = dims.ceil_div(columns // groups, width)
 
     def definition(source: View, weights: View, rows: Sequence[dims.Dim]) -> Any:
-        wide = panels.accumulator_type(source.dtype)
-
         def term(
             row: Sequence[Any], group: Any, panel: Any, lane: Any, steps: Sequence[Any]
         ) -> Any:
             channel = group * depth + steps[-1]
             if depthwise:
-                channel = tirx.min(panel * width + lane, columns - 1) // multiplier
+                channel = panels.column_of(panel, lane, width, columns) // multiplier
             value = source(row[0], channel, *windows.positions(window, row[1:], steps))
             weight = weights(group * panels_per_group + panel, *steps, lane)
-            return value.astype(wide) * weight.astype(wide)
+            return product(value, weight)
 
         return panels.panel_reduction(
             "conv",
@@ -93,10 +147,11 @@ def _convolve(
             width=width,
             extents=[*kernel, depth],
             term=term,
-            finish=lambda total, _: total.astype(source.dtype),
+            finish=lambda total, _: total.astype(product.dtype),
+            **product.notes,
         )
 
-    result = context.emit.kernel(
+    return context.emit.kernel(
         "depthwise_conv" if depthwise else "conv",
         definition,
         windows.padded(context, data, window, 0),
@@ -104,12 +159,6 @@ def _convolve(
         rows,
         order=channels_last(len(data.shape)),
         **panels.FUSES_WHAT_FOLLOWS,
-    )
-    bias = node.optional(2)
-    return (
-        context.apply("Add", result, per_channel(context, bias, len(data.shape)))
-        if bias
-        else result
     )
 
 

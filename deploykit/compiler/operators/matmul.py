@@ -7,19 +7,22 @@ from deploykit.compiler import dims
 from deploykit.compiler.emitter import View
 from deploykit.compiler.operators import panels
 from deploykit.compiler.operators.context import Context, Converter, Node, reshaped
-from deploykit.compiler.operators.elementwise import broadcast_shape, cast, fitted
+from deploykit.compiler.operators.elementwise import broadcast_shape, fitted
 from deploykit.compiler.values import Value, scalar
 
 
 def _matmul(context: Context, node: Node) -> Value:
-    left, right = node[0], node[1]
-    if left.dtype != right.dtype:
-        raise ValueError(f"its inputs have different types, {left.dtype} and {right.dtype}")
+    if node[0].dtype != node[1].dtype:
+        raise ValueError(f"its inputs have different types, {node[0].dtype} and {node[1].dtype}")
+    return matmul(context, node[0], node[1], panels.Product(node[0].dtype))
+
+
+def matmul(context: Context, left: Value, right: Value, product: panels.Product) -> Value:
     if len(right.shape) == 1:
-        column = context.apply("MatMul", left, reshaped(context, right, [-1, 1]))
+        column = matmul(context, left, reshaped(context, right, [-1, 1]), product)
         return reshaped(context, column, column.shape[:-1])
     if len(left.shape) == 1:
-        row = context.apply("MatMul", reshaped(context, left, [1, -1]), right)
+        row = matmul(context, reshaped(context, left, [1, -1]), right, product)
         return reshaped(context, row, (*row.shape[:-2], row.shape[-1]))
 
     depth = left.shape[-1] if dims.is_static(left.shape[-1]) else right.shape[-2]
@@ -31,15 +34,13 @@ def _matmul(context: Context, node: Node) -> Value:
     # With one right-hand matrix for the whole batch, the batch is just more rows.
     batch_rank = len(batch) if len(right.shape) > 2 else 0
     outer = (*batch, left.shape[-2])
-    width = panels.panel_width(context, left.dtype, outer[batch_rank:], right.shape[-1])
+    width = panels.panel_width(context, product.dtype, outer[batch_rank:], right.shape[-1])
 
     def definition(a: View, b: View, outer: Sequence[dims.Dim], columns: dims.Dim) -> Any:
-        wide = panels.accumulator_type(a.dtype)
-
         def term(index: Sequence[Any], _: Any, panel: Any, lane: Any, steps: Sequence[Any]) -> Any:
             a_value = a(*_broadcast(index[:-1], a.shape[:-2]), index[-1], *steps)
             b_value = b(panel, *_broadcast(index[:-1], b.shape[1:-2]), *steps, lane)
-            return a_value.astype(wide) * b_value.astype(wide)
+            return product(a_value, b_value)
 
         return panels.panel_reduction(
             "matmul",
@@ -49,7 +50,8 @@ def _matmul(context: Context, node: Node) -> Value:
             width=width,
             extents=a.shape[-1:],
             term=term,
-            finish=lambda total, _: total.astype(a.dtype),
+            finish=lambda total, _: total.astype(product.dtype),
+            **product.notes,
         )
 
     operands = (left, panels.packed(context, right, width), list(outer), right.shape[-1])
@@ -62,37 +64,24 @@ def _broadcast(index: Sequence[Any], shape: dims.Shape) -> list[Any]:
 
 
 def _gemm(context: Context, node: Node) -> Value:
-    def scaled(value: Value, factor: str) -> Value:
-        amount = node.attributes.get(factor, 1)
-        return value if amount == 1 else context.apply("Mul", value, scalar(amount, value.dtype))
-
     operands = [
         context.apply("Transpose", node[index], perm=[1, 0])
         if node.attributes.get(flag)
         else node[index]
         for index, flag in enumerate(("transA", "transB"))
     ]
-    result, bias = scaled(context.apply("MatMul", *operands), "alpha"), node.optional(2)
+    return with_gemm_terms(context, node, context.apply("MatMul", *operands))
+
+
+def with_gemm_terms(context: Context, node: Node, product: Value) -> Value:
+    def scaled(value: Value, factor: str) -> Value:
+        amount = node.attributes.get(factor, 1)
+        return value if amount == 1 else context.apply("Mul", value, scalar(amount, value.dtype))
+
+    result, bias = scaled(product, "alpha"), node.optional(2)
     if bias is None or node.attributes.get("beta") == 0:
         return result
     return context.apply("Add", result, scaled(bias, "beta"))
 
 
-def _matmul_integer(context: Context, node: Node) -> Value:
-    operands = []
-    for index in range(2):
-        operand, zero = cast(context, node[index], "int32"), node.optional(index + 2)
-        if zero is not None:
-            # A vector of zero points runs along the left matrix's rows.
-            per_row = index == 0 and len(zero.shape) == 1 and len(operand.shape) > 1
-            zero = reshaped(context, zero, [-1, 1]) if per_row else zero
-            operand = context.apply("Sub", operand, cast(context, zero, "int32"))
-        operands.append(operand)
-    return context.apply("MatMul", *operands)
-
-
-CONVERTERS: dict[str, Converter] = {
-    "Gemm": _gemm,
-    "MatMul": _matmul,
-    "MatMulInteger": _matmul_integer,
-}
+CONVERTERS: dict[str, Converter] = {"Gemm": _gemm, "MatMul": _matmul}

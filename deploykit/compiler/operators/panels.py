@@ -5,6 +5,7 @@ Each is a reduction into `[batch..., group, panel, rows..., lane]`. A panel is a
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tvm import te, tirx
@@ -14,6 +15,7 @@ from deploykit.compiler.emitter import View, define
 from deploykit.compiler.operators.context import Context
 from deploykit.compiler.schedules.tile_size import choose_panel_width
 from deploykit.compiler.schedules.tiled import ROW_AXES
+from deploykit.compiler.schedules.words import WORD_PARTS, word_product
 from deploykit.compiler.values import Constant, Value, Weight
 
 # TVM's kOutEWiseFusable: elementwise operators that follow are fused into this kernel.
@@ -24,8 +26,36 @@ def accumulator_type(dtype: str) -> str:
     return "float32" if dtype in ("float16", "bfloat16") else dtype
 
 
+@dataclass(frozen=True)
+class Product:
+    """How a convolution or a matmul multiplies two elements."""
+
+    dtype: str
+    """Of its results."""
+    word_parts: int = 1
+    """More than one if each element is a word of that many small integers."""
+
+    def __call__(self, left: Any, right: Any) -> Any:
+        if self.word_parts > 1:
+            return word_product(left, right, self.word_parts)
+        wide = accumulator_type(self.dtype)
+        return left.astype(wide) * right.astype(wide)
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        return {WORD_PARTS: self.word_parts} if self.word_parts > 1 else {}
+
+
 def panel_width(context: Context, dtype: str, rows: Sequence[dims.Dim], columns: dims.Dim) -> int:
     return choose_panel_width(context.cpu, accumulator_type(dtype), dims.product(rows), columns)
+
+
+def column_of(panel: Any, lane: Any, width: int, columns: dims.Dim) -> Any:
+    """Lanes past the last column repeat it. Their results are never stored."""
+    exact = dims.is_value(dims.plain(columns % width), 0)
+    return (
+        panel * width + lane if exact else tirx.min(panel * width + lane, dims.as_expr(columns - 1))
+    )
 
 
 def packed(context: Context, value: Value, width: int, groups: int = 1) -> Value:
@@ -39,8 +69,7 @@ def packed(context: Context, value: Value, width: int, groups: int = 1) -> Value
 
         def element(panel: Any, *index: Any) -> Any:
             group, panel = _within_group(panel, panels, groups)
-            # Lanes past the last column repeat it. Their results are never stored.
-            column = tirx.min(panel * width + index[-1], dims.as_expr(per_group - 1))
+            column = column_of(panel, index[-1], width, per_group)
             return source(*index[:-1], group * per_group + column)
 
         return define((groups * panels, *source.shape[:-1], width), element, "pack")
@@ -60,6 +89,7 @@ def panel_reduction(
     term: Callable[..., Any],
     reducer: Callable[..., Any] = te.sum,
     finish: Callable[[Any, Sequence[Any]], Any],
+    **notes: Any,
 ) -> Any:
     """Defines a tensor `[batch..., rows..., columns]`.
 
@@ -76,7 +106,7 @@ def panel_reduction(
         )
 
     shape = (*batch, groups, dims.ceil_div(per_group, width), *rows, width)
-    totals = define(shape, total, f"{name}_panels", **{ROW_AXES: len(rows)})
+    totals = define(shape, total, f"{name}_panels", **{ROW_AXES: len(rows)}, **notes)
 
     def element(*index: Any) -> Any:
         *outer, column = index

@@ -1,5 +1,6 @@
 """MaxPool and AveragePool of any rank."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 from tvm import te, tirx
 
 from deploykit.compiler import dims
-from deploykit.compiler.emitter import View
+from deploykit.compiler.emitter import View, define
 from deploykit.compiler.operators import panels, windows
 from deploykit.compiler.operators.context import Context, Converter, Node
 from deploykit.compiler.operators.stock import convert_stock
@@ -22,6 +23,7 @@ def _pool(context: Context, node: Node) -> Value | list[Value]:
     window = windows.sliding_window(node, node.attributes["kernel_shape"])
     rows = [data.shape[0], *(axis.outputs for axis in window)]
     width = panels.panel_width(context, data.dtype, rows, data.shape[1])
+    small, fill = windows.is_small(window), 0 if average else _lowest(data.dtype)
     # The part of each padded axis that an average counts.
     spans = [
         [0, axis.before + axis.size + axis.after]
@@ -34,7 +36,7 @@ def _pool(context: Context, node: Node) -> Value | list[Value]:
         wide = panels.accumulator_type(source.dtype)
 
         def term(row: Sequence[Any], _: Any, panel: Any, lane: Any, steps: Sequence[Any]) -> Any:
-            channel = tirx.min(panel * width + lane, dims.as_expr(source.shape[1] - 1))
+            channel = panels.column_of(panel, lane, width, source.shape[1])
             return source(row[0], channel, *windows.positions(window, row[1:], steps)).astype(wide)
 
         def finish(total: Any, row: Sequence[Any]) -> Any:
@@ -42,6 +44,12 @@ def _pool(context: Context, node: Node) -> Value | list[Value]:
                 total /= _count_inside(axis, output, *span).astype(wide)
             return total.astype(source.dtype)
 
+        def element(*index: Any) -> Any:
+            values = (value.astype(wide) for _, value in windows.taps(source, window, index, fill))
+            return finish(functools.reduce(tirx.Add if average else tirx.Max, values), index[:-1])
+
+        if small:
+            return define([*rows, source.shape[1]], element, "pool")
         return panels.panel_reduction(
             "pool",
             rows=rows,
@@ -56,7 +64,9 @@ def _pool(context: Context, node: Node) -> Value | list[Value]:
     return context.emit.kernel(
         "average_pool" if average else "max_pool",
         definition,
-        windows.padded(context, data, window, 0 if average else _lowest(data.dtype)),
+        windows.with_channels_last(context, data)
+        if small
+        else windows.padded(context, data, window, fill),
         rows,
         spans if average else [],
         order=channels_last(len(data.shape)),

@@ -14,6 +14,7 @@ from deploykit.compiler.operators import (
     movement,
     normalization,
     pooling,
+    quantization,
     reduction,
 )
 from deploykit.compiler.operators.context import Context, Node, NotKnownYet
@@ -33,9 +34,14 @@ _FAMILIES = (
     normalization,
     pooling,
     reduction,
+    # Last: it takes the products over, and passes on those that are not quantized.
+    quantization,
 )
 _OWN = {("", name): convert for family in _FAMILIES for name, convert in family.CONVERTERS.items()}
+_OWN |= {("com.microsoft", name): c for name, c in quantization.MICROSOFT_CONVERTERS.items()}
 
+# onnx.reference lacks their old versions. Their converters build them of operators that do fold.
+_BUILT_OF_OTHERS = {"DequantizeLinear", "QuantizeLinear"}
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"}
 _RANDOM |= {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
 
@@ -59,7 +65,10 @@ def can_fold(node: onnx.NodeProto) -> bool:
     is_standard = node.domain == "" and onnx.defs.has(node.op_type)
     makes_tensors = not node.op_type.startswith(("Sequence", "Optional", "SplitToSequence"))
     return (
-        is_standard and makes_tensors and node.op_type not in _RANDOM and not graphs.subgraphs(node)
+        is_standard
+        and makes_tensors
+        and node.op_type not in _RANDOM | _BUILT_OF_OTHERS
+        and not graphs.subgraphs(node)
     )
 
 

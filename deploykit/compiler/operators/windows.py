@@ -1,15 +1,19 @@
 """The geometry of a sliding window, shared by convolution and pooling."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from tvm import tirx
 
 from deploykit.compiler import dims
 from deploykit.compiler.emitter import View, define
 from deploykit.compiler.operators.context import Context, Node
-from deploykit.compiler.values import Value, channels_last
+from deploykit.compiler.values import Computed, Value, channels_last
+
+_MOST_TAPS = 49
 
 
 @dataclass(frozen=True)
@@ -73,13 +77,22 @@ def sliding_window(node: Node, kernel: Sequence[int]) -> list[WindowAxis]:
     return axes
 
 
-def padded(context: Context, data: Value, window: Sequence[WindowAxis], fill: float) -> Value:
+def with_channels_last(context: Context, data: Value) -> Value:
+    order = channels_last(len(data.shape))
+    return Computed(context.emit.expr(data, order), order)
+
+
+def padded(
+    context: Context, data: Value, window: Sequence[WindowAxis], fill: float | Value
+) -> Value:
     """The data, channels last, with as much padding as the windows reach."""
     order = channels_last(len(data.shape))
     if not any(axis.needs_padding for axis in window):
-        return context.emit.value(context.emit.expr(data, order), order)
+        return with_channels_last(context, data)
 
-    def definition(source: View, befores: Sequence[dims.Dim], sizes: Sequence[dims.Dim]) -> Any:
+    def definition(
+        source: View, befores: Sequence[dims.Dim], sizes: Sequence[dims.Dim], *given: View
+    ) -> Any:
         def element(batch: Any, *index: Any) -> Any:
             places, inside = [], []
             for i, axis in enumerate(window):
@@ -87,16 +100,48 @@ def padded(context: Context, data: Value, window: Sequence[WindowAxis], fill: fl
                 places.append(offset // axis.spread)
                 inside += [offset >= 0, places[-1] < source.shape[i + 2]]
                 inside += [tirx.EQ(offset % axis.spread, dims.as_expr(0))] * (axis.spread > 1)
-            value = source(batch, index[-1], *places)
-            return tirx.if_then_else(tirx.all(*inside), value, tirx.const(fill, source.dtype))
+            outside = given[0]() if given else tirx.const(fill, source.dtype)
+            return tirx.if_then_else(tirx.all(*inside), source(batch, index[-1], *places), outside)
 
         return define((source.shape[0], *sizes, source.shape[1]), element, "pad")
 
     geometry = [axis.before for axis in window], [axis.padded_size for axis in window]
-    return context.emit.kernel("pad", definition, data, *geometry, order=order)
+    given = [fill] if isinstance(fill, Value) else []
+    return context.emit.kernel("pad", definition, data, *geometry, *given, order=order)
 
 
 def positions(
     window: Sequence[WindowAxis], outputs: Sequence[Any], steps: Sequence[Any]
 ) -> list[Any]:
     return [axis.position(outputs[i], steps[i]) for i, axis in enumerate(window)]
+
+
+def taps(
+    source: View, window: Sequence[WindowAxis], index: Sequence[Any], fill: float
+) -> Iterator[tuple[tuple[int, ...], Any]]:
+    """Each step of a small window, and the value under it. `index` is channels last.
+
+    With the sizes taken from `source`, this needs no padded copy of it.
+    """
+    for steps in np.ndindex(*(axis.kernel for axis in window)):
+        places = [
+            p - axis.before
+            for p, axis in zip(positions(window, index[1:-1], steps), window, strict=True)
+        ]
+        yield steps, guarded(source, index[0], index[-1], places, fill)
+
+
+def guarded(source: View, batch: Any, channel: Any, places: Sequence[Any], fill: float) -> Any:
+    inside = [
+        test
+        for p, size in zip(places, source.shape[2:], strict=True)
+        for test in (p >= 0, p < size)
+    ]
+    value = source(batch, channel, *places)
+    return tirx.if_then_else(tirx.all(*inside), value, tirx.const(fill, source.dtype))
+
+
+def is_small(window: Sequence[WindowAxis]) -> bool:
+    """Whether its steps can be written out one by one."""
+    simple = all(axis.spread == 1 and dims.is_static(axis.before) for axis in window)
+    return simple and math.prod(axis.kernel for axis in window) <= _MOST_TAPS

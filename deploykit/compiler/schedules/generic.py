@@ -4,16 +4,27 @@ import functools
 from collections.abc import Callable
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from deploykit.compiler import dims
 from deploykit.compiler.schedules import loops
-from deploykit.compiler.schedules.stages import Axis, Buffer, Expr, Stage, find, loads, uses
+from deploykit.compiler.schedules.stages import (
+    Axis,
+    Buffer,
+    Expr,
+    Stage,
+    find,
+    is_call,
+    loads,
+    uses,
+)
 from deploykit.compiler.target import Cpu
 
 _LEAST_TASKS = 32
 _VECTORS_PER_TASK = 256
 _PARALLEL_SUMS = 4
+_VECTOR_TYPES = {"float32", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32))}
 
 
 def elementwise(stage: Stage, cpu: Cpu) -> loops.Stmt:
@@ -28,8 +39,8 @@ def elementwise(stage: Stage, cpu: Cpu) -> loops.Stmt:
     )
 
     def line(outer: list[Expr], first: Expr, count: dims.Dim) -> loops.Stmt:
-        return loops.in_vectors(
-            count, lanes, lambda i, _: store(_padded([*outer, first + i], stage))
+        return with_interior(
+            loops.in_vectors(count, lanes, lambda i, _: store(_padded([*outer, first + i], stage)))
         )
 
     extents = [axis.extent for axis in stage.axes]
@@ -131,10 +142,33 @@ def _reduce_across_vectors(stage: Stage, inner: int | None, lanes: int) -> loops
     return loops.sequence(part(*p) for p in parts if not dims.is_value(p[1], 0))
 
 
+def with_interior(line: loops.Stmt) -> loops.Stmt:
+    """Adds a copy of `line` without its tests for padding, to run where they all hold."""
+    own = [loop.loop_var for loop in find(line, tirx.For)] + [
+        let.var for let in find(line, tirx.Let)
+    ]
+    tests: dict[int, Expr] = {}
+
+    def assume(call: Expr) -> Expr:
+        if not is_call(call, "if_then_else") or any(uses(call.args[0], var) for var in own):
+            return call
+        if any(load.source.scope() != "local" for load in loads(call.args[0])):
+            return call
+        tests[tvm_ffi.structural_hash(call.args[0])] = call.args[0]
+        return call.args[1]
+
+    interior = tvm_ffi.structural_map(line, (tvm.ir.Call, assume))
+    if not tests:
+        return line
+    fresh = {var: tirx.Var(var.name, var.ty) for var in own}
+    interior = tvm_ffi.structural_map(interior, (tvm.ir.Var, lambda var: fresh.get(var, var)))
+    return loops.when(tirx.all(*tests.values()), interior, line)
+
+
 def vector_lanes(stage: Stage, lanes: int) -> int:
-    """Only float32 is vectorised by hand. LLVM decides for itself about the other types."""
+    """LLVM decides for itself about the other types, for which few CPUs have vectors."""
     types = {stage.dtype, *(str(load.ty) for load in loads(stage.value) if _is_data(load, stage))}
-    return lanes if types <= {"float32"} else 1
+    return lanes if types <= _VECTOR_TYPES else 1
 
 
 def _is_data(load: Expr, stage: Stage) -> bool:

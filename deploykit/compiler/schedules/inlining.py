@@ -6,7 +6,7 @@ import tvm
 from tvm import tirx
 
 from deploykit.compiler import dims
-from deploykit.compiler.schedules.stages import Buffer, Stage, find, loads, replace_loads
+from deploykit.compiler.schedules.stages import Buffer, Stage, find, loads, named, replace_loads
 
 # A value that is used twice is copied, so a chain of such steps would double at each.
 _MOST_LOADS = 48
@@ -30,10 +30,29 @@ def readers_of(stage: Stage, stages: Sequence[Stage]) -> list[Stage]:
 
 
 def inline(stage: Stage, reader: Stage) -> None:
-    reader.value = replace_loads(reader.value, stage.buffer, stage.value_at)
+    if reads_in_place(reader, stage):
+        value = stage.value_at([axis.var for axis in reader.axes])
+        reader.value = named(
+            value, lambda v: replace_loads(reader.value, stage.buffer, lambda _: v)
+        )
+    else:
+        reader.value = replace_loads(reader.value, stage.buffer, stage.value_at)
+
+
+def reads_in_place(reader: Stage, source: Stage) -> bool:
+    if reader.steps or len(reader.axes) != len(source.axes):
+        return False
+    return all(
+        dims.same(own.extent, other.extent)
+        and (dims.is_value(own.extent, 1) or (isinstance(i, tvm.ir.Var) and i.same_as(own.var)))
+        for load in loads(reader.value, source.buffer)
+        for i, own, other in zip(load.indices, reader.axes, source.axes, strict=True)
+    )
 
 
 def _is_worth_inlining(stage: Stage, readers: Sequence[Stage]) -> bool:
+    if len(readers) == 1 and reads_in_place(readers[0], stage):
+        return True
     own_loads = len(loads(stage.value))
     for reader in readers:
         added = len(loads(reader.value, stage.buffer)) * (own_loads - 1)

@@ -12,6 +12,9 @@ Stmt = Any
 
 # Below this many operations, waking the other threads costs more than they save.
 _LEAST_PARALLEL_WORK = 2**15
+_NARROWEST_VECTOR = 4
+# Threads under musl have 128 KB of stack.
+_MOST_STACK_ELEMENTS = 1024
 
 
 def sequence(statements: Iterable[Stmt]) -> Stmt:
@@ -42,9 +45,15 @@ def in_vectors(extent: dims.Dim, lanes: int, body: Callable[[Expr, Expr], Stmt])
     parts = []
     if not dims.is_value(whole, 0):
         parts.append(loop(whole, lambda i: vector(lanes, lambda j: body(i * lanes + j, j))))
-    if not dims.is_value(rest, 0):
+    if dims.is_static(rest) and rest >= _NARROWEST_VECTOR:
+        parts.append(in_vectors(rest, lanes // 2, lambda i, j: body(whole * lanes + i, j)))
+    elif not dims.is_value(rest, 0):
         parts.append(loop(rest, lambda j: body(whole * lanes + j, j)))
     return sequence(parts)
+
+
+def when(condition: Expr, then: Stmt, otherwise: Stmt | None = None) -> Stmt:
+    return tirx.IfThenElse(condition, then, otherwise)
 
 
 def tasks(extents: Sequence[dims.Dim], work: dims.Dim, body: Callable[[list[Expr]], Stmt]) -> Stmt:
@@ -83,10 +92,20 @@ def unflatten(position: Expr, extents: Sequence[dims.Dim]) -> list[Expr]:
     return index[::-1]
 
 
-def with_scratch(size: int, dtype: str, body: Callable[[Buffer], Stmt]) -> Stmt:
-    """A small array on the stack. LLVM keeps it in registers if every index is a constant."""
+def with_scratch(size: dims.Dim, dtype: str, body: Callable[[Buffer], Stmt]) -> Stmt:
+    """A small array goes on the stack. LLVM keeps it in registers if every index is constant."""
     buffer = tirx.decl_buffer([dims.as_expr(size)], dtype, "scratch", scope="local", layout=None)
-    return sequence([tirx.AllocBuffer(buffer), body(buffer)])
+    # Otherwise TVM calls its allocator each time, however small the array.
+    small = dims.is_static(size) and size <= _MOST_STACK_ELEMENTS
+    notes = {"disable_lower_builtin": tirx.const(True), "buffer_data_alignment": tirx.const(64)}
+    return sequence([tirx.AllocBuffer(buffer, annotations=notes if small else {}), body(buffer)])
+
+
+def prefetch(element: Expr, distance: Expr) -> Stmt:
+    """Asks for what lies `distance` elements past a load, into the second-level cache."""
+    *outer, last = element.indices
+    address = tirx.address_of(load(element.source, *outer, last + distance))
+    return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1))
 
 
 def store(buffer: Buffer, index: Sequence[Expr], value: Expr) -> Stmt:

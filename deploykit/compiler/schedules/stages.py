@@ -114,8 +114,20 @@ def uses(expr: Expr, var: tvm.ir.Var) -> bool:
 
 
 def substitute(expr: Expr, values: Mapping[tvm.ir.Var, Expr]) -> Expr:
+    """Each Let also gets a new variable, because the copies will stand side by side."""
     typed = {var: dims.as_expr(value).astype(var.ty) for var, value in values.items()}
+    typed |= {let.var: tirx.Var(let.var.name, let.var.ty) for let in find(expr, tirx.Let)}
     return tvm_ffi.structural_map(expr, (tvm.ir.Var, lambda var: typed.get(var, var)))
+
+
+def named(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
+    """Computes `value` once, however often `body` uses it."""
+    var = tirx.Var("t", value.ty)
+    return tirx.Let(var, value, body(var))
+
+
+def is_call(expr: Expr, name: str) -> bool:
+    return isinstance(expr, tvm.ir.Call) and expr.op.name.endswith(f".{name}")
 
 
 def replace_loads(expr: Expr, buffer: Buffer, by: Callable[[Sequence[Expr]], Expr]) -> Expr:

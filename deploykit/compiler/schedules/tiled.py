@@ -4,23 +4,27 @@ No tile has a row predicate. The last one moves back to overlap its neighbour or
 of rows is symbolic, repeats the last row. Either way it only stores the same values again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from operator import floordiv, mod
 
 from tvm import tirx
 
 from deploykit.compiler import dims
 from deploykit.compiler.schedules import loops, tile_size
 from deploykit.compiler.schedules.generic import vector_lanes
-from deploykit.compiler.schedules.stages import Buffer, Expr, Stage, replace_loads
+from deploykit.compiler.schedules.registers import RegisterTile, prefetch_next
+from deploykit.compiler.schedules.stages import Buffer, Expr, Stage, loads, replace_loads
+from deploykit.compiler.schedules.words import WORD_PARTS, add_word_product
 from deploykit.compiler.target import Cpu
 
 ROW_AXES = "deploykit.row_axes"
 
-# The inputs of a block of rows should stay in the second-level cache while every panel uses them.
-_BLOCK_BYTES = 128 * 1024
 _LEAST_BLOCK_ROWS = 48
+# With a long reduction, the totals of this many rows wait in a buffer between its pieces.
+_MOST_WAITING_ROWS = 256
 _LEAST_TASKS = 16
+_PIECE_SHARE = float(__import__("os").getenv("PS", 1))
 # Tiles that cross the end of a line need more address arithmetic.
 _CROSSING_COST = 1.03
 
@@ -32,7 +36,7 @@ def tiled(totals: Stage, result: Stage, cpu: Cpu) -> loops.Stmt:
 
 class _Tiler:
     def __init__(self, totals: Stage, result: Stage, cpu: Cpu) -> None:
-        self.totals, self.result = totals, result
+        self.totals, self.result, self.cpu = totals, result, cpu
         *outer, self.width = (axis.extent for axis in totals.axes)
         row_axes = int(totals.notes[ROW_AXES])
         *self.batch, self.groups, self.panels = outer[:-row_axes]
@@ -67,43 +71,63 @@ class _Tiler:
         self.tile_grid = [*self.lines, dims.ceil_div(self.line, self.height)]
 
     def build(self) -> loops.Stmt:
+        self._choose_pieces()
         tiles = dims.product(self.tile_grid)
-        per_block = self._tiles_per_block(tiles)
+        self.per_block = self._tiles_per_block(tiles)
 
         def task(index: list[Expr]) -> loops.Stmt:
             *batch, group, block, panel = index
-            first = block * per_block
-            count = tirx.min(dims.as_expr(per_block), tiles - first)
+            first = block * self.per_block
+            count = tirx.min(dims.as_expr(self.per_block), tiles - first)
 
             def run(panel: Expr, columns: dims.Dim) -> loops.Stmt:
-                return loops.loop(
-                    count, lambda i: self._tile(batch, group, panel, first + i, columns)
-                )
+                return self._block([*batch, group, panel], first, count, columns)
 
-            whole, rest = (
-                dims.plain(self.per_group // self.width),
-                dims.plain(self.per_group % self.width),
-            )
+            whole, rest = (dims.plain(f(self.per_group, self.width)) for f in (floordiv, mod))
             if dims.is_value(rest, 0):
                 return run(panel, self.width)
             if dims.is_value(whole, 0):
                 return run(dims.as_expr(0), rest)
-            return tirx.IfThenElse(
-                panel < whole, run(panel, self.width), run(dims.as_expr(whole), rest)
-            )
+            return loops.when(panel < whole, run(panel, self.width), run(dims.as_expr(whole), rest))
 
-        grid = [*self.batch, self.groups, dims.ceil_div(tiles, per_block), self.panels]
+        grid = [*self.batch, self.groups, dims.ceil_div(tiles, self.per_block), self.panels]
         return loops.tasks(grid, self.totals.work, task)
 
+    def _choose_pieces(self) -> None:
+        """Cuts the reduction so that a piece of a panel stays in cache while a block uses it."""
+        extents, lane = [axis.extent for axis in self.totals.steps], self.totals.axes[-1].var
+        packed = (x for x in loads(self.totals.value) if x.indices and x.indices[-1].same_as(lane))
+        self.weights = next(packed, None) if dims.is_static(*extents) else None
+        self.cut, self.piece = 0, extents[0]
+        most = _PIECE_SHARE * self.cpu.l1_bytes // (4 * self.width)
+        if self.weights is not None and dims.product(extents) > 1.5 * most:
+            self.cut = next(
+                i for i in range(len(extents)) if dims.product(extents[i + 1 :]) <= most
+            )
+            fitting = max(1, int(most // dims.product(extents[self.cut + 1 :])))
+            self.piece = dims.ceil_div(extents[self.cut], dims.ceil_div(extents[self.cut], fitting))
+        whole = not self.cut and self.piece is extents[0]
+        self.pieces = [
+            *extents[: self.cut],
+            1 if whole else dims.ceil_div(extents[self.cut], self.piece),
+        ]
+        self.is_cut = not dims.is_value(dims.product(self.pieces), 1)
+
     def _tiles_per_block(self, tiles: dims.Dim) -> int:
-        row_bytes = 4 * max(
-            tile_size.typical(self.totals.steps[-1].extent), tile_size.typical(self.per_group)
-        )
-        most = max(_LEAST_BLOCK_ROWS, _BLOCK_BYTES // row_bytes) // self.height
+        """The inputs of a block should stay in the second-level cache for every panel."""
+        depth, columns = map(tile_size.typical, (self.totals.steps[-1].extent, self.per_group))
+        rows = self.cpu.l2_bytes // 2 // (4 * max(depth, min(columns, 4 * depth)))
+        rows = min(max(_LEAST_BLOCK_ROWS, rows), _MOST_WAITING_ROWS)
+        most = rows // self.height
         if not dims.is_static(tiles):
-            return min(most, 2 * _LEAST_BLOCK_ROWS // self.height)
+            return min(most, 128 // self.height + 1)
         others = tile_size.typical(dims.product([*self.batch, self.groups, self.panels]))
-        blocks = max(dims.ceil_div(tiles, most), dims.ceil_div(_LEAST_TASKS, others), 1)
+        # Threads take equal numbers of tasks, so an odd handful leaves one of them idle.
+        blocks = dims.ceil_div(tiles, most)
+        while (
+            blocks * others < _LEAST_TASKS and (blocks * others % 4) and tiles >= 3 * (blocks + 1)
+        ):
+            blocks += 1
         return max(1, int(dims.ceil_div(tiles, blocks)))
 
     def _row(self, tile: Expr, offset: Expr) -> list[Expr]:
@@ -117,61 +141,116 @@ class _Tiler:
             position = position + offset
         return [*line, *loops.unflatten(position, self.line_axes)]
 
-    def _tile(
-        self, batch: list[Expr], group: Expr, panel: Expr, tile: Expr, columns: dims.Dim
-    ) -> loops.Stmt:
-        totals, lanes = self.totals, self.lanes
+    def _block(self, outer: list[Expr], first: Expr, count: Expr, columns: dims.Dim) -> loops.Stmt:
+        """`outer` is the batch, the group and the panel."""
+        lanes, dtype = self.lanes, self.totals.dtype
         width = dims.ceil_div(columns, lanes) * lanes if dims.is_static(columns) else self.width
-        slots = [(row, first) for row in range(self.height) for first in range(0, width, lanes)]
-        rows = [self._row(tile, row) for row in range(self.height)]
+        tile, pieces = RegisterTile(self.height, width, lanes, dtype), dims.product(self.pieces)
 
-        def fill(target: Buffer, value: Callable[[int, Expr], Expr]) -> loops.Stmt:
-            def slot(row: int, first: int) -> loops.Stmt:
-                return loops.vector(
-                    lanes,
-                    lambda j: loops.store(target, [row * width + first + j], value(row, first + j)),
-                )
+        def run(waiting: Buffer, piece: Expr, number: Expr) -> loops.Stmt:
+            offset = number * (self.height * width) if self.is_cut else 0
 
-            return loops.sequence(slot(*place) for place in slots)
+            def start(registers: Buffer) -> loops.Stmt:
+                fresh = tile.fill(registers, lambda row, column: self.totals.start)
+                resumed = tile.fill(registers, tile.read(waiting, offset))
+                return loops.when(piece > 0, resumed, fresh) if self.is_cut else fresh
 
-        def compute(registers: Buffer, spilled: Buffer) -> loops.Stmt:
-            def held(row: int, lane: Expr) -> Expr:
-                return loops.load(registers, row * width + lane)
+            *before, part = loops.unflatten(piece, self.pieces)
+            extent, *after = (axis.extent for axis in self.totals.steps[self.cut :])
+            begin = part * self.piece
+            length = (
+                self.piece
+                if not self.is_cut or extent % self.piece == 0
+                else tirx.min(self.piece, extent - begin)
+            )
+            rows = [self._row(first + number, row) for row in range(self.height)]
 
-            def step(steps: list[Expr]) -> loops.Stmt:
-                def updated(row: int, lane: Expr) -> Expr:
-                    term = totals.value_at([*batch, group, panel, *rows[row], lane], steps)
-                    return totals.combine(held(row, lane), term)
+            def step(registers: Buffer, index: list[Expr]) -> loops.Stmt:
+                steps = [*before, begin + index[0], *index[1:]]
+                origin = [*before, begin] + [0] * len(after)
+                ahead = self._prefetch(outer, origin, index, [self.piece, *after], number)
+                return loops.sequence([*ahead, self._step(tile, registers, outer, rows, steps)])
 
-                return fill(registers, updated)
-
-            def store_row(row: Expr) -> loops.Stmt:
-                def store(lane: Expr, _: Expr) -> loops.Stmt:
-                    column = group * self.per_group + panel * self.width + lane
-                    index = [*batch, *self._row(tile, row), column]
-                    total = loops.load(spilled, row * width + lane)
-                    value = replace_loads(self.result.value, totals.buffer, lambda _: total)
-                    return loops.store(
-                        self.result.buffer, index, replace(self.result, value=value).value_at(index)
-                    )
-
-                return loops.in_vectors(columns, vector_lanes(self.result, lanes), store)
-
-            # Storing loops over a copy of the tile: a variable index would keep the tile in memory.
+            finish = self._store(tile, waiting, offset, outer, first + number, columns)
             return loops.sequence(
                 [
-                    fill(registers, lambda row, lane: totals.start),
-                    loops.nest([axis.extent for axis in totals.steps], step),
-                    fill(spilled, held),
-                    loops.loop(self.height, store_row),
+                    tile.accumulate(start, [length, *after], step, waiting, offset),
+                    loops.when(piece >= pieces - 1, finish) if self.is_cut else finish,
                 ]
             )
 
-        size = self.height * width
         return loops.with_scratch(
-            size,
-            totals.dtype,
-            lambda registers: loops.with_scratch(
-                size, totals.dtype, lambda spilled: compute(registers, spilled)
+            self.height * width * (self.per_block if self.is_cut else 1),
+            dtype,
+            lambda waiting: loops.nest([pieces, count], lambda index: run(waiting, *index)),
+        )
+
+    def _step(
+        self,
+        tile: RegisterTile,
+        registers: Buffer,
+        outer: list[Expr],
+        rows: list[list[Expr]],
+        steps: list[Expr],
+    ) -> loops.Stmt:
+        def term(row: int, column: Expr) -> Expr:
+            return self.totals.value_at([*outer, *rows[row], column], steps)
+
+        instruction = None if self.cpu.portable else self.cpu.word_product
+        if not instruction or WORD_PARTS not in self.totals.notes:
+            held = tile.read(registers)
+            return tile.fill(registers, lambda *slot: self.totals.combine(held(*slot), term(*slot)))
+        return loops.sequence(
+            add_word_product(
+                instruction, registers, row * tile.width + first, *loads(term(row, first))[:2]
+            )
+            for row, first in tile.slots
+        )
+
+    def _prefetch(
+        self,
+        outer: list[Expr],
+        origin: list[Expr],
+        index: list[Expr],
+        extents: list[int],
+        number: Expr,
+    ) -> list[loops.Stmt]:
+        streams = self.is_cut or not dims.is_value(self.panels, 1)
+        if self.weights is None or not streams or not self.cpu.vector_bits or self.per_block < 2:
+            return []
+        zeros = [0] * (len(self.totals.axes) - len(outer))
+        first = replace(self.totals, value=self.weights).value_at([*outer, *zeros], origin)
+        step = sum(i * dims.product(extents[axis + 1 :]) for axis, i in enumerate(index))
+        return [
+            prefetch_next(first, dims.product(extents), self.width, step, number, self.per_block)
+        ]
+
+    def _store(
+        self,
+        tile: RegisterTile,
+        source: Buffer,
+        offset: Expr,
+        outer: list[Expr],
+        number: Expr,
+        columns: dims.Dim,
+    ) -> loops.Stmt:
+        *batch, group, panel = outer
+        start = group * self.per_group + panel * self.width
+
+        def store(row: Expr, place: list[Expr], lane: Expr) -> loops.Stmt:
+            total = tile.read(source, offset)(row, lane)
+            return store_result(self.result, self.totals, total, [*batch, *place, start + lane])
+
+        lanes = vector_lanes(self.result, self.lanes)
+        return loops.loop(
+            self.height,
+            lambda row: loops.in_vectors(
+                columns, lanes, lambda lane, _: store(row, self._row(number, row), lane)
             ),
         )
+
+
+def store_result(result: Stage, totals: Stage, total: Expr, index: list[Expr]) -> loops.Stmt:
+    """Stores one element of `result`, whose element of `totals` is `total`."""
+    value = replace_loads(result.value, totals.buffer, lambda _: total)
+    return loops.store(result.buffer, index, replace(result, value=value).value_at(index))

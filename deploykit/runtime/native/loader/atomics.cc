@@ -2,6 +2,8 @@
 // compare-and-swap that every ARM kernel maps into each process.
 #if defined(__arm__) && __ARM_ARCH < 6 && defined(__clang__)
 
+#include <sched.h>
+
 #include <cstdint>
 
 namespace {
@@ -25,6 +27,18 @@ T Update(volatile T* place, Change change) {
     __builtin_memcpy(part, &fresh, sizeof(T));
     if (SwapWord(word, before, after)) return old;
   }
+}
+
+// The kernel has a helper for eight bytes only since Linux 3.1, so these take a lock.
+template <typename Change>
+uint64_t Update(volatile uint64_t* place, Change change) {
+  static volatile uint32_t locked;
+  while (!SwapWord(&locked, 0, 1)) sched_yield();
+  uint64_t old = *place;
+  *place = change(old);
+  while (!SwapWord(&locked, 1, 0)) {
+  }
+  return old;
 }
 
 }  // namespace
@@ -51,6 +65,7 @@ T Update(volatile T* place, Change change) {
 DEPLOYKIT_ATOMICS(uint8_t, 1)
 DEPLOYKIT_ATOMICS(uint16_t, 2)
 DEPLOYKIT_ATOMICS(uint32_t, 4)
+DEPLOYKIT_ATOMICS(uint64_t, 8)
 
 extern "C" void Barrier() __asm__("__sync_synchronize");
 void Barrier() { reinterpret_cast<void (*)()>(0xffff0fa0)(); }

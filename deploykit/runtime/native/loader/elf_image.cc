@@ -61,6 +61,18 @@ elf::Header ReadHeader(std::string_view file) {
   return header;
 }
 
+// Makes the instruction cache see what was written as data. zig has no helper for two machines.
+void PublishCode([[maybe_unused]] char* start, [[maybe_unused]] char* end) {
+#if defined(__powerpc__)
+  for (char* line = start; line < end + 16; line += 16) {
+    __asm__ volatile("dcbst 0, %0; sync; icbi 0, %0" : : "r"(std::min(line, end - 1)) : "memory");
+  }
+  __asm__ volatile("sync; isync");
+#elif !defined(__s390x__)
+  __builtin___clear_cache(start, end);
+#endif
+}
+
 #if defined(__mips__)
 void CheckMipsFloatAbi(std::string_view file, const elf::Segment& segment) {
   constexpr uint8_t kAny = 0, kSoft = 3;
@@ -235,7 +247,7 @@ void ElfImage::Protect() const {
               "a page would be both writable and executable");
     }
     char* start = memory_.get() + load.p_vaddr;
-    if (load.p_flags & PF_X) __builtin___clear_cache(start, start + load.p_memsz);
+    if (load.p_flags & PF_X) PublishCode(start, start + load.p_memsz);
   }
   for (size_t first = 0, end = 0; first < page_count; first = end) {
     while (end < page_count && rights[end] == rights[first]) ++end;

@@ -73,9 +73,9 @@ constexpr Machine kMachine = {
 constexpr Machine kMachine = {EM_S390, R_390_RELATIVE, R_390_64, R_390_GLOB_DAT, R_390_JMP_SLOT, 0,
                               0};
 #elif defined(__riscv)
-constexpr Machine kMachine = {
-    EM_RISCV,           R_RISCV_RELATIVE,         R_RISCV_64, R_RISCV_64, R_RISCV_JUMP_SLOT,
-    EF_RISCV_FLOAT_ABI, EF_RISCV_FLOAT_ABI_DOUBLE};
+constexpr uint32_t kRiscvFloatAbi = 6, kRiscvDoubleAbi = 4;
+constexpr Machine kMachine = {EM_RISCV,          R_RISCV_RELATIVE, R_RISCV_64,     R_RISCV_64,
+                              R_RISCV_JUMP_SLOT, kRiscvFloatAbi,   kRiscvDoubleAbi};
 #else
 #error "The agent's loader does not know this machine's relocations."
 #endif

@@ -1,0 +1,144 @@
+"""Matmul and convolution of 8-bit integers, which stay in integers.
+
+With the left side made unsigned and the right signed, and za and zb their zero points:
+sum((a - za) * (b - zb)) = sum(a * b) - za * sum(b - zb) - zb * sum(a).
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from deploykit.compiler import dims
+from deploykit.compiler.operators import convolution, windows
+from deploykit.compiler.operators.context import Context, Node, per_channel, reshaped
+from deploykit.compiler.operators.elementwise import cast
+from deploykit.compiler.operators.matmul import matmul
+from deploykit.compiler.operators.panels import Product
+from deploykit.compiler.values import Constant, Value, from_dims, scalar
+
+Quantized = tuple[Value, Value | None]
+"""Values and their zero point."""
+
+
+def integer_matmul(context: Context, left: Quantized, right: Quantized) -> Value:
+    """The zero points broadcast against their matrices, and do not vary along the sum."""
+    if (
+        not {left[0].dtype, right[0].dtype} <= {"int8", "uint8"}
+        or min(len(x[0].shape) for x in (left, right)) < 2
+    ):
+        return context.apply("MatMul", centred(context, *left), centred(context, *right))
+    (a, a_zero), (b, b_zero) = _shifted(context, *left, "uint8"), _shifted(context, *right, "int8")
+    product = _product(context, a.shape[-1], b.shape[-2])
+    words = context.once(_words, a, -1, product.word_parts)
+    total = matmul(context, words, _words(context, b, -2, product.word_parts), product)
+    return _corrected(
+        context,
+        total,
+        (a_zero, lambda: _sum(context, centred(context, b, b_zero), -2)),
+        (b_zero, lambda: _sum(context, cast(context, a, "int32"), -1)),
+    )
+
+
+def integer_convolution(context: Context, node: Node, left: Quantized, right: Quantized) -> Value:
+    """`node` gives the attributes. The filters' zero point may have an entry for each filter."""
+    rank = len(left[0].shape)
+    filters_zero = right[1] and reshaped(context, right[1], [-1] + [1] * (rank - 1))
+    if (
+        not {left[0].dtype, right[0].dtype} <= {"int8", "uint8"}
+        or node.attributes.get("group", 1) > 1
+    ):
+        operands = centred(context, *left), centred(context, right[0], filters_zero)
+        return context.apply("Conv", *operands, **node.attributes)
+    data, data_zero = _shifted(
+        context, left[0], left[1] and reshaped(context, left[1], []), "uint8"
+    )
+    filters, filters_zero = _shifted(context, right[0], filters_zero, "int8")
+    node = replace(node, inputs=[data])
+    window = windows.sliding_window(node, filters.shape[2:])
+    padded = windows.padded(context, data, window, cast(context, data_zero, "uint8"))
+    window = [
+        replace(a, size=size, before=0) for a, size in zip(window, padded.shape[2:], strict=True)
+    ]
+    product = _product(context, data.shape[1], filters.shape[1])
+    words = _words(context, padded, 1, product.word_parts)
+
+    def convolved(weights: Value) -> Value:
+        packed = convolution.by_column(context, _words(context, weights, 1, product.word_parts))
+        return convolution.direct(context, words, packed, window, 1, product)
+
+    def filter_sums() -> Value:
+        flat = reshaped(context, centred(context, filters, filters_zero), [filters.shape[0], -1])
+        return per_channel(context, _sum(context, flat, -1), rank)
+
+    ones = Constant(np.ones((1, *filters.shape[1:]), np.int8))
+    by_channel = per_channel(context, filters_zero, rank)
+    return _corrected(
+        context, convolved(filters), (data_zero, filter_sums), (by_channel, lambda: convolved(ones))
+    )
+
+
+def centred(context: Context, values: Value, zero: Value | None) -> Value:
+    wide = cast(context, values, "int32")
+    return (
+        wide
+        if zero is None or _is_zero(zero)
+        else context.apply("Sub", wide, cast(context, zero, "int32"))
+    )
+
+
+def _product(context: Context, *depths: dims.Dim) -> Product:
+    instruction = context.cpu.word_product
+    return Product("int32", instruction.parts if instruction and dims.is_static(*depths) else 1)
+
+
+def _shifted(
+    context: Context, values: Value, zero: Value | None, dtype: str
+) -> tuple[Value, Value]:
+    """The same numbers in `dtype`, and their zero point as int32."""
+    wide = cast(context, zero, "int32") if zero else scalar(0, "int32")
+    if values.dtype == dtype:
+        return values, wide
+    shift = scalar(128 if dtype == "uint8" else -128, "int32")
+    moved = context.apply("Add", cast(context, values, "int32"), shift)
+    return cast(context, moved, dtype), context.apply("Add", wide, shift)
+
+
+def _words(context: Context, values: Value, axis: int, parts: int) -> Value:
+    """Word k holds elements k, k + n, k + 2n..., so that making it takes only whole vectors."""
+    if parts == 1:
+        return values
+    apply, length, bits = context.apply, dims.ceil_div(values.shape[axis], parts), 32 // parts
+
+    def cut(source: Value, start: int, end: int) -> Value:
+        return apply("Slice", source, *(Constant(np.array([n])) for n in (start, end, axis)))
+
+    # Unsigned, because TVM and LLVM take it that signed arithmetic never overflows.
+    wide = cast(context, cast(context, cast(context, values, "int32"), f"uint{bits}"), "uint32")
+    if missing := length * parts - values.shape[axis]:
+        zeros = apply("Mul", cut(wide, 0, 1), scalar(0, "uint32"))
+        wide = apply("Concat", wide, *[zeros] * missing, axis=axis % len(values.shape))
+    total = cut(wide, 0, length)
+    for i in range(1, parts):
+        part = cut(wide, i * length, (i + 1) * length)
+        total = apply("Add", total, apply("Mul", part, scalar(2 ** (bits * i), "uint32")))
+    return cast(context, total, "int32")
+
+
+def _sum(context: Context, matrices: Value, axis: int) -> Value:
+    size = matrices.shape[axis]
+    ones = context.apply(
+        "Expand", scalar(1, "int32"), from_dims([1, size] if axis == -2 else [size, 1])
+    )
+    return context.apply("MatMul", *((ones, matrices) if axis == -2 else (matrices, ones)))
+
+
+def _corrected(context: Context, total: Value, *terms: tuple[Value, Callable[[], Value]]) -> Value:
+    for zero, sums in terms:
+        if not _is_zero(zero):
+            total = context.apply("Sub", total, context.apply("Mul", sums(), zero))
+    return total
+
+
+def _is_zero(value: Value) -> bool:
+    return isinstance(value, Constant) and not value.array.any()

@@ -1,0 +1,99 @@
+"""exp, erf, tanh and sigmoid in plain arithmetic, because a call to libm cannot be vectorised.
+
+Each is within a few units in the last place of float32. The polynomials interpolate their
+functions at Chebyshev nodes, and are listed from the constant term up.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from deploykit.compiler.schedules.stages import Expr, named
+
+# (exp(r) - 1 - r) / r^2, for |r| <= ln(2) / 2.
+_EXP = (0.5, 0.16666578, 0.041666556, 0.008363173, 0.0013926176)
+# (tanh(x) / x - 1) / x^2, in x^2, for |x| <= 0.625.
+_TANH = (-0.33333328, 0.1333277, -0.053850908, 0.02099718, -0.006096714)
+# erf(x) / x, in x^2, for |x| <= 1.
+_ERF = (1.1283791, -0.37612626, 0.11283594, -0.026854211, 0.0051890872, -0.00080168643, 7.875875e-5)
+# ln(erfc(x)), in x - 1, for x from 1 to 4.
+_LOG_ERFC = (
+    *(-1.8496056, -2.6389678, -0.8431047, -0.04157574, 0.010077808, -0.0020543009),
+    *(0.00032023957, -3.296083e-5, 1.6371514e-6),
+)
+# In two parts, the first so short that its product with an exponent is exact.
+_LN_2 = (0.693359375, -2.12194440e-4)
+# Adding this rounds a float32 to an integer, and leaves that integer in its low bits.
+ROUNDER = 1.5 * 2**23
+# Below this, exp gives zero: x86 takes a hundred cycles to make a denormal number.
+_EXP_LOWEST, _EXP_HIGHEST = -86.6, 89.0
+
+
+def approximated(statement: Expr) -> Expr:
+    def visit(call: Expr) -> Expr:
+        function = _FUNCTIONS.get(getattr(call.op, "name", "").rpartition(".")[2])
+        return named(call.args[0], function) if function and str(call.ty) == "float32" else call
+
+    return tvm_ffi.structural_map(statement, (tvm.ir.Call, visit))
+
+
+def _number(value: float) -> Expr:
+    return tirx.const(value, "float32")
+
+
+def _polynomial(coefficients: Sequence[float], x: Expr) -> Expr:
+    terms = map(_number, reversed(coefficients))
+    return named(x, lambda x: functools.reduce(lambda total, term: total * x + term, terms))
+
+
+def _exp_in_range(x: Expr) -> Expr:
+    def scaled(rounded: Expr) -> Expr:
+        # Half the power of two, since the whole may overflow where the result does not.
+        half_scale = tirx.reinterpret("float32", (tirx.reinterpret("int32", rounded) + 126) << 23)
+        rest = named(rounded - ROUNDER, lambda n: n * -_LN_2[1] + (n * -_LN_2[0] + x))
+        return _polynomial([2, 2, *(2 * c for c in _EXP)], rest) * half_scale
+
+    return named(x * 1.44269504 + ROUNDER, scaled)
+
+
+def _at_most(x: Expr, limit: float) -> Expr:
+    """Unlike a minimum, it keeps a NaN."""
+    return tirx.Select(x > limit, _number(limit), x)
+
+
+def _exp(x: Expr) -> Expr:
+    clamped = tirx.Select(x < _EXP_LOWEST, _number(0), _at_most(x, _EXP_HIGHEST))
+    return tirx.Select(x < _EXP_LOWEST, _number(0), named(clamped, _exp_in_range))
+
+
+def _odd(x: Expr, limit: float, small: Expr, large: Callable[[Expr], Expr]) -> Expr:
+    def choose(size: Expr) -> Expr:
+        signed = named(large(size), lambda y: tirx.Select(x < 0.0, _number(0) - y, y))
+        return tirx.Select(size < limit, small, signed)
+
+    return named(tirx.abs(x), choose)
+
+
+def _tanh(x: Expr) -> Expr:
+    def large(size: Expr) -> Expr:
+        return 1.0 - 2.0 / (named(_at_most(size, 10) * 2.0, _exp_in_range) + 1.0)
+
+    return _odd(x, 0.625, _polynomial([1, *_TANH], x * x) * x, large)
+
+
+def _erf(x: Expr) -> Expr:
+    def large(size: Expr) -> Expr:
+        return 1.0 - named(_polynomial(_LOG_ERFC, _at_most(size, 4) - 1.0), _exp_in_range)
+
+    return _odd(x, 1.0, _polynomial(_ERF, x * x) * x, large)
+
+
+_FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
+    "erf": _erf,
+    "exp": _exp,
+    "sigmoid": lambda x: 1.0 / (named(_number(0) - x, _exp) + 1.0),
+    "tanh": _tanh,
+}

@@ -1,0 +1,65 @@
+"""The innermost loop of every tiled schedule: a tile of totals that stays in registers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from deploykit.compiler import dims
+from deploykit.compiler.schedules import loops
+from deploykit.compiler.schedules.stages import Buffer, Expr
+
+Element = Callable[[int, Expr], Expr]
+"""Takes a row of the tile and a column."""
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    height: int
+    width: int
+    lanes: int
+    dtype: str
+
+    @property
+    def slots(self) -> list[tuple[int, int]]:
+        """The row and first column of each register."""
+        return [
+            (r, first) for r in range(self.height) for first in range(0, self.width, self.lanes)
+        ]
+
+    def fill(self, target: Buffer, value: Element, offset: Expr = 0) -> loops.Stmt:
+        def slot(row: int, first: int) -> loops.Stmt:
+            place = offset + row * self.width + first
+            return loops.vector(
+                self.lanes, lambda j: loops.store(target, [place + j], value(row, first + j))
+            )
+
+        return loops.sequence(slot(*place) for place in self.slots)
+
+    def read(self, source: Buffer, offset: Expr = 0) -> Element:
+        return lambda row, column: loops.load(source, offset + row * self.width + column)
+
+    def accumulate(
+        self,
+        start: Callable[[Buffer], loops.Stmt],
+        extents: Sequence[dims.Dim],
+        step: Callable[[Buffer, list[Expr]], loops.Stmt],
+        target: Buffer,
+        offset: Expr = 0,
+    ) -> loops.Stmt:
+        """The result is copied to `target`: a variable index would keep the tile in memory."""
+
+        def run(registers: Buffer) -> loops.Stmt:
+            steps = loops.nest(extents, lambda index: step(registers, index))
+            return loops.sequence(
+                [start(registers), steps, self.fill(target, self.read(registers), offset)]
+            )
+
+        return loops.with_scratch(self.height * self.width, self.dtype, run)
+
+
+def prefetch_next(
+    first: Expr, steps: int, width: int, step: Expr, tile: Expr, tiles: int
+) -> loops.Stmt:
+    """While `tiles` tiles use the weights from `first` on, they fetch the next as many, evenly."""
+    stride = min(max(1, -(-width // tiles)), 16)
+    distance = steps * width + tile * (steps * stride) + step * stride
+    return loops.prefetch(first, distance)
