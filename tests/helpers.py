@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from deploykit.compiler.pipeline import lower
 from deploykit.device.selection import DeviceRequest, reached
+from deploykit.model.preparation import prepare_model
 from deploykit.model.reference import Reference
 from deploykit.profile.lookup import load_profile
 from deploykit.support.processes import Command, run_commands, started
@@ -152,3 +154,9 @@ def service(*arguments):
             assert lines[-1], child.output()
         child.process.info, child.process.printed = json.loads(b"".join(lines)), child.output
         yield child.process
+
+
+def schedules_of(model, profile):
+    with tempfile.TemporaryDirectory() as folder:
+        graph = prepare_model(saved(model, Path(folder) / "model.onnx"), {}).graph
+    return [kernel.schedule for kernel in lower(graph, load_profile(profile)).description.kernels]

@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from deploykit.bundle.manifest import REBUILD_HINT, Manifest, read_manifest, write_manifest
 from deploykit.errors import InputError
 from deploykit.support.files import check_readable, replacing, sha256
 from deploykit.toolchain.elf import expected_identity, read_identity
+
+if TYPE_CHECKING:
+    import onnx
 
 MANIFEST = "manifest.json"
 LIBRARY = "model.so"
@@ -32,6 +36,11 @@ class Bundle:
     @property
     def has_host_part(self) -> bool:
         return (self.path / "host").exists()
+
+    def read_onnx(self, name: str) -> "onnx.ModelProto":
+        import onnx
+
+        return onnx.load_model_from_string((self.path / name).read_bytes())
 
 
 def open_bundle(path: Path) -> Bundle:

@@ -31,6 +31,7 @@ class KernelCall(_Record):
 
 class BuildOptions(_Record):
     shapes: dict[str, tuple[int, ...]] = {}
+    disabled_passes: tuple[str, ...] = ()
 
 
 class Manifest(_Record):

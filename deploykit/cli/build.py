@@ -13,9 +13,12 @@ from deploykit.report.as_text import build_text
 
 @command(build_text, options.compiling)
 def build(
-    profile: options.Profile,
+    profile: options.OptionalProfile = None,
     model: Annotated[
-        Path | None, typer.Argument(metavar="[MODEL.onnx]", help="Without one: the agent alone.")
+        Path | None,
+        typer.Argument(
+            metavar="[MODEL.onnx]", help="Or a bundle, with --params. Without one: the agent alone."
+        ),
     ] = None,
     output: Annotated[
         Path | None, options.text("BUNDLE", "Default: ./MODEL-PROFILE.", "--output", "-o")

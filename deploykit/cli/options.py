@@ -15,11 +15,11 @@ _INPUTS = typer.Option(metavar="IN", help=".npz, .npy, .safetensors or a test_da
 
 Source = Annotated[Path, typer.Argument(metavar="MODEL.onnx|BUNDLE", help="What to run.")]
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="Made by 'deploykit build'.")]
-Profile = Annotated[str, _PROFILE]
 OptionalProfile = Annotated[str | None, _PROFILE]
 Inputs = Annotated[Path | None, _INPUTS]
 RequiredInputs = Annotated[Path, _INPUTS]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: the device's cores.")]
+Params = Annotated[Path | None, typer.Option(metavar="FILE", help="New weights, by ONNX name.")]
 Listen = Annotated[
     str | None,
     typer.Option(metavar="[ADDRESS]", help="Listen beyond loopback. Only on a trusted network."),
@@ -38,8 +38,23 @@ def compiling(
     shape: Annotated[
         list[str] | None, text("NAME=1x3x224x224", "Fix an input's shape. Repeatable.")
     ] = None,
+    const: Annotated[
+        list[str] | None, text("NAME=FILE", "Freeze an input to the array in a file. Repeatable.")
+    ] = None,
+    params: Params = None,
+    opt_level: Annotated[int | None, text("N", "From 0 to 3, which is the default.")] = None,
+    disable_pass: Annotated[list[str] | None, text("NAME", "Leave a pass out. Repeatable.")] = None,
 ) -> dict[str, Any]:
-    return {"shapes": parse_shapes(shape)}
+    frozen = [option.partition("=")[::2] for option in const or []]
+    if not all(name and file for name, file in frozen):
+        raise InputError("--const needs a name and a file", "Write it as NAME=FILE.npy.")
+    return {
+        "shapes": parse_shapes(shape),
+        "constants": dict(frozen),
+        "params": params,
+        "opt_level": opt_level,
+        "disabled_passes": disable_pass,
+    }
 
 
 def executing(

@@ -17,10 +17,11 @@ def run(
         Path | None, options.text("OUT.npz", "Without it, a summary is printed.")
     ] = None,
     profile: options.OptionalProfile = None,
+    params: options.Params = None,
     threads: options.Threads = None,
     **shared: Any,
 ) -> object:
     """Run a bundle once on a device."""
     return deploykit.run(
-        bundle, inputs, outputs=outputs, profile=profile, threads=threads, **shared
+        bundle, inputs, outputs=outputs, profile=profile, params=params, threads=threads, **shared
     )

@@ -1,13 +1,15 @@
 """From scheduled IR to a shared library for one profile."""
 
-import tempfile
+import re
 from pathlib import Path
+from typing import Any
 
 import tvm
 from tvm import relax, tirx
 
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.target import llvm_target
+from deploykit.errors import InputError
 from deploykit.profile.schema import Profile
 from deploykit.runtime.helpers import build_helpers
 from deploykit.support.processes import run_commands
@@ -16,9 +18,11 @@ from deploykit.toolchain.selection import select_toolchain
 
 # Storage rewriting would merge a register tile with the array that it is spilled to.
 _CONFIG = {"tirx.disable_storage_rewrite": True}
+# The schedules size their own buffers, and on a padded Winograd tile this analysis takes seconds.
+_NEEDLESS_PASSES = ["s_tir.CompactBufferAllocation", "s_tir.PlanAndUpdateBufferAllocationLocation"]
 
 
-def write_library(module: tvm.IRModule, profile: Profile, path: Path) -> None:
+def write_library(module: tvm.IRModule, profile: Profile, path: Path, scratch: Path) -> None:
     toolchain = select_toolchain(profile)
 
     def link(output: str, objects: list[str]) -> None:
@@ -27,11 +31,11 @@ def write_library(module: tvm.IRModule, profile: Profile, path: Path) -> None:
 
     with (
         compiler_step(f"generating code for {profile.name}"),
-        tvm.transform.PassContext(opt_level=3, config=_CONFIG),
-        tempfile.TemporaryDirectory(prefix="deploykit-") as scratch,
+        tvm.transform.PassContext(opt_level=3, config=_CONFIG, disabled_pass=_NEEDLESS_PASSES),
     ):
         executable = relax.build(_with_a_kernel(module), llvm_target(profile), relax_pipeline=None)
-        executable.export_library(str(path), fcompile=link, workspace_dir=scratch)
+        _check_device_has_functions(executable)
+        executable.export_library(str(path), fcompile=link, workspace_dir=str(scratch))
     check_artefact(path, toolchain)
 
 
@@ -42,3 +46,9 @@ def _with_a_kernel(module: tvm.IRModule) -> tvm.IRModule:
     module = module.clone()
     module["idle"] = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", "idle")
     return module
+
+
+def _check_device_has_functions(executable: Any) -> None:
+    """TVM leaves a few operators to Python functions, which no device has."""
+    if needed := sorted(set(re.findall(r"relax\.run\.(\w+)", executable.as_text()))):
+        raise InputError(f"TVM computes {', '.join(needed)} in Python, so no device can run it")

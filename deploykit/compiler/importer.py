@@ -88,7 +88,8 @@ class _Importer:
                 raise
             except Exception as error:  # TVM's converters fail with every type there is.
                 cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
-                raise InputError(f"cannot compile {graphs.describe(node)}: {cause[0]}") from error
+                message = f"cannot compile {graphs.describe(node)}: {cause[0]}"
+                raise InputError(message, self._way_forward(node)) from error
         return [self._values[output.name] for output in graph.output]
 
     def apply(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
@@ -100,6 +101,19 @@ class _Importer:
         if (key := (convert, arguments)) not in self._shared:
             self._shared[key] = convert(self, *arguments)
         return self._shared[key]
+
+    def _way_forward(self, node: onnx.NodeProto) -> str:
+        """A short input behind a node's later operands most likely supplies a shape or axes."""
+        operands = node.input[len(node.input) > 1 and node.op_type != "Range" :]
+        behind = graphs.needed_nodes(self._graph.proto.graph.node, operands)
+        names = {
+            *operands,
+            *(n for other in behind if other.op_type != "Shape" for n in other.input),
+        }
+        short = [s.name for s in self._graph.inputs if s.name in names and len(s.shape) <= 1]
+        if short:
+            return f"If it never changes, freeze it: {' '.join(f'--const {n}=FILE.npy' for n in short)}"
+        return "Fix symbolic dimensions with --shape, or export the model without this node."
 
     def _declare_inputs(self) -> list[relax.Var]:
         symbols: dict[str, tirx.Var] = {}

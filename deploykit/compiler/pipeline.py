@@ -17,18 +17,32 @@ from deploykit.model.preparation import Graph
 from deploykit.model.tensors import TensorSpec
 from deploykit.profile.schema import Profile
 
-_passes = relax.transform
+_TO_KERNELS = ("DecomposeOpsForInference", "LegalizeOps")
+_GROUP = ("CanonicalizeBindings", "DeadCodeElimination", "AnnotateTIROpPattern", "FuseOps")
+_MERGE = ("FuseTIR", "RewriteDataflowReshape", "DeadCodeElimination")
+_TO_VM = (
+    *("ToNonDataflow", "RemovePurityChecking", "CallTIRRewrite", "StaticPlanBlockMemory"),
+    *("LowerAllocTensor", "KillAfterLastUse", "LowerRuntimeBuiltin", "ComputePrimValue"),
+    *("VMShapeLower", "AttachGlobalSymbol"),
+)
 # Bounds the size of one kernel's expression, and with it the time to compile a long chain.
 _FUSION = {"relax.FuseOps.max_depth": 48}
 
 
 @dataclass(frozen=True)
-class Lowered:
-    module: tvm.IRModule
+class Description:
+    """What the rest of deploykit needs to know of a compiled graph."""
+
     transform: onnx.ModelProto
     outputs: list[TensorSpec]
     max_sizes: dict[str, int]
     kernels: list[KernelCall]
+
+
+@dataclass(frozen=True)
+class Lowered:
+    module: tvm.IRModule
+    description: Description
     portable_bodies: dict[str, Any]
 
     @property
@@ -40,70 +54,35 @@ class Lowered:
         return module
 
 
-def lower(graph: Graph, profile: Profile) -> Lowered:
-    cpu = Cpu.of(profile)
+def lower(graph: Graph, profile: Profile, disabled: frozenset[str] = frozenset()) -> Lowered:
+    def run(module: tvm.IRModule, names: tuple[str, ...]) -> tvm.IRModule:
+        for name in (name for name in names if name not in disabled):
+            with compiler_step(f"the pass {name}"):
+                module = getattr(relax.transform, name)()(module)
+        return module
+
+    cpu = Cpu.of(profile, disabled)
     with llvm_target(profile), tvm.transform.PassContext(opt_level=3, config=_FUSION):
-        imported = import_graph(graph, cpu)
-        marked = _run(
-            imported.module,
-            _passes.DecomposeOpsForInference(),
-            relax.backend.DispatchSortScan(),
-            _passes.LegalizeOps(),
-        )
-        module = _run(
-            marked,
-            _passes.CanonicalizeBindings(),
-            _passes.DeadCodeElimination(),
-            _passes.AnnotateTIROpPattern(),
-            _passes.FuseOps(),
-        )
+        with compiler_step("importing the graph"):
+            imported = import_graph(graph, cpu)
+            module = relax.backend.DispatchSortScan()(imported.module)
+        marked = run(module, _TO_KERNELS)
+        module = run(marked, _GROUP)
         calls = list(provenance.kernel_calls(marked, module, imported.marks))
-        module = _run(
-            module,
-            _passes.FuseTIR(),
-            _passes.RewriteDataflowReshape(),
-            _passes.DeadCodeElimination(),
-        )
-        portable = {
-            name.name_hint: schedule_kernel(function, replace(cpu, portable=True))[0].body
-            for name, function in module.functions_items()
-            if isinstance(function, tirx.PrimFunc) and names_instructions(function)
-        }
-        schedules = _schedule(module, cpu)
-        module = _run(
-            module,
-            _passes.ToNonDataflow(),
-            _passes.RemovePurityChecking(),
-            _passes.CallTIRRewrite(),
-            _passes.StaticPlanBlockMemory(),
-            _passes.LowerAllocTensor(),
-            _passes.KillAfterLastUse(),
-            _passes.LowerRuntimeBuiltin(),
-            _passes.ComputePrimValue(),
-            _passes.VMShapeLower(),
-            _passes.AttachGlobalSymbol(),
-        )
+        module = run(module, _MERGE)
+        schedules, portable = {}, {}
+        for name, function in module.functions_items():
+            if isinstance(function, tirx.PrimFunc):
+                schedules[name.name_hint] = "plain"
+            if isinstance(function, tirx.PrimFunc) and "Schedule" not in disabled:
+                with compiler_step(f"the pass Schedule, on {name.name_hint},"):
+                    module[name], schedules[name.name_hint] = schedule_kernel(function, cpu)
+                    if names_instructions(function):
+                        plain = schedule_kernel(function, replace(cpu, portable=True))[0]
+                        portable[name.name_hint] = plain.body
+        module = run(module, _TO_VM)
     kernels = [
-        KernelCall(name=name, nodes=nodes, schedule=schedules.get(name, "view"))
-        for name, nodes in calls
+        KernelCall(name=n, nodes=nodes, schedule=schedules.get(n, "view")) for n, nodes in calls
     ]
-    return Lowered(
-        module, imported.transform, imported.outputs, imported.max_sizes, kernels, portable
-    )
-
-
-def _run(module: tvm.IRModule, *passes: tvm.transform.Pass) -> tvm.IRModule:
-    for step in passes:
-        with compiler_step(f"the pass {step.info.name}"):
-            module = step(module)
-    return module
-
-
-def _schedule(module: tvm.IRModule, cpu: Cpu) -> dict[str, str]:
-    """Replaces each kernel in `module`. Returns which schedule each got."""
-    schedules = {}
-    for name, function in module.functions_items():
-        if isinstance(function, tirx.PrimFunc):
-            with compiler_step(f"scheduling {name.name_hint}"):
-                module[name], schedules[name.name_hint] = schedule_kernel(function, cpu)
-    return schedules
+    description = Description(imported.transform, imported.outputs, imported.max_sizes, kernels)
+    return Lowered(module, description, portable)

@@ -19,20 +19,28 @@ class Cpu:
     l2_bytes: int
     """One core's share."""
     word_product: WordProduct | None
+    winograd: bool = True
+    approximate: bool = True
     portable: bool = False
     """Keeps every layout and tile, but names no instruction, so that any CPU can run the code."""
 
     @staticmethod
-    def of(profile: Profile) -> "Cpu":
+    def of(profile: Profile, disabled: frozenset[str] = frozenset()) -> "Cpu":
         unit, enabled = vector_unit(profile), enabled_features(profile)
         bits = unit.bits if unit else 0
-        products = (p for p in profile.architecture.word_products if p.bits == bits)
+        products = (
+            p
+            for p in profile.architecture.word_products
+            if p.bits == bits and "PackIntegers" not in disabled
+        )
         return Cpu(
             vector_bits=bits,
             registers=unit.registers if unit else profile.architecture.scalar_registers,
             l1_bytes=1024 * (profile.caches.l1_kb or 32),
             l2_bytes=1024 * (profile.caches.l2_kb or (unit.typical_l2_kb if unit else 256)),
             word_product=next((p for p in products if p.feature in enabled), None),
+            winograd=not disabled & {"Winograd", "Schedule"},
+            approximate=bool(bits) and "Approximate" not in disabled,
         )
 
     def lanes(self, dtype: str) -> int:

@@ -30,7 +30,7 @@ def read_input_sets(
 ) -> list[InputSet]:
     """One set from a file or a test_data_set folder, or several from the folder above those."""
     if not path.is_dir():
-        return [InputSet(str(path), _read_file(path, input_names), {})]
+        return [InputSet(str(path), read_arrays(path, input_names), {})]
     folders = _numbered(path, r"test_data_set_(\d+)") or [path]
     return [
         InputSet(
@@ -52,8 +52,9 @@ def write_npz(path: Path, tensors: Tensors) -> None:
                 np.lib.format.write_array(member, storable, allow_pickle=False)
 
 
-def _read_file(path: Path, names: Sequence[str]) -> dict[str, Array]:
-    check_readable(path, "input file")
+def read_arrays(path: Path, names: Sequence[str] | None) -> dict[str, Array]:
+    """An unnamed array takes the only one of `names`."""
+    check_readable(path, "file of arrays")
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
         return _read_safetensors(path)
@@ -76,12 +77,14 @@ def _read_file(path: Path, names: Sequence[str]) -> dict[str, Array]:
         cause = "it is not plain arrays" if "pickle" in str(error) else str(error)
         raise InputError(f"{path}: not a readable NumPy file: {cause}") from error
     # What numpy.savez calls an array that was given no name.
-    if list(arrays) == ["arr_0"] and "arr_0" not in names:
+    if list(arrays) == ["arr_0"] and names is not None and "arr_0" not in names:
         return _name_only_input(path, arrays["arr_0"], names)
     return arrays
 
 
-def _name_only_input(path: Path, array: Array, names: Sequence[str]) -> dict[str, Array]:
+def _name_only_input(path: Path, array: Array, names: Sequence[str] | None) -> dict[str, Array]:
+    if names is None:
+        raise InputError(f"{path}: it holds one array with no name")
     if len(names) != 1:
         raise InputError(
             f"{path}: it holds one unnamed array, but the model has {len(names)} inputs",

@@ -77,6 +77,11 @@ def sorted_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
     return ordered
 
 
+def holds_tensor(node: onnx.NodeProto) -> bool:
+    is_constant = (node.domain, node.op_type) == ("", "Constant")
+    return is_constant and [item.name for item in node.attribute] == ["value"]
+
+
 def describe(node: onnx.NodeProto) -> str:
     return f"node '{node.name}' ({node.op_type})"
 

@@ -1,6 +1,7 @@
 """Splits an ONNX model into a graph that the compiler reads and the weights that it does not."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,8 +12,10 @@ import onnx.version_converter
 from deploykit.errors import InputError
 from deploykit.model import graphs
 from deploykit.model.loading import load_model, to_array
+from deploykit.model.overrides import freeze_inputs, replace_weights
 from deploykit.model.signature import Shapes, input_specs
 from deploykit.model.tensors import DLPACK_CODES, Array, TensorSpec, is_float
+from deploykit.support.files import PathLike
 
 # Before this operator set, broadcasting followed other rules.
 _OLDEST_OPSET = 7
@@ -54,12 +57,23 @@ class Model:
     path: Path
     graph: Graph
     weights: dict[str, Array]
+    source: Path | onnx.ModelProto
+    """For the reference: the user's own file, unless they asked for changes to it."""
 
 
-def prepare_model(path: Path, shapes: Shapes) -> Model:
+def prepare_model(
+    path: Path,
+    shapes: Shapes,
+    params: PathLike | None = None,
+    constants: Mapping[str, PathLike] | None = None,
+) -> Model:
     source = load_model(path)
+    if params is not None:
+        replace_weights(source, Path(params))
+    if constants:
+        freeze_inputs(source, constants)
     try:
-        return Model(path, *_split(source, shapes))
+        return Model(path, *_split(source, shapes), source if params or constants else path)
     except InputError as error:
         raise InputError(f"{path}: {error.message}", error.hint) from error
 
@@ -76,8 +90,8 @@ def _split(source: onnx.ModelProto, shapes: Shapes) -> tuple[Graph, dict[str, Ar
     inputs = input_specs(
         [value for value in source.graph.input if value.name not in stored], shapes
     )
-    stored |= {node.output[0]: node.attribute[0].t for node in nodes if _holds_tensor(node)}
-    nodes = [node for node in nodes if not _holds_tensor(node)]
+    stored |= {node.output[0]: node.attribute[0].t for node in nodes if graphs.holds_tensor(node)}
+    nodes = [node for node in nodes if not graphs.holds_tensor(node)]
 
     used = {name for node in nodes for name in graphs.names_read(node)}
     used |= {value.name for value in source.graph.output}
@@ -123,14 +137,6 @@ def _normalised(model: onnx.ModelProto) -> onnx.ModelProto:
             if node.domain == "ai.onnx":
                 node.domain = ""
     return model
-
-
-def _holds_tensor(node: onnx.NodeProto) -> bool:
-    return (node.domain, node.op_type, [a.name for a in node.attribute]) == (
-        "",
-        "Constant",
-        ["value"],
-    )
 
 
 def _is_weight(tensor: onnx.TensorProto) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 from deploykit.model.loading import load_model
 from deploykit.model.tensors import Array, Tensors
@@ -24,12 +25,12 @@ class ReferenceFailure(Exception):
 class Reference:
     """ONNX Runtime or, where that cannot load the model, onnx.reference."""
 
-    def __init__(self, path: Path, output_names: Sequence[str]) -> None:
+    def __init__(self, model: Path | onnx.ModelProto, output_names: Sequence[str]) -> None:
         self._output_names = list(output_names)
         faults = []
         for name, load in ((ONNX_RUNTIME, _onnx_runtime), (ONNX_REFERENCE, _onnx_reference)):
             try:
-                self._run, self.name = load(path), name
+                self._run, self.name = load(model), name
                 return
             except Exception as error:  # Neither has a common base class for its errors.
                 faults.append(f"{name}: {_first_line(error)}")
@@ -52,7 +53,7 @@ def import_onnx_runtime() -> Any:
     return onnxruntime
 
 
-def _onnx_runtime(path: Path) -> _Runner:
+def _onnx_runtime(model: Path | onnx.ModelProto) -> _Runner:
     onnxruntime = import_onnx_runtime()
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
@@ -60,7 +61,10 @@ def _onnx_runtime(path: Path) -> _Runner:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(
-        str(path), options, ["CPUExecutionProvider"], enable_fallback=False
+        str(model) if isinstance(model, Path) else model.SerializeToString(),
+        options,
+        ["CPUExecutionProvider"],
+        enable_fallback=False,
     )
     if any("bfloat16" in value.type for value in session.get_inputs() + session.get_outputs()):
         raise TypeError("its Python API cannot pass bfloat16")
@@ -68,10 +72,10 @@ def _onnx_runtime(path: Path) -> _Runner:
     return run
 
 
-def _onnx_reference(path: Path) -> _Runner:
+def _onnx_reference(model: Path | onnx.ModelProto) -> _Runner:
     from onnx.reference import ReferenceEvaluator
 
-    evaluator = ReferenceEvaluator(load_model(path))
+    evaluator = ReferenceEvaluator(load_model(model) if isinstance(model, Path) else model)
     return lambda names, inputs: evaluator.run(list(names), inputs)
 
 

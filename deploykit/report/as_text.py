@@ -1,6 +1,7 @@
 """Results as plain text. Lines are never wrapped or cut, so that logs can be searched."""
 
 import decimal
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from deploykit.workflows.results import (
     BuildResult,
     Comparison,
     DoctorResult,
+    Kernel,
     PoolStatus,
     ProbeResult,
     ProfileInfo,
@@ -20,6 +22,8 @@ from deploykit.workflows.results import (
 if TYPE_CHECKING:
     from deploykit.workflows.run import RunResult
 
+_MOST_NAMES = 5
+
 
 def build_text(result: BuildResult) -> str:
     rows = [("toolchain", result.toolchain), ("agent", str(result.agent))]
@@ -27,6 +31,7 @@ def build_text(result: BuildResult) -> str:
         rows.append(("bundle", str(result.bundle)))
         rows += [("input", _tensor(tensor)) for tensor in result.inputs]
         rows += [("output", _tensor(tensor)) for tensor in result.outputs]
+        rows += _schedule_rows(result.kernels)
         rows.append(
             (
                 "test case",
@@ -34,6 +39,16 @@ def build_text(result: BuildResult) -> str:
             )
         )
     return _lines(f"Built for {result.profile}.", *_table(rows), *_notes(result.notes))
+
+
+def _schedule_rows(kernels: Sequence[Kernel]) -> list[tuple[str, str]]:
+    counts = Counter(kernel.schedule for kernel in kernels if kernel.schedule != "view")
+    rows = [("kernels", ", ".join(f"{count} {kind}" for kind, count in counts.items()) or "none")]
+    for kind in ("generic", "plain"):
+        nodes = list(dict.fromkeys(n for k in kernels if k.schedule == kind for n in k.nodes))
+        more = f" and {len(nodes) - _MOST_NAMES} more (see --json)" * (len(nodes) > _MOST_NAMES)
+        rows += [(kind, ", ".join(nodes[:_MOST_NAMES]) + more)] * bool(nodes)
+    return rows
 
 
 def run_text(result: "RunResult") -> str:

@@ -21,13 +21,19 @@ from deploykit.support import progress
 Result = TypeVar("Result")
 
 _SET_PARENT_DEATH_SIGNAL = 1
-_LOG_TAIL_BYTES = 1000
+_LOG_TAIL_BYTES = 4000
+
+_in_child = False
 
 
 class ChildCrash(ToolError):
     def __init__(self, cause: str, printed: str) -> None:
         super().__init__(f"a helper process crashed ({cause}): {printed}")
         self.cause, self.printed = cause, printed
+
+
+def is_isolated() -> bool:
+    return _in_child
 
 
 def isolated(function: Callable[[], Result]) -> Result:
@@ -56,7 +62,8 @@ def isolated(function: Callable[[], Result]) -> Result:
 
 
 def _answer(function: Callable[[], object], answer: IO[bytes], log: IO[bytes]) -> NoReturn:
-    status = 1
+    global _in_child
+    status, _in_child = 1, True
     try:
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

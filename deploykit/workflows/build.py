@@ -1,7 +1,8 @@
 """The build verb."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from deploykit.errors import InputError
 from deploykit.profile.lookup import load_profile
@@ -9,25 +10,32 @@ from deploykit.runtime.agent import build_agent
 from deploykit.support.files import PathLike
 from deploykit.toolchain.selection import select_toolchain
 from deploykit.workflows.options import CompileOptions, split_options
-from deploykit.workflows.results import BuildResult, Tensor
+from deploykit.workflows.results import BuildResult, Kernel, Tensor
 
 if TYPE_CHECKING:
+    from deploykit.bundle.folder import Bundle
     from deploykit.workflows.cases import Inputs
 
 
 def build(
     model: PathLike | None = None,
     *,
-    profile: PathLike,
+    profile: PathLike | None = None,
     output: PathLike | None = None,
     inputs: "Inputs | None" = None,
     **options: Unpack[CompileOptions],
 ) -> BuildResult:
     """Cross-builds the profile's agent and, given an ONNX model, a bundle at `output`.
 
-    `inputs` become the recorded case in place of seeded ones.
+    `inputs` become the recorded case in place of seeded ones. Given a bundle and `params`, it
+    makes a bundle with the same code and those weights.
     """
-    target, given = load_profile(profile), split_options(options)[0]
+    given = split_options(options)[0]
+    if model is not None and Path(model).is_dir():
+        return _with_new_weights(Path(model), profile, output, given)
+    if profile is None:
+        raise InputError("no target is named", "Add --profile; see 'deploykit profiles'.")
+    target = load_profile(profile)
     toolchain = select_toolchain(target)
     if model is None:
         if output is not None or given or inputs is not None:
@@ -41,14 +49,35 @@ def build(
     bundle = Path(f"{Path(model).stem}-{target.name}" if output is None else output)
     check_replaceable(bundle)
     compiled = compile_model(Path(model), target, given, inputs, bundle)
-    manifest = compiled.bundle.manifest
+    return _result(compiled.bundle, compiled.notes)
+
+
+def _with_new_weights(
+    path: Path, profile: PathLike | None, output: PathLike | None, options: dict[str, Any]
+) -> BuildResult:
+    from deploykit.bundle.folder import check_replaceable
+    from deploykit.workflows.reweighting import reweight
+    from deploykit.workflows.subjects import check_options_suit_bundle, open_bundle_for
+
+    check_options_suit_bundle(path, options)
+    if not options or output is None:
+        raise InputError(f"{path}: it is a folder, not a model", "A bundle takes --params and -o.")
+    check_replaceable(Path(output))
+    bundle = reweight(open_bundle_for(path, profile), Path(options["params"]), Path(output))
+    note = "No reference ran, which takes every weight, so the bundle records no outputs."
+    return _result(bundle, [] if bundle.manifest.reference else [note])
+
+
+def _result(bundle: "Bundle", notes: Sequence[str]) -> BuildResult:
+    manifest, toolchain = bundle.manifest, select_toolchain(bundle.manifest.profile)
     return BuildResult(
-        profile=target.name,
+        profile=manifest.profile.name,
         toolchain=toolchain.description,
         agent=build_agent(toolchain),
-        bundle=bundle.absolute(),
+        bundle=bundle.path.absolute(),
         inputs=tuple(Tensor(s.name, s.dtype, s.shape) for s in manifest.inputs),
         outputs=tuple(Tensor(s.name, s.dtype, s.shape) for s in manifest.outputs),
+        kernels=tuple(Kernel(k.name, k.nodes, k.schedule) for k in manifest.kernels),
         reference=manifest.reference,
-        notes=tuple(compiled.notes),
+        notes=tuple(notes),
     )

@@ -13,15 +13,15 @@ import onnx
 from deploykit.bundle import folder
 from deploykit.bundle.folder import Bundle
 from deploykit.bundle.manifest import BuildOptions, Manifest
-from deploykit.compiler.codegen import write_library
+from deploykit.compiler.driver import Job, compile_graph
 from deploykit.compiler.failures import compiler_step
-from deploykit.compiler.pipeline import Lowered, lower
+from deploykit.compiler.optimisations import HIGHEST_LEVEL, disabled_passes
+from deploykit.compiler.pipeline import Description
 from deploykit.errors import InputError
 from deploykit.model.analysis import coarsest_floats, index_limits
 from deploykit.model.params import write_params
 from deploykit.model.preparation import Graph, Model, prepare_model
 from deploykit.model.reference import Reference, ReferenceFailure
-from deploykit.model.signature import Shapes
 from deploykit.model.transform import apply_transform
 from deploykit.profile.schema import Profile
 from deploykit.support import progress
@@ -33,77 +33,91 @@ _PACKAGES = ("deploykit", "apache-tvm", "apache-tvm-ffi", "ziglang", "onnx", "on
 @dataclass(frozen=True)
 class Compilation:
     bundle: Bundle
-    lowered: Lowered
+    model: Model
     cases: list[Case]
     """The first is the one that the bundle records."""
     notes: list[str]
 
 
 def compile_model(
-    path: Path, profile: Profile, options: Mapping[str, Any], inputs: Inputs | None, output: Path
+    path: Path,
+    profile: Profile,
+    options: Mapping[str, Any],
+    inputs: Inputs | None,
+    output: Path,
+    twin: Path | None = None,
 ) -> Compilation:
-    shapes = options.get("shapes", {})
-    with progress.step(f"Compiling {path.name} for {profile.name}"):
-        model = prepare_model(path, shapes)
+    """`options` are CompileOptions. The host twin's library goes to `twin`."""
+    shapes = {name: tuple(shape) for name, shape in options.get("shapes", {}).items()}
+    level, names = options.get("opt_level", HIGHEST_LEVEL), options.get("disabled_passes", ())
+    disabled = disabled_passes(level, [names] if isinstance(names, str) else names)
+    with (
+        progress.step(f"Compiling {path.name} for {profile.name}"),
+        folder.drafting(output) as draft,
+    ):
+        model = prepare_model(path, shapes, options.get("params"), options.get("constants"))
         with _naming(path):
-            lowered = lower(model.graph, profile)
-        manifest = _describe(model, lowered, profile, shapes)
-        cases, reference, notes = _make_cases(path, manifest, inputs)
-        with folder.drafting(output) as draft, _naming(path):
-            write_library(lowered.module, profile, draft / folder.LIBRARY)
+            found = compile_graph(Job(model.graph, profile, disabled, draft / folder.LIBRARY, twin))
             with compiler_step("packing the weights"):
-                write_params(
-                    draft / folder.PARAMS, apply_transform(lowered.transform, model.weights)
-                )
-            write_params(draft / folder.TEST_INPUTS, cases[0].inputs)
-            if reference:
-                write_params(draft / folder.TEST_OUTPUTS, cases[0].reference)
-            (draft / folder.GRAPH).write_bytes(model.graph.proto.SerializeToString())
-            (draft / folder.TRANSFORM).write_bytes(lowered.transform.SerializeToString())
-            manifest = folder.seal(draft, manifest.model_copy(update={"reference": reference}))
-    return Compilation(Bundle(output, manifest), lowered, cases, notes)
+                write_params(draft / folder.PARAMS, apply_transform(found.transform, model.weights))
+        recorded = BuildOptions(shapes=shapes, disabled_passes=tuple(sorted(disabled)))
+        manifest = _describe(model, found, profile, recorded)
+        cases, reference, notes = _make_cases(model.source, manifest, inputs)
+        write_params(draft / folder.TEST_INPUTS, cases[0].inputs)
+        if reference:
+            write_params(draft / folder.TEST_OUTPUTS, cases[0].reference)
+        (draft / folder.GRAPH).write_bytes(model.graph.proto.SerializeToString())
+        (draft / folder.TRANSFORM).write_bytes(found.transform.SerializeToString())
+        manifest = folder.seal(draft, manifest.model_copy(update={"reference": reference}))
+    return Compilation(Bundle(output, manifest), model, cases, notes)
 
 
 @contextmanager
 def compiled_for_now(
-    path: Path, profile: Profile, options: Mapping[str, Any], inputs: Inputs | None
+    path: Path,
+    profile: Profile,
+    options: Mapping[str, Any],
+    inputs: Inputs | None,
+    twin: Path | None = None,
 ) -> Iterator[Compilation]:
     with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
-        yield compile_model(path, profile, options, inputs, Path(scratch) / "bundle")
+        yield compile_model(path, profile, options, inputs, Path(scratch) / "bundle", twin)
 
 
-def lower_again(bundle: Bundle) -> Lowered | None:
-    """The bundle's scheduled IR. None without its host part, or if this release packs otherwise."""
+def compile_twin(bundle: Bundle, twin: Path) -> bool:
+    """False without the bundle's host part, or if this release packs weights otherwise."""
     if not bundle.has_host_part:
-        return None
-    graph = Graph(onnx.load_model_from_string((bundle.path / folder.GRAPH).read_bytes()))
-    lowered = lower(graph, bundle.manifest.profile)
-    stored = onnx.load_model_from_string((bundle.path / folder.TRANSFORM).read_bytes())
-    return lowered if lowered.transform.graph == stored.graph else None
+        return False
+    graph, manifest = Graph(bundle.read_onnx(folder.GRAPH)), bundle.manifest
+    job = Job(graph, manifest.profile, frozenset(manifest.options.disabled_passes), twin=twin)
+    with progress.step("Compiling the host twin"):
+        return compile_graph(job).transform.graph == bundle.read_onnx(folder.TRANSFORM).graph
 
 
-def _describe(model: Model, lowered: Lowered, profile: Profile, shapes: Shapes) -> Manifest:
+def _describe(
+    model: Model, found: Description, profile: Profile, options: BuildOptions
+) -> Manifest:
     return Manifest(
         model=model.path.name.encode(errors="replace").decode(),
         profile=profile,
         versions={package: version(package) for package in _PACKAGES},
-        options=BuildOptions(shapes={name: tuple(shape) for name, shape in shapes.items()}),
+        options=options,
         inputs=tuple(model.graph.inputs),
-        outputs=tuple(lowered.outputs),
+        outputs=tuple(found.outputs),
         index_limits=index_limits(model.graph),
-        max_sizes=lowered.max_sizes,
+        max_sizes=found.max_sizes,
         precisions=coarsest_floats(model.graph),
-        kernels=tuple(lowered.kernels),
+        kernels=tuple(found.kernels),
         reference=None,
     )
 
 
 def _make_cases(
-    path: Path, manifest: Manifest, inputs: Inputs | None
+    source: Path | onnx.ModelProto, manifest: Manifest, inputs: Inputs | None
 ) -> tuple[list[Case], str | None, list[str]]:
     given = None if inputs is None else given_cases(inputs, manifest)
     try:
-        reference = Reference(path, manifest.output_names)
+        reference = Reference(source, manifest.output_names)
         cases = (
             [answered(c, reference) for c in given]
             if given

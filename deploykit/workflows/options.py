@@ -8,6 +8,10 @@ from deploykit.support.ssh_options import SshOptions
 
 class CompileOptions(TypedDict, total=False):
     shapes: Mapping[str, Sequence[int]] | None
+    constants: Mapping[str, PathLike] | None
+    params: PathLike | None
+    opt_level: int | None
+    disabled_passes: Sequence[str] | None
 
 
 class DeviceOptions(TypedDict, total=False):

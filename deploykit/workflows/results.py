@@ -13,6 +13,15 @@ class Tensor:
 
 
 @dataclass(frozen=True)
+class Kernel:
+    name: str
+    nodes: tuple[str, ...]
+    """The ONNX nodes that it computes."""
+    schedule: str
+    """winograd, tiled, window, generic, plain (TVM's own loops), or view (no code at all)."""
+
+
+@dataclass(frozen=True)
 class BuildResult:
     profile: str
     toolchain: str
@@ -20,6 +29,7 @@ class BuildResult:
     bundle: Path | None = None
     inputs: tuple[Tensor, ...] = ()
     outputs: tuple[Tensor, ...] = ()
+    kernels: tuple[Kernel, ...] = ()
     reference: str | None = None
     """What computed the bundle's recorded outputs."""
     notes: tuple[str, ...] = ()

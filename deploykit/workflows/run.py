@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
-from deploykit.device.selection import DeviceRequest, reached
+from deploykit.bundle.folder import open_bundle
+from deploykit.device.selection import reached
 from deploykit.errors import InputError
 from deploykit.model.array_files import write_npz
 from deploykit.model.tensors import Array
@@ -12,7 +13,7 @@ from deploykit.support import progress
 from deploykit.support.files import PathLike
 from deploykit.workflows.cases import Inputs, given_cases
 from deploykit.workflows.options import DeviceOptions
-from deploykit.workflows.subjects import check_threads, open_bundle_for, program_of
+from deploykit.workflows.subjects import check_threads, program_of, resolve_subject
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ def run(
     *,
     outputs: PathLike | None = None,
     profile: PathLike | None = None,
+    params: PathLike | None = None,
     threads: int | None = None,
     **options: Unpack[DeviceOptions],
 ) -> RunResult:
@@ -43,18 +45,20 @@ def run(
     saved_to = None if outputs is None else Path(outputs).absolute()
     if saved_to and (saved_to.suffix.lower() != ".npz" or saved_to.is_dir()):
         raise InputError(f"{outputs}: --outputs must name an .npz file")
-    opened = open_bundle_for(Path(bundle), profile)
-    case, *others = given_cases(inputs, opened.manifest)
-    if others:
-        raise InputError(
-            f"{inputs}: it holds several sets of inputs", f"Name one, such as {case.name}."
-        )
-    target = opened.manifest.profile
-    with reached(target, DeviceRequest(**options)) as device, device.open() as session:
-        session.use_threads(threads)
-        model = session.load(program_of(opened))
-        with progress.step(f"Running on {session.device}"):
-            results = model.run(case.inputs)
+    if not Path(bundle).is_dir():
+        open_bundle(Path(bundle))
+    subject = resolve_subject(bundle, profile, {"params": params, **options})
+    target = subject.profile
+    with subject.as_bundle(None) as opened:
+        case, *others = given_cases(inputs, opened.manifest)
+        if others:
+            hint = f"Name one, such as {case.name}."
+            raise InputError(f"{inputs}: it holds several sets of inputs", hint)
+        with reached(target, subject.request) as device, device.open() as session:
+            session.use_threads(threads)
+            model = session.load(program_of(opened))
+            with progress.step(f"Running on {session.device}"):
+                results = model.run(case.inputs)
     if saved_to:
         write_npz(saved_to, results)
     return RunResult(target.name, session.device, session.emulated, results, saved_to)

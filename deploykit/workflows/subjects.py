@@ -1,6 +1,7 @@
 """What a verb acts on: a bundle, or a model and a profile."""
 
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
 from deploykit.support.files import PathLike, check_readable
 from deploykit.workflows.cases import Inputs
-from deploykit.workflows.options import Options, split_options
+from deploykit.workflows.options import split_options
 from deploykit.workflows.results import Tensor
 
 
@@ -29,28 +30,40 @@ class Subject:
 
     @contextmanager
     def as_bundle(self, inputs: Inputs | None) -> Iterator[Bundle]:
+        # The imports are here, so that a bundle does not wait for ONNX and TVM.
+        if isinstance(self.source, Bundle) and (params := self.compile_options.get("params")):
+            from deploykit.workflows.reweighting import reweight
+
+            with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
+                yield reweight(self.source, Path(params), Path(scratch) / "bundle")
+            return
         if isinstance(self.source, Bundle):
             yield self.source
             return
-        # Imported here, so that a bundle does not wait for TVM.
         from deploykit.workflows.compilation import compiled_for_now
 
         with compiled_for_now(self.source, self.profile, self.compile_options, inputs) as compiled:
             yield compiled.bundle
 
 
-def resolve_subject(source: PathLike, profile: PathLike | None, options: Options) -> Subject:
+def resolve_subject(
+    source: PathLike, profile: PathLike | None, options: Mapping[str, Any]
+) -> Subject:
     path, (compile_options, device_options) = Path(source), split_options(options)
     request = DeviceRequest(**device_options)
     if path.is_dir():
-        if compile_options:
-            raise InputError(
-                f"{path}: a bundle is already compiled; '{min(compile_options)}' applies to a model"
-            )
+        check_options_suit_bundle(path, compile_options)
         bundle = open_bundle_for(path, profile)
-        return Subject(bundle, bundle.manifest.profile, {}, request)
+        return Subject(bundle, bundle.manifest.profile, compile_options, request)
     check_readable(path, "model or bundle")
     return Subject(path, profile_for(profile, request), compile_options, request)
+
+
+def check_options_suit_bundle(path: Path, options: dict[str, Any]) -> None:
+    if others := options.keys() - {"params"}:
+        raise InputError(
+            f"{path}: a bundle is already compiled; '{min(others)}' applies to a model"
+        )
 
 
 def profile_for(profile: PathLike | None, request: DeviceRequest) -> Profile:

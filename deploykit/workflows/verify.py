@@ -1,7 +1,7 @@
 """The verify verb."""
 
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -10,18 +10,15 @@ from typing import Unpack
 import numpy as np
 
 from deploykit.bundle.folder import Bundle
-from deploykit.compiler.codegen import write_library
-from deploykit.compiler.pipeline import Lowered
 from deploykit.device.selection import reached
 from deploykit.device.session import Program, Session
 from deploykit.device.twin import starting_twin
 from deploykit.model.tensors import Tensors, is_float
-from deploykit.profile.lookup import load_profile
 from deploykit.support import progress
 from deploykit.support.files import PathLike
 from deploykit.workflows.cases import Case, Inputs, given_cases, recorded_case
 from deploykit.workflows.comparison import Tolerance, compare
-from deploykit.workflows.compilation import compiled_for_now, lower_again
+from deploykit.workflows.compilation import compile_twin, compiled_for_now
 from deploykit.workflows.options import Options
 from deploykit.workflows.results import OutputCheck, VerifyResult
 from deploykit.workflows.subjects import (
@@ -53,24 +50,29 @@ def verify(
     with ExitStack() as stack:
         device = stack.enter_context(reached(subject.profile, subject.request))
         open_twin = stack.enter_context(starting_twin(subject.request.timeout))
-        lowered: Lowered | None
+        twin = Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="deploykit-")), "twin.so"
+        )
         if isinstance(subject.source, Bundle):
-            bundle, (cases, notes) = subject.source, _bundle_cases(subject.source, inputs)
-            with progress.step("Compiling the host twin"):
-                lowered = lower_again(bundle)
+            bundle = stack.enter_context(subject.as_bundle(None))
+            (cases, notes), has_twin = _bundle_cases(bundle, inputs), compile_twin(bundle, twin)
         else:
             made = stack.enter_context(
-                compiled_for_now(subject.source, subject.profile, subject.compile_options, inputs)
+                compiled_for_now(
+                    subject.source, subject.profile, subject.compile_options, inputs, twin
+                )
             )
-            bundle, cases, notes, lowered = made.bundle, made.cases, made.notes, made.lowered
+            bundle, cases, notes, has_twin = made.bundle, made.cases, made.notes, True
         with device.open() as session:
             session.use_threads(threads)
             on_device = _run_cases(session, program_of(bundle), cases)
-        if lowered is None:
+        on_host: list[Tensors] = [{}] * len(cases)
+        if has_twin:
+            on_host = _run_cases(open_twin(), replace(program_of(bundle), library=twin), cases)
+        else:
             notes.append(
                 "The bundle has no host part that this release can use, so no host twin ran."
             )
-        on_host = _run_twin(open_twin, bundle, lowered, cases) if lowered else [{}] * len(cases)
 
     checks = tuple(
         check
@@ -110,19 +112,6 @@ def _run_cases(session: Session, program: Program, cases: Sequence[Case]) -> lis
             results.append(model.run(case.inputs))
             advance(1)
     return results
-
-
-def _run_twin(
-    open_twin: Callable[[], Session], bundle: Bundle, lowered: Lowered, cases: Sequence[Case]
-) -> list[Tensors]:
-    """The target's own scheduled IR, compiled for this machine's CPU."""
-    host, program = load_profile("host"), program_of(bundle)
-    with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
-        if host != bundle.manifest.profile:
-            program = replace(program, library=Path(scratch) / "twin.so")
-            with progress.step("Compiling the host twin"):
-                write_library(lowered.portable_module, host, program.library)
-        return _run_cases(open_twin(), program, cases)
 
 
 def _check_case(

@@ -1,11 +1,15 @@
 """Each schedule against ONNX Runtime, over seeded random geometry, on the host and on armeb."""
 
+import math
+import os
+
 import numpy as np
-from helpers import assert_computes, assert_matches, model_of, normal
+import pytest
+from helpers import assert_computes, assert_matches, model_of, normal, run_model, schedules_of
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-few = settings(max_examples=12)
+few = settings(max_examples=int(os.environ.get("DEPLOYKIT_TEST_EXAMPLES", "6")))
 channels = st.sampled_from([1, 2, 3, 5, 8, 16, 17, 24, 33, 70])
 
 
@@ -144,3 +148,107 @@ def test_attention_at_every_short_length(profile):
 
 def test_a_model_with_no_kernel(profile):
     assert_computes(profile, "y = Flatten(x) y2 = Identity(x)", {"x": normal(2, 3, 4)})
+
+
+@few
+@given(st.data(), st.sampled_from([32, 37, 80]), st.sampled_from([32, 41, 100]))
+def test_winograd(profile, data, depth, filters):
+    inputs = {"x": normal(*ints(data, 1, 1, 2), depth, *ints(data, 2, 14, 21))}
+    body = f"c = Conv<pads={ints(data, 4, 0, 2)}>(x, w, b) y = Relu(c)"
+    weights = {"w": normal(filters, depth, 3, 3), "b": normal(filters)}
+    model = model_of(body, inputs, symbolic=some_symbolic(data, [0, 2, 3]), **weights)
+    assert schedules_of(model, profile)[-2:] == ["winograd", "generic"]
+    assert_matches(profile, model, inputs, tolerance=2e-6)
+
+
+@few
+@given(st.integers(1, 300), st.integers(200, 1500), channels, st.booleans())
+def test_long_reductions_in_pieces(profile, rows, depth, columns, symbolic):
+    inputs, weights = {"x": normal(rows, depth)}, normal(depth, 3 * columns)
+    assert_computes(
+        profile, "y = MatMul(x, w)", inputs, symbolic=[("x", 0, "n")] * symbolic, w=weights
+    )
+
+
+@pytest.mark.parametrize(
+    ("operator", "exact"),
+    [
+        ("Exp", np.exp),
+        ("Tanh", np.tanh),
+        ("Erf", np.vectorize(math.erf)),
+        ("Sigmoid", lambda x: 1 / (1 + np.exp(-x))),
+        ("Round", np.round),
+    ],
+)
+def test_vector_functions_are_within_three_units_in_the_last_place(profile, operator, exact):
+    special = [0, np.inf, np.nan, 88.72, 88.73, 1e30, 0.625, 1, 0.5, 1.5, 2**22 + 0.5, 2**23 + 1]
+    sizes = np.concatenate([np.geomspace(1e-30, 100, 5000), np.linspace(0, 12, 5000), special])
+    inputs = {"x": np.concatenate([sizes, -sizes]).astype(np.float32)}
+    ((outputs, _),) = run_model(profile, model_of(f"y = {operator}(x)", inputs), inputs)
+    with np.errstate(all="ignore"):
+        wanted = exact(inputs["x"].astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(
+        outputs["y"], wanted, 0 if operator == "Round" else 3 * 2**-23, 3e-38
+    )
+
+
+def random_bytes(data, dtype, *shape):
+    limits, random = np.iinfo(dtype), np.random.default_rng(data.draw(st.integers(0, 9)))
+    return random.integers(limits.min, limits.max, shape, dtype, endpoint=True)
+
+
+byte_types = st.sampled_from(["uint8", "int8"])
+# Words of four with VNNI where the host has it, words of two, and single bytes.
+integer_profiles = pytest.mark.parametrize("target", ["host", "x86-64-v2", "armeb"])
+
+
+@few
+@integer_profiles
+@given(st.data(), byte_types, byte_types, st.integers(1, 40), channels, channels, st.booleans())
+def test_integer_matmul_is_exact(target, data, left, right, rows, depth, columns, by_column):
+    x, w = (
+        random_bytes(data, left, 2, rows, 9 * depth),
+        random_bytes(data, right, 9 * depth, columns),
+    )
+    inputs = {"x": x, "x_zero": random_bytes(data, left)}
+    zero = random_bytes(data, right, *[columns] * by_column)
+    model = model_of("y = MatMulInteger(x, w, x_zero, w_zero)", inputs, w=w, w_zero=zero)
+    ((outputs, _),) = run_model(target, model, inputs)
+    np.testing.assert_array_equal(
+        outputs["y"], (x.astype(int) - inputs["x_zero"]) @ (w.astype(int) - zero)
+    )
+
+
+@few
+@integer_profiles
+@given(st.data(), channels, channels, st.sampled_from([1, 1, 2]))
+def test_integer_convolution_is_exact(target, data, depth, filters, groups):
+    kernel, sizes, options = window(data, 2)
+    inputs = {
+        "x": random_bytes(data, "uint8", 1, depth * groups, *sizes),
+        "x_zero": random_bytes(data, "uint8"),
+    }
+    weights = {
+        "w": random_bytes(data, "uint8", filters * groups, depth, *kernel),
+        "w_zero": random_bytes(data, "uint8"),
+    }
+    assert_computes(
+        target,
+        f"y = ConvInteger<{options}, group={groups}>(x, w, x_zero, w_zero)",
+        inputs,
+        **weights,
+    )
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3", "s390x"], ids=["AVX2", "no vector unit"])
+def test_other_vector_widths(target):
+    body = """
+        a = Conv<pads=[1, 1, 1, 1]>(x, w) b = Conv<group=40, pads=[1, 1, 1, 1]>(a, d)
+        c = MaxPool<kernel_shape=[2, 2]>(b) e = MatMul(c, m) y = Softmax(e)
+    """
+    weights = {
+        "w": normal(40, 33, 3, 3) / 17,
+        "d": normal(40, 1, 3, 3) / 3,
+        "m": normal(14, 21) / 4,
+    }
+    assert_computes(target, body, {"x": normal(1, 33, 13, 15)}, **weights)

@@ -82,13 +82,14 @@ def test_we_drive_a_stock_python_server(cli, host_bundle, digits_bundle, pooled)
             "--port",
             str(port),
         ]
+        command += ["--port-end", str(port + 1)]
         command += ["--tracker", tracker.address, "--key", "stock"] if pooled else []
         device = f"tracker://{tracker.address}/stock" if pooled else f"rpc://127.0.0.1:{port}"
-        with started(Command("starting TVM's server", command)) as server:
+        with started(Command("starting TVM's server", command)):
             if pooled:
                 wait_until(lambda: deploykit.devices(tracker=tracker.address).devices)
             else:
-                wait_until(lambda: "bind to" in server.output())
+                wait_until(lambda: is_listening(port))
             assert cli("verify", digits_bundle, "--device", device).status == 3
             assert cli("verify", host_bundle, "--device", device).status == 0
             assert cli("bench", host_bundle, "--device", device).status == 0

@@ -105,6 +105,13 @@ def test_weights_stay_apart_from_code(digits_bundle):
     assert largest[:4].byteswap().tobytes() not in library
 
 
+def test_the_twin_of_a_kernel_with_x86_instructions_needs_none(tmp_path):
+    inputs, weight = {"x": np.zeros((5, 40), np.uint8)}, (normal(40, 9) * 30).astype(np.int8)
+    assert verify(
+        tmp_path, model_of("y = MatMulInteger(x, w)", inputs, w=weight), "x86-64-v2"
+    ).passed
+
+
 def test_kernels_remember_their_nodes_though_equal_layers_share_code(tmp_path):
     body = " ".join(
         f"[mul{i}] m{i} = MatMul(x{i}, w{i}) [act{i}] x{i + 1} = Relu(m{i})" for i in (0, 1)

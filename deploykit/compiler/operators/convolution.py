@@ -12,6 +12,7 @@ from deploykit.compiler.emitter import View, define
 from deploykit.compiler.operators import panels, windows
 from deploykit.compiler.operators.context import Context, Converter, Node, per_channel, reshaped
 from deploykit.compiler.operators.winograd import suits_winograd, winograd_convolution
+from deploykit.compiler.schedules.generic import WINDOW
 from deploykit.compiler.values import Constant, Value, channels_last
 
 
@@ -99,7 +100,7 @@ def _depthwise(
             )
             return functools.reduce(tirx.Add, lines).astype(source.dtype)
 
-        return define([*rows, source.shape[1]], element, "depthwise_conv")
+        return define([*rows, source.shape[1]], element, "depthwise_conv", **{WINDOW: 1})
 
     return context.emit.kernel(
         "depthwise_conv",

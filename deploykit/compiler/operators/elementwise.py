@@ -11,12 +11,21 @@ from tvm import relax
 from deploykit.compiler import dims
 from deploykit.compiler.operators.context import Context, Converter, Node, reshaped
 from deploykit.compiler.operators.stock import convert_stock
-from deploykit.compiler.values import Computed, Constant, Order, Value, identity_order, scalar
-from deploykit.model.graphs import element_type
+from deploykit.compiler.values import (
+    Computed,
+    Constant,
+    Order,
+    Value,
+    identity_order,
+    order_of,
+    scalar,
+)
+from deploykit.model.graphs import dtype_name, element_type
+from deploykit.model.tensors import DLPACK_CODES, is_float
 
 _STOCK = """
     Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
-    Cast Ceil Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish
+    Ceil Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish
     IsNaN LeakyRelu Less LessOrEqual Log Mish Mod Mul Neg Not Or Reciprocal Round Selu Shrink
     Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh ThresholdedRelu Where Xor
 """
@@ -126,12 +135,29 @@ def _power(context: Context, node: Node) -> Value:
     return cast(context, _binary(relax.op.power, context, *operands), base.dtype)
 
 
+def _cast(context: Context, node: Node) -> Value:
+    data, dtype = node[0], dtype_name(node.attributes["to"])
+    if dtype not in DLPACK_CODES or data.dtype not in DLPACK_CODES:
+        raise ValueError(f"casting {data.dtype} to {dtype} is not supported")
+    if dtype == data.dtype:
+        return data
+    if dtype == "bool":
+        return context.apply("Not", context.apply("Equal", data, scalar(0, data.dtype)))
+    order = order_of(data)
+    expr = context.emit.expr(data, order)
+    # A float that is out of range then wraps around, as it does in ONNX Runtime.
+    if is_float(data.dtype) and dtype in ("int8", "uint8", "int16", "uint16", "uint32"):
+        expr = relax.op.astype(expr, "int64" if dtype == "uint32" else "int32")
+    return context.emit.value(relax.op.astype(expr, dtype), order)
+
+
 def cast(context: Context, value: Value, dtype: str) -> Value:
     return value if value.dtype == dtype else context.apply("Cast", value, to=element_type(dtype))
 
 
 CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(_STOCK.split(), _stock),
+    "Cast": _cast,
     "CastLike": lambda context, node: cast(context, node[0], node[1].dtype),
     "Clip": _clip,
     "IsInf": _is_inf,

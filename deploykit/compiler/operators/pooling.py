@@ -12,6 +12,7 @@ from deploykit.compiler.emitter import View, define
 from deploykit.compiler.operators import panels, windows
 from deploykit.compiler.operators.context import Context, Converter, Node
 from deploykit.compiler.operators.stock import convert_stock
+from deploykit.compiler.schedules.generic import WINDOW
 from deploykit.compiler.values import Value, channels_last
 from deploykit.model.tensors import is_float
 
@@ -49,7 +50,7 @@ def _pool(context: Context, node: Node) -> Value | list[Value]:
             return finish(functools.reduce(tirx.Add if average else tirx.Max, values), index[:-1])
 
         if small:
-            return define([*rows, source.shape[1]], element, "pool")
+            return define([*rows, source.shape[1]], element, "pool", **{WINDOW: 1})
         return panels.panel_reduction(
             "pool",
             rows=rows,

@@ -25,7 +25,8 @@ def suits_winograd(
 ) -> bool:
     plain = [(a.kernel, a.stride, a.dilation, a.spread, dims.is_static(a.before)) for a in window]
     return (
-        plain == [(3, 1, 1, 1, True)] * 2
+        context.cpu.winograd
+        and plain == [(3, 1, 1, 1, True)] * 2
         and data.dtype == "float32"
         and isinstance(filters, Weight | Constant)
         and min(filters.shape[2:]) >= _LEAST_CHANNELS

@@ -1,4 +1,4 @@
-"""exp, erf, tanh and sigmoid in plain arithmetic, because a call to libm cannot be vectorised.
+"""exp, erf, tanh and others in plain arithmetic, because a call to libm cannot be vectorised.
 
 Each is within a few units in the last place of float32. The polynomials interpolate their
 functions at Chebyshev nodes, and are listed from the constant term up.
@@ -27,7 +27,7 @@ _LOG_ERFC = (
 # In two parts, the first so short that its product with an exponent is exact.
 _LN_2 = (0.693359375, -2.12194440e-4)
 # Adding this rounds a float32 to an integer, and leaves that integer in its low bits.
-ROUNDER = 1.5 * 2**23
+_ROUNDER = 1.5 * 2**23
 # Below this, exp gives zero: x86 takes a hundred cycles to make a denormal number.
 _EXP_LOWEST, _EXP_HIGHEST = -86.6, 89.0
 
@@ -53,10 +53,10 @@ def _exp_in_range(x: Expr) -> Expr:
     def scaled(rounded: Expr) -> Expr:
         # Half the power of two, since the whole may overflow where the result does not.
         half_scale = tirx.reinterpret("float32", (tirx.reinterpret("int32", rounded) + 126) << 23)
-        rest = named(rounded - ROUNDER, lambda n: n * -_LN_2[1] + (n * -_LN_2[0] + x))
+        rest = named(rounded - _ROUNDER, lambda n: n * -_LN_2[1] + (n * -_LN_2[0] + x))
         return _polynomial([2, 2, *(2 * c for c in _EXP)], rest) * half_scale
 
-    return named(x * 1.44269504 + ROUNDER, scaled)
+    return named(x * 1.44269504 + _ROUNDER, scaled)
 
 
 def _at_most(x: Expr, limit: float) -> Expr:
@@ -91,9 +91,20 @@ def _erf(x: Expr) -> Expr:
     return _odd(x, 1.0, _polynomial(_ERF, x * x) * x, large)
 
 
+def _round(x: Expr) -> Expr:
+    """Exact. Larger numbers are whole already."""
+
+    def choose(size: Expr) -> Expr:
+        whole = named(size + 2.0**23 - 2.0**23, lambda y: tirx.Select(x < 0.0, y * -1.0, y))
+        return tirx.Select(size < 2.0**23, whole, x)
+
+    return named(tirx.abs(x), choose)
+
+
 _FUNCTIONS: dict[str, Callable[[Expr], Expr]] = {
     "erf": _erf,
     "exp": _exp,
+    "nearbyint": _round,
     "sigmoid": lambda x: 1.0 / (named(_number(0) - x, _exp) + 1.0),
     "tanh": _tanh,
 }

@@ -21,6 +21,9 @@ from deploykit.compiler.schedules.stages import (
 )
 from deploykit.compiler.target import Cpu
 
+WINDOW = "deploykit.window"
+"""Marks a small window whose steps are written out, with a copy for the unpadded interior."""
+
 _LEAST_TASKS = 32
 _VECTORS_PER_TASK = 256
 _PARALLEL_SUMS = 4

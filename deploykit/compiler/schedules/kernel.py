@@ -16,11 +16,11 @@ from deploykit.compiler.target import Cpu
 
 
 def schedule_kernel(function: tirx.PrimFunc, cpu: Cpu) -> tuple[tirx.PrimFunc, str]:
-    """The scheduled kernel, and the kind of schedule: winograd, tiled, generic or plain."""
+    """The scheduled kernel, and the kind of schedule: winograd, tiled, window, generic or plain."""
     stages = read_stages(function)
     if stages is None:
         return function, "plain"
-    outputs = set(function.params)
+    outputs, kind = set(function.params), "window" if _noted(stages, generic.WINDOW) else "generic"
     patches, totals = (_noted(stages, *notes) for notes in ([PATCHES], [ROW_AXES, WINOGRAD]))
     result = readers_of(totals, stages)[0] if totals else None
     stages = inline_stages(stages, outputs | {s.buffer for s in (patches, result) if s})
@@ -37,10 +37,9 @@ def schedule_kernel(function: tirx.PrimFunc, cpu: Cpu) -> tuple[tirx.PrimFunc, s
             )
         else:
             body.append((generic.reduction if stage.steps else generic.elementwise)(stage, cpu))
-    statement = approximated(loops.sequence(body)) if cpu.vector_bits else loops.sequence(body)
-    return function.with_body(
-        statement
-    ), "winograd" if patches else "tiled" if totals else "generic"
+    kind = "winograd" if patches else "tiled" if totals else kind
+    statement = approximated(loops.sequence(body)) if cpu.approximate else loops.sequence(body)
+    return function.with_body(statement), kind
 
 
 def names_instructions(function: tirx.PrimFunc) -> bool:

@@ -24,7 +24,6 @@ _LEAST_BLOCK_ROWS = 48
 # With a long reduction, the totals of this many rows wait in a buffer between its pieces.
 _MOST_WAITING_ROWS = 256
 _LEAST_TASKS = 16
-_PIECE_SHARE = float(__import__("os").getenv("PS", 1))
 # Tiles that cross the end of a line need more address arithmetic.
 _CROSSING_COST = 1.03
 
@@ -99,7 +98,7 @@ class _Tiler:
         packed = (x for x in loads(self.totals.value) if x.indices and x.indices[-1].same_as(lane))
         self.weights = next(packed, None) if dims.is_static(*extents) else None
         self.cut, self.piece = 0, extents[0]
-        most = _PIECE_SHARE * self.cpu.l1_bytes // (4 * self.width)
+        most = self.cpu.l1_bytes // (4 * self.width)
         if self.weights is not None and dims.product(extents) > 1.5 * most:
             self.cut = next(
                 i for i in range(len(extents)) if dims.product(extents[i + 1 :]) <= most
@@ -200,9 +199,13 @@ class _Tiler:
         if not instruction or WORD_PARTS not in self.totals.notes:
             held = tile.read(registers)
             return tile.fill(registers, lambda *slot: self.totals.combine(held(*slot), term(*slot)))
+        operands = [replace(self.totals, value=load) for load in loads(self.totals.value)[:2]]
         return loops.sequence(
             add_word_product(
-                instruction, registers, row * tile.width + first, *loads(term(row, first))[:2]
+                instruction,
+                registers,
+                row * tile.width + first,
+                *(operand.value_at([*outer, *rows[row], first], steps) for operand in operands),
             )
             for row, first in tile.slots
         )

@@ -1,0 +1,73 @@
+"""Compiles a graph to libraries, in a process of its own."""
+
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from deploykit.compiler.codegen import write_library
+from deploykit.compiler.failures import CompilerError, guarded
+from deploykit.compiler.optimisations import LEVELS
+from deploykit.compiler.pipeline import Description, lower
+from deploykit.errors import InputError
+from deploykit.model.preparation import Graph
+from deploykit.profile.lookup import load_profile
+from deploykit.profile.schema import Profile
+from deploykit.runtime.helpers import build_helpers
+from deploykit.support import progress
+from deploykit.support.bisection import culprits
+from deploykit.toolchain.selection import select_toolchain
+
+
+@dataclass(frozen=True)
+class Job:
+    graph: Graph
+    profile: Profile
+    disabled: frozenset[str]
+    library: Path | None = None
+    twin: Path | None = None
+    """The target's own scheduled IR, compiled for this machine's CPU."""
+    ir: Path | None = None
+
+
+def compile_graph(job: Job) -> Description:
+    """If an optional pass is what fails, the error says how to do without it."""
+    try:
+        return attempt(job)
+    except CompilerError as error:
+
+        def compiles(disabled: frozenset[str]) -> bool:
+            try:
+                attempt(replace(job, disabled=job.disabled | disabled))
+            except InputError:
+                return False
+            return True
+
+        with progress.step("Looking for the pass that fails"):
+            found = culprits([name for name in LEVELS if name not in job.disabled], compiles)
+        if not found:
+            raise
+        flags = " ".join(f"--disable-pass {name}" for name in found)
+        raise CompilerError(error.message, f"It compiles with {flags}.") from error
+
+
+def attempt(job: Job) -> Description:
+    host = load_profile("host") if job.twin else job.profile
+    # Here, so that the forked process has nothing long to build, and nothing to leave behind.
+    for profile in (job.profile, host) if job.library else (host,):
+        select_toolchain(profile)
+        build_helpers(profile)
+
+    def run(scratch: Path) -> Description:
+        lowered = lower(job.graph, job.profile, job.disabled)
+        if job.ir:
+            job.ir.write_text(lowered.module.script(), encoding="utf-8")
+        if job.library:
+            write_library(lowered.module, job.profile, job.library, scratch)
+        if job.twin and job.library and host == job.profile:
+            job.twin.write_bytes(job.library.read_bytes())
+        elif job.twin:
+            write_library(lowered.portable_module, host, job.twin, scratch)
+        return lowered.description
+
+    with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
+        return guarded(lambda: run(Path(scratch)))

@@ -1,0 +1,29 @@
+"""The passes that a model compiles without, and the level from which each runs."""
+
+from collections.abc import Iterable
+
+from deploykit.errors import InputError, suggest
+
+HIGHEST_LEVEL = 3
+LEVELS = {
+    "CanonicalizeBindings": 1,
+    "RewriteDataflowReshape": 1,
+    "StaticPlanBlockMemory": 1,
+    "Schedule": 1,
+    "FuseOps": 2,
+    "PackIntegers": 2,
+    "Approximate": 3,
+    "Winograd": 3,
+}
+
+
+def disabled_passes(level: int, names: Iterable[str]) -> frozenset[str]:
+    if not 0 <= level <= HIGHEST_LEVEL:
+        raise InputError(f"--opt-level must be from 0 to {HIGHEST_LEVEL}, not {level}")
+    by_folded = {name.casefold(): name for name in LEVELS}
+    disabled = {name for name, least in LEVELS.items() if level < least}
+    for name in names:
+        if name.casefold() not in by_folded:
+            raise InputError(f"--disable-pass: no pass '{name}' is optional", suggest(name, LEVELS))
+        disabled.add(by_folded[name.casefold()])
+    return frozenset(disabled)
