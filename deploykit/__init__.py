@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from deploykit.support.ssh_options import SshOptions
     from deploykit.workflows.bench import bench
     from deploykit.workflows.build import build
+    from deploykit.workflows.ci import ci
     from deploykit.workflows.doctor import doctor
     from deploykit.workflows.pool import devices, serve, tracker
     from deploykit.workflows.probe import probe
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from deploykit.workflows.results import (
         BenchResult,
         BuildResult,
+        CiResult,
         DoctorResult,
         PoolStatus,
         ProbeResult,
@@ -50,6 +52,7 @@ else:
 __all__ = [
     "BenchResult",
     "BuildResult",
+    "CiResult",
     "DeploykitError",
     "DeviceError",
     "DoctorResult",
@@ -64,6 +67,7 @@ __all__ = [
     "VerifyResult",
     "bench",
     "build",
+    "ci",
     "devices",
     "doctor",
     "probe",

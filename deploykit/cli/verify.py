@@ -20,9 +20,19 @@ def verify(
         float | None, options.text("A", "Absolute tolerance. Default: by scale.")
     ] = None,
     threads: options.Threads = None,
+    instructions: Annotated[
+        bool, options.flag("--instructions", "Also count instructions under QEMU.")
+    ] = False,
     **shared: Any,
 ) -> object:
     """Compare the device with TVM on the host and with ONNX Runtime."""
     return deploykit.verify(
-        source, profile=profile, inputs=inputs, rtol=rtol, atol=atol, threads=threads, **shared
+        source,
+        profile=profile,
+        inputs=inputs,
+        rtol=rtol,
+        atol=atol,
+        threads=threads,
+        instructions=instructions,
+        **shared,
     )

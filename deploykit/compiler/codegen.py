@@ -14,6 +14,7 @@ from deploykit.profile.schema import Profile
 from deploykit.runtime.helpers import build_helpers
 from deploykit.support.processes import run_commands
 from deploykit.toolchain.checks import check_artefact
+from deploykit.toolchain.object_fixes import compile_with_widening, mend_object
 from deploykit.toolchain.selection import select_toolchain
 
 # Storage rewriting would merge a register tile with the array that it is spilled to.
@@ -25,10 +26,15 @@ _NEEDLESS_PASSES = ["s_tir.CompactBufferAllocation", "s_tir.PlanAndUpdateBufferA
 def write_library(module: tvm.IRModule, profile: Profile, path: Path, scratch: Path) -> None:
     toolchain = select_toolchain(profile)
 
-    def link(output: str, objects: list[str]) -> None:
+    def link(output: str, files: list[str]) -> None:
+        objects = [compile_with_widening(f, profile) if widens else f for f in map(Path, files)]
+        for file in objects:
+            mend_object(file)
         # First, so that its definitions replace TVM's.
         run_commands([toolchain.link_library([build_helpers(profile), *objects], Path(output))])
 
+    if widens := profile.architecture.widens_arguments:
+        link.object_format = "ll"  # type: ignore[attr-defined]
     with (
         compiler_step(f"generating code for {profile.name}"),
         tvm.transform.PassContext(opt_level=3, config=_CONFIG, disabled_pass=_NEEDLESS_PASSES),

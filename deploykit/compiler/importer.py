@@ -112,7 +112,8 @@ class _Importer:
         }
         short = [s.name for s in self._graph.inputs if s.name in names and len(s.shape) <= 1]
         if short:
-            return f"If it never changes, freeze it: {' '.join(f'--const {n}=FILE.npy' for n in short)}"
+            flags = " ".join(f"--const {name}=FILE.npy" for name in short)
+            return f"If it never changes, freeze it: {flags}"
         return "Fix symbolic dimensions with --shape, or export the model without this node."
 
     def _declare_inputs(self) -> list[relax.Var]:

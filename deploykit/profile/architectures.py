@@ -68,6 +68,8 @@ class Architecture:
     be8_feature: str | None = None
     """CPUs with this feature fetch little-endian instructions, so the linker must swap them."""
     hash_style: str = "gnu"
+    widens_arguments: bool = False
+    """Whether a 32-bit argument or result must be extended, and is not so by nature."""
     also_runs: str | None = None
     """The 32-bit architecture whose programs its kernel can run."""
     kernel_flags: Mapping[str, str] = field(default_factory=dict)
@@ -173,7 +175,7 @@ _POWERPC64 = replace(
 )
 _S390X = Architecture(
     "s390x", "s390x", 64, "big", elf_machine=22, qemu="s390x", qemu_cpu="max",
-    default_cpu="z196", scalar_registers=16,
+    default_cpu="z196", scalar_registers=16, widens_arguments=True,
     vector_units=(VectorUnit("vector-enhancements-1", 128, 32),),
     flags_line="features", kernel_flags={"vector": "vx", "vector-enhancements-1": "vxe"},
     hwcap_bits={"vx": 11, "vxe": 13}, cpu_signs=(("z14", r"\bvxe\b"), ("z13", r"\bvx\b")),

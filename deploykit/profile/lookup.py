@@ -17,6 +17,7 @@ from deploykit.profile.schema import (
     ProfileFile,
     ToolchainSection,
 )
+from deploykit.profile.target_strings import refuse_target_string
 from deploykit.profile.triples import parse_triple
 from deploykit.support.documents import Document, read_document
 from deploykit.support.files import PathLike
@@ -78,6 +79,7 @@ def load_profile(name_or_path: PathLike) -> Profile:
 
 
 def _locate(reference: str, folder: Path) -> Path:
+    refuse_target_string(reference)
     shipped = shipped_profiles()
     if reference.lower() in shipped:
         return shipped[reference.lower()]
@@ -110,6 +112,8 @@ def _read_chain(path: Path) -> list[_Layer]:
 def _read_layer(path: Path) -> _Layer:
     document = read_document(path, "profile")
     document.check_version(FORMAT_VERSION)
+    for key in ("target", "triple", "cpu"):
+        refuse_target_string(document.values.get(key), f"{document.where(key)}: ")
     return _Layer(document, document.validate(ProfileFile))
 
 

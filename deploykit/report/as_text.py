@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from deploykit.workflows.results import (
     BenchResult,
     BuildResult,
+    CiResult,
     Comparison,
     DoctorResult,
     Kernel,
@@ -73,6 +74,7 @@ def verify_text(result: VerifyResult) -> str:
         ]
         limits = "".join(f", rtol {c.rtol:g}, atol {c.atol:.2g}" for c in check.comparisons[:1])
         lines += [f"{check.case}: {_tensor(check.output)}{limits}", *_table(rows), ""]
+    lines += [f"Instructions: {result.instructions:,}"] if result.instructions else []
     verdict = "PASSED" if result.passed else "FAILED"
     place = _place(result.profile, result.device, result.emulated)
     return _lines(*lines, *_notes(result.notes), f"{verdict} on {place}. {result.summary}")
@@ -131,6 +133,20 @@ def pool_text(status: PoolStatus) -> str:
     rows = [(d.key, str(d.free), str(d.busy), str(d.queued)) for d in status.devices]
     table = _table([("key", "free", "busy", "queued"), *rows])
     return _lines(*table) if rows else f"The tracker at {status.tracker} has no devices."
+
+
+def ci_text(result: CiResult) -> str:
+    rows = [("model", "profile", "result", "max abs error", "instructions", "time")]
+    for c in result.cells:
+        error = "-" if c.max_abs_error is None else f"{c.max_abs_error:.2g}"
+        count = f"{c.instructions:,}" if c.instructions else "-"
+        rows.append((c.model, c.profile, c.status, error, count, f"{c.seconds:.0f} s"))
+    faults = [
+        f"{c.model} on {c.profile}: {c.summary}" for c in result.cells if c.status != "passed"
+    ]
+    notes = dict.fromkeys(note for cell in result.cells for note in cell.notes)
+    verdict = f"{len(result.cells) - len(faults)} of {len(result.cells)} cells passed."
+    return _lines(*_table(rows), *faults, *_notes(notes), verdict)
 
 
 def _errors(comparison: Comparison) -> tuple[str, str, str, str]:

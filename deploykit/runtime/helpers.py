@@ -1,5 +1,7 @@
-"""The helper functions that are linked into every model."""
+"""Small pieces of C: the helpers that are linked into every model, and a plugin for QEMU."""
 
+import platform
+from importlib.metadata import version
 from pathlib import Path
 
 from deploykit.profile.schema import Profile
@@ -10,18 +12,31 @@ from deploykit.support.files import sha256
 from deploykit.support.processes import run_commands
 from deploykit.toolchain.zig import Zig, zig_command
 
-_FLAGS = ["-O2", "-g0", "-fPIC", "-fvisibility=hidden", "-ffunction-sections", *OWN_CODE_WARNINGS]
-_FLAGS += ["-fno-stack-protector", "-fno-unwind-tables", "-fno-asynchronous-unwind-tables"]
+_FLAGS = ["-O2", "-g0", "-fPIC", *OWN_CODE_WARNINGS]
 
 
 def build_helpers(profile: Profile) -> Path:
     """Always by zig, whose LLVM has the same calling conventions as TVM's."""
-    zig, source = Zig(profile), NATIVE / "kernel/half.c"
+    flags = ["-c", "-fvisibility=hidden", "-ffunction-sections", "-fno-stack-protector"]
+    flags += ["-fno-unwind-tables", "-fno-asynchronous-unwind-tables"]
+    return _compiled("kernel/half.c", [*Zig(profile).target_flags, *flags], "half.o")
 
+
+def build_counter(api_version: int) -> Path:
+    flags = [
+        "-target",
+        f"{platform.machine()}-linux-gnu",
+        "-shared",
+        f"-DAPI_VERSION={api_version}",
+    ]
+    return _compiled("qemu/count.c", flags, "count.so")
+
+
+def _compiled(source: str, flags: list[str], name: str) -> Path:
     def make(scratch: Path) -> Path:
-        arguments = ["cc", *zig.target_flags, *_FLAGS, "-c", str(source), "-o", str(scratch / "o")]
-        run_commands([zig_command(f"compiling {source.name}", arguments)])
-        return scratch / "o"
+        arguments = ["cc", *_FLAGS, *flags, str(NATIVE / source), "-o", str(scratch / name)]
+        run_commands([zig_command(f"compiling {source}", arguments)])
+        return scratch / name
 
-    key = content_key(zig.identity, _FLAGS, sha256(source))
-    return ensure_cached(cache_path("objects", key, "half.o"), make)
+    key = content_key(version("ziglang"), _FLAGS, flags, sha256(NATIVE / source))
+    return ensure_cached(cache_path("objects", key, name), make)

@@ -35,6 +35,12 @@ class Child:
         tail = os.pread(self.log.fileno(), _OUTPUT_TAIL_BYTES, max(0, size - _OUTPUT_TAIL_BYTES))
         return tail.decode(errors="replace").strip()
 
+    def interrupt(self) -> None:
+        """Gives it a moment to clean up after itself."""
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(5)
+
 
 @contextmanager
 def started(command: Command, **streams: Any) -> Iterator[Child]:

@@ -61,6 +61,8 @@ class Zig:
             return zig_command("linking the model", arguments)
         # Linked to no other library: whoever loads it supplies libm and the helpers.
         flags = ["-shared", *LIBRARY_FLAGS, f"--hash-style={self.profile.architecture.hash_style}"]
+        # On s390x, lld writes a broken dynamic section when it has to undo a relaxation.
+        flags += ["--no-relax"]
         flags += ["--be8"] * uses_be8(self.profile)
         return zig_command("linking the model", ["ld.lld", *flags, *objects, "-o", output])
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
+from deploykit.support.files import PathLike
 from deploykit.support.ssh_options import SshOptions
 
 

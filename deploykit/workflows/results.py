@@ -75,6 +75,7 @@ class VerifyResult:
     emulated: bool
     reference: str | None
     checks: tuple[OutputCheck, ...]
+    instructions: int | None
     notes: tuple[str, ...]
 
 
@@ -169,3 +170,24 @@ class PoolEntry:
 class PoolStatus:
     tracker: str
     devices: tuple[PoolEntry, ...]
+
+
+@dataclass(frozen=True)
+class Cell:
+    model: str
+    profile: str
+    status: Literal["passed", "failed", "slower", "error"]
+    summary: str
+    seconds: float
+    emulated: bool | None = None
+    max_abs_error: float | None = None
+    instructions: int | None = None
+    baseline_instructions: int | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class CiResult:
+    format_version: int
+    passed: bool
+    cells: tuple[Cell, ...]

@@ -9,6 +9,7 @@ from typing import Any
 
 from deploykit.bundle import folder
 from deploykit.bundle.folder import Bundle, open_bundle
+from deploykit.device.counting import NoPlugins, count_instructions
 from deploykit.device.selection import DeviceRequest
 from deploykit.device.session import Program
 from deploykit.errors import InputError
@@ -16,7 +17,7 @@ from deploykit.model.tensors import Tensors
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
 from deploykit.support.files import PathLike, check_readable
-from deploykit.workflows.cases import Inputs
+from deploykit.workflows.cases import Case, Inputs
 from deploykit.workflows.options import split_options
 from deploykit.workflows.results import Tensor
 
@@ -92,6 +93,15 @@ def program_of(bundle: Bundle) -> Program:
         bundle.manifest.files[folder.PARAMS],
         *names,
     )
+
+
+def counted(bundle: Bundle, case: Case, timeout: float, notes: list[str]) -> int | None:
+    """The instructions of one run under QEMU. If it cannot count, that goes into `notes`."""
+    try:
+        return count_instructions(bundle.manifest.profile, program_of(bundle), case.inputs, timeout)
+    except NoPlugins as error:
+        notes.append(f"{error.message}.")
+        return None
 
 
 def describe_tensors(tensors: Tensors) -> tuple[Tensor, ...]:

@@ -23,6 +23,7 @@ from deploykit.workflows.options import Options
 from deploykit.workflows.results import OutputCheck, VerifyResult
 from deploykit.workflows.subjects import (
     check_threads,
+    counted,
     describe_tensors,
     program_of,
     resolve_subject,
@@ -38,11 +39,13 @@ def verify(
     rtol: float | None = None,
     atol: float | None = None,
     threads: int | None = None,
+    instructions: bool = False,
     **options: Unpack[Options],
 ) -> VerifyResult:
     """Compares the device, TVM on the host and the reference, for an ONNX model or a bundle.
 
-    A mismatch is a result whose `passed` is false, not an exception.
+    A mismatch is a result whose `passed` is false, not an exception. With `instructions`, QEMU
+    also counts those that the first case executes.
     """
     tolerance = Tolerance(rtol, atol)
     check_threads(threads)
@@ -73,6 +76,9 @@ def verify(
             notes.append(
                 "The bundle has no host part that this release can use, so no host twin ran."
             )
+        count = None
+        if instructions:
+            count = counted(bundle, cases[0], subject.request.timeout, notes)
 
     checks = tuple(
         check
@@ -90,6 +96,7 @@ def verify(
         emulated=session.emulated,
         reference=bundle.manifest.reference,
         checks=checks,
+        instructions=count,
         notes=tuple(notes),
     )
 

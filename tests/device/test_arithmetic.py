@@ -1,5 +1,7 @@
 """Arithmetic in every dtype on the device. NumPy is the judge, so no reference is trusted."""
 
+import os
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,6 +12,11 @@ from deploykit.model.graphs import element_type
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "float32", "float64"]
+
+
+@pytest.fixture(params=os.environ.get("DEPLOYKIT_TEST_PROFILES", "host armeb s390x").split())
+def profile(request):
+    return request.param
 
 
 def run(profile, folder, body, inputs, threads=None, **initializers):
@@ -78,12 +85,13 @@ def test_every_float16_survives_widening_and_narrowing(profile, tmp_path):
 def test_casts_between_all_types(profile, tmp_path):
     types, values = [*INTEGERS, *FLOATS, "bool"], np.array([0, 1, 2, 77, 127])
     inputs = {f"x_{name}": values.astype(name) for name in types}
-    pairs = [(source, target) for source in types for target in types if source != target]
-    body = " ".join(f"y_{s}_{t} = Cast<to={element_type(t)}>(x_{s})" for s, t in pairs)
-    outputs = run(profile, tmp_path, body, inputs)
-    for source, target in pairs:
-        wanted = values.astype(source).astype(target)
-        np.testing.assert_array_equal(outputs[f"y_{source}_{target}"], wanted, strict=True)
+    # One output for each target type, since every output costs a kernel.
+    casts = [f"{s}_{t} = Cast<to={element_type(t)}>(x_{s})" for s in types for t in types]
+    joins = [f"y_{t} = Concat<axis=0>({', '.join(f'{s}_{t}' for s in types)})" for t in types]
+    outputs = run(profile, tmp_path, " ".join(casts + joins), inputs)
+    for target in types:
+        wanted = np.concatenate([array.astype(target) for array in inputs.values()])
+        np.testing.assert_array_equal(outputs[f"y_{target}"], wanted, strict=True)
 
 
 def test_bfloat16(profile, tmp_path):

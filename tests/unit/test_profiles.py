@@ -72,3 +72,31 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}, *a{i}]\n" for 
 def test_faults_are_named_with_their_line(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, text)
+
+
+def test_an_old_name_for_a_cpu_works(tmp_path):
+    assert load(tmp_path, "triple: x86_64-linux-gnu\ncpu: core-avx2").cpu == "core-avx2"
+
+
+def test_a_cpu_on_which_llvm_aborts_is_an_error(tmp_path):
+    with pytest.raises(InputError, match="LLVM cannot use 'mips5'"):
+        load(tmp_path, "extends: mips\ncpu: mips5")
+
+
+@pytest.mark.parametrize(
+    ("text", "triple", "cpu"),
+    [
+        ("llvm -mcpu=broadwell", "x86_64-unknown-linux-gnu", "broadwell"),
+        (
+            "llvm -device=arm_cpu -mtriple=armv7l-linux-gnueabihf -mattr=+neon,+vfp4",
+            "arm-unknown-linux-gnueabihf",
+            "cortex-a9",
+        ),
+    ],
+)
+def test_a_target_string_gets_the_lines_of_its_profile(tmp_path, text, triple, cpu):
+    for attempt in (lambda: load_profile(text), lambda: load(tmp_path, f"target: {text}")):
+        with pytest.raises(InputError, match="is a TVM target string") as refusal:
+            attempt()
+        profile = load(tmp_path, refusal.value.hint.partition("\n")[2])
+        assert (profile.triple, profile.cpu) == (triple, cpu)

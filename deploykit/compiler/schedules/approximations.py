@@ -95,7 +95,11 @@ def _round(x: Expr) -> Expr:
     """Exact. Larger numbers are whole already."""
 
     def choose(size: Expr) -> Expr:
-        whole = named(size + 2.0**23 - 2.0**23, lambda y: tirx.Select(x < 0.0, y * -1.0, y))
+        # Named, or TVM would cancel the two constants.
+        whole = named(
+            named(size + 2.0**23, lambda y: y - 2.0**23),
+            lambda y: tirx.Select(x < 0.0, y * -1.0, y),
+        )
         return tirx.Select(size < 2.0**23, whole, x)
 
     return named(tirx.abs(x), choose)

@@ -1,6 +1,7 @@
 // An instrument for TVM's VM that times each kernel, so that profiling needs no special build.
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/reflection/registry.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <string>
@@ -37,9 +38,18 @@ void Record(ffi::PackedArgs call, ffi::Any*) {
   trace += "\n";
 }
 
+// QEMU's instruction counter, in qemu/count.c, notes its total at each of these system calls.
+void MarkedCall(ffi::Function function, ffi::String argument) {
+  constexpr int kMarker = 0x7fffd0d0;
+  close(kMarker);
+  function(argument);
+  close(kMarker);
+}
+
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
       .def("deploykit.tracer", [] { return ffi::Function::FromPacked(Record); })
+      .def("deploykit.marked_call", MarkedCall)
       .def("deploykit.take_trace", [] { return ffi::Bytes(std::exchange(trace, "")); });
 }
 

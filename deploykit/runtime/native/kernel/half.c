@@ -62,3 +62,8 @@ float __extendhfsf2(half value) {
 }
 
 double __extendhfdf2(half value) { return __extendhfsf2(value); }
+
+#if defined(__arm__)
+// libgcc lacks this one. It takes integer registers under either float ABI.
+__attribute__((pcs("aapcs"))) half __aeabi_d2h(double value) { return __truncdfhf2(value); }
+#endif

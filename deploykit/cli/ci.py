@@ -1,0 +1,33 @@
+"""deploykit ci"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import deploykit
+from deploykit.cli import options
+from deploykit.cli.console import command
+from deploykit.report.as_files import write_html, write_junit
+from deploykit.report.as_text import ci_text
+
+
+@command(ci_text)
+def ci(
+    config: Annotated[
+        Path | None, typer.Argument(metavar="[CONFIG.yaml]", help="Default: deploykit-ci.yaml.")
+    ] = None,
+    junit: Annotated[Path | None, options.text("FILE", "Write JUnit XML.")] = None,
+    html: Annotated[Path | None, options.text("FILE", "Write a self-contained page.")] = None,
+    baseline: Annotated[
+        Path | None, options.text("FILE.json", "Fail if instruction counts grew since this result.")
+    ] = None,
+    jobs: Annotated[int | None, options.text("N", "Cells at a time. Default: one a core.")] = None,
+) -> object:
+    """Verify many models on many profiles."""
+    result = deploykit.ci(config, baseline=baseline, jobs=jobs)
+    if junit:
+        write_junit(result, junit)
+    if html:
+        write_html("ci", result, html)
+    return result

@@ -1,0 +1,45 @@
+// A QEMU plugin that counts a guest's instructions. Whenever the guest makes a system call on the
+// marker, it appends the total to the file that DEPLOYKIT_COUNTS names. One guest thread only.
+#include <stddef.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define MARKER 0x7fffd0d0
+
+// Distributions do not ship the plugin header. These have not changed between its versions.
+struct block;
+void qemu_plugin_register_vcpu_tb_trans_cb(uint64_t, void (*)(uint64_t, struct block*));
+void qemu_plugin_register_vcpu_tb_exec_cb(struct block*, void (*)(unsigned, void*), int, void*);
+void qemu_plugin_register_vcpu_syscall_cb(uint64_t,
+                                          void (*)(uint64_t, unsigned, int64_t, uint64_t));
+size_t qemu_plugin_tb_n_insns(const struct block*);
+
+int qemu_plugin_version = API_VERSION;
+
+static unsigned long long total;
+
+static void on_execute(unsigned cpu, void* length) {
+  (void)cpu;
+  total += (uintptr_t)length;
+}
+
+static void on_translate(uint64_t plugin, struct block* block) {
+  (void)plugin;
+  qemu_plugin_register_vcpu_tb_exec_cb(block, on_execute, 0, (void*)qemu_plugin_tb_n_insns(block));
+}
+
+static void on_system_call(uint64_t plugin, unsigned cpu, int64_t number, uint64_t first) {
+  (void)plugin, (void)cpu, (void)number;
+  FILE* file = (uint32_t)first == MARKER ? fopen(getenv("DEPLOYKIT_COUNTS"), "a") : NULL;
+  if (file) {
+    fprintf(file, "%llu\n", total);
+    fclose(file);
+  }
+}
+
+int qemu_plugin_install(uint64_t plugin) {
+  qemu_plugin_register_vcpu_tb_trans_cb(plugin, on_translate);
+  qemu_plugin_register_vcpu_syscall_cb(plugin, on_system_call);
+  return 0;
+}

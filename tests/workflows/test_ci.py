@@ -1,0 +1,116 @@
+"""deploykit ci, and the fixture for users' own tests."""
+
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from boards import tool
+from helpers import DIGITS, ROOT, model_of, normal, saved
+
+import deploykit
+from deploykit.device.destinations import read_project
+from deploykit.workflows.ci_config import read_matrix
+
+
+def write(path, **fields):
+    path.write_text(json.dumps(fields))
+    return path
+
+
+def test_goes_on_past_failures_and_reports_them_as_text(cli, tmp_path):
+    saved(model_of("a = Exp(x) b = Neg(a) y = Sqrt(b)", {"x": normal(3)}), tmp_path / "nan.onnx")
+    odd = "<b>&\x01"
+    models = [
+        {"path": "absent.onnx", "name": odd, "profiles": ["armeb"]},
+        {"path": "nan.onnx", "profiles": ["host"]},
+        {"path": str(DIGITS), "name": "digits", "shapes": {"image": "2x1x8x8"}},
+    ]
+    write(tmp_path / "deploykit-ci.yaml", models=models, profiles=["armeb", "s390x"])
+    outcome = cli("ci", "--junit", "r.xml", "--html", "r.html")
+    assert (outcome.status, "2 of 4 cells passed" in outcome.out) == (1, True)
+    suite = ElementTree.parse(tmp_path / "r.xml").find("testsuite")
+    assert [suite.get(count) for count in ("tests", "failures", "errors")] == ["4", "1", "1"]
+    assert "absent.onnx" in suite.find("testcase/error").text
+    page = (tmp_path / "r.html").read_text()
+    assert ("&lt;b&gt;&amp;" in page, "<b>" in page, "http" in page) == (True, False, False)
+    assert page.count('<td class="passed">') == 2
+
+
+def test_instruction_counts_repeat_exactly_and_catch_a_slowdown(cli, tmp_path):
+    def check(rows, *flags):
+        saved(
+            model_of("y = MatMul(x, w)", {"x": normal(rows, 64)}, w=normal(64, 64)),
+            tmp_path / "m.onnx",
+        )
+        outcome = cli("ci", config, "--json", *flags)
+        return outcome, json.loads(outcome.out)["cells"][0]
+
+    config = write(tmp_path / "c.yaml", models=["m.onnx"], profiles=["armeb"], instructions=True)
+    first, cell = check(60)
+    assert 60 * 64 * 64 / 4 < cell["instructions"] < 60 * 64 * 64
+    (tmp_path / "base.json").write_text(first.out)
+    same, repeated = check(60, "--baseline", "base.json")
+    assert (same.status, repeated["instructions"]) == (0, cell["instructions"])
+    slower, cell = check(72, "--baseline", "base.json")
+    assert (slower.status, cell["status"]) == (1, "slower")
+
+
+def test_a_qemu_without_plugins_says_so(tmp_path):
+    program = tmp_path / "qemu"
+    refusal = 'case "$*" in *-plugin*) echo "unknown option" >&2; exit 1;; esac'
+    program.write_text(f'#!/bin/sh\n{refusal}\nexec {tool("qemu-armeb")} "$@"\n')
+    program.chmod(0o755)
+    profile = write(tmp_path / "p.yaml", extends="armeb", emulator="./qemu")
+    result = deploykit.verify(DIGITS, profile=profile, instructions=True)
+    assert (result.passed, result.instructions) == (True, None)
+    assert "no plugin support" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("models: [a.onnx]\nprofiles: [arneb]", "c.yaml:2: unknown profile 'arneb'"),
+        (
+            "profiles: [armeb]\nmodels:\n- path: a\n  input: b",
+            "c.yaml:4: unknown key.*\n.*'inputs'",
+        ),
+        ("profiles: [armeb]\nmodels: [a, a]", "appears twice"),
+        ("models: [a]", "no profiles"),
+        ("profiles: [armeb]\nmodels: []", "c.yaml:2: models"),
+    ],
+)
+def test_a_faulty_file(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(deploykit.InputError, match=message):
+        deploykit.ci(tmp_path / "c.yaml")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_the_example_files_load_however_they_are_saved(tmp_path, encoding):
+    for name in ("big-endian.yaml", "lab.yaml"):
+        text = (ROOT / "configs" / name).read_text().replace("\n", "\r\n")
+        (tmp_path / name).write_bytes(text.encode(encoding))
+    tasks = read_matrix(tmp_path / "big-endian.yaml").tasks
+    assert {deploykit.profiles(task.profile)[0].byte_order for task in tasks} == {"big"}
+    assert read_project(tmp_path / "lab.yaml")["router"].ssh.known_hosts == str(
+        tmp_path / "lab_known_hosts"
+    )
+
+
+def test_the_fixture_gives_a_session_for_each_profile(tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\ndeploykit_profiles = host armeb\n")
+    (tmp_path / "test_mine.py").write_text(
+        "import numpy as np\n"
+        "def test_mine(deploykit_session):\n"
+        f"    outputs = deploykit_session.run({str(DIGITS)!r}, {{'image': np.ones((1, 1, 8, 8), 'f')}})\n"
+        "    assert abs(outputs['probabilities'].sum() - 1) < 1e-5\n"
+        f"    assert deploykit_session.verify({str(DIGITS)!r}).passed\n"
+        "    assert deploykit_session.byte_order == 'big'\n"
+    )
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "-v"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert "test_mine[armeb] PASSED" in run.stdout
+    assert "assert 'little' == 'big'" in run.stdout
