@@ -12,6 +12,8 @@ import deploykit
 from deploykit.cli.main import main
 from deploykit.support.cache import cache_root
 
+# For tests that import ONNX Runtime themselves.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -92,7 +92,25 @@ class _Importer:
                 raise InputError(message, self._way_forward(node)) from error
         return [self._values[output.name] for output in graph.output]
 
+    def convert_nodes(
+        self, nodes: Sequence[onnx.NodeProto], scope: dict[str, Value | None]
+    ) -> None:
+        outer, self.dequantized = self.dequantized, {}
+        for node in nodes:
+            if graphs.subgraphs(node):
+                raise ValueError(f"its definition uses {node.op_type}, which is not supported")
+            results = self._results(node, [scope[name] if name else None for name in node.input])
+            scope.update(zip(node.output, results, strict=False))
+        self.dequantized = outer
+
     def apply(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
+        if op_type == "Slice" and self.opset < 10:
+            # It took attributes then, and folding follows the model's operator set.
+            lists = (value.array.tolist() for value in inputs[1:] if isinstance(value, Constant))
+            inputs, attributes = (
+                inputs[:1],
+                dict(zip(("starts", "ends", "axes"), lists, strict=True)),
+            )
         names = [f"input{index}" for index in range(len(inputs))]
         node = onnx.helper.make_node(op_type, names, ["output"], **attributes)
         return self._results(node, inputs)[0]

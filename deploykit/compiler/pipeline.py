@@ -80,9 +80,18 @@ def lower(graph: Graph, profile: Profile, disabled: frozenset[str] = frozenset()
                     if names_instructions(function):
                         plain = schedule_kernel(function, replace(cpu, portable=True))[0]
                         portable[name.name_hint] = plain.body
-        module = run(module, _TO_VM)
+        module = _in_fixed_order(run(module, _TO_VM))
     kernels = [
         KernelCall(name=n, nodes=nodes, schedule=schedules.get(n, "view")) for n, nodes in calls
     ]
     description = Description(imported.transform, imported.outputs, imported.max_sizes, kernels)
     return Lowered(module, description, portable)
+
+
+def _in_fixed_order(module: tvm.IRModule) -> tvm.IRModule:
+    """TVM computes symbolic sizes in the order of their addresses, which differs between runs."""
+    for name, function in module.functions_items():
+        if name.name_hint.startswith("shape_func") and isinstance(function.body, tirx.SeqStmt):
+            stores = sorted(function.body.seq, key=lambda store: int(store.indices[0]))
+            module[name] = function.with_body(tirx.SeqStmt(stores))
+    return module

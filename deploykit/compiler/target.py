@@ -9,6 +9,9 @@ from deploykit.profile.architectures import WordProduct
 from deploykit.profile.cpus import enabled_features, has_fpu, vector_unit
 from deploykit.profile.schema import SOFT_FLOAT, Profile
 
+# Without a fused multiply-add, products in flight need registers of their own.
+_REGISTERS_FOR_PRODUCTS = 4
+
 
 @dataclass(frozen=True)
 class Cpu:
@@ -28,6 +31,9 @@ class Cpu:
     def of(profile: Profile, disabled: frozenset[str] = frozenset()) -> "Cpu":
         unit, enabled = vector_unit(profile), enabled_features(profile)
         bits = unit.bits if unit else 0
+        registers = unit.registers if unit else profile.architecture.scalar_registers
+        if unit and unit.fma_feature and unit.fma_feature not in enabled:
+            registers -= _REGISTERS_FOR_PRODUCTS
         products = (
             p
             for p in profile.architecture.word_products
@@ -35,7 +41,7 @@ class Cpu:
         )
         return Cpu(
             vector_bits=bits,
-            registers=unit.registers if unit else profile.architecture.scalar_registers,
+            registers=registers,
             l1_bytes=1024 * (profile.caches.l1_kb or 32),
             l2_bytes=1024 * (profile.caches.l2_kb or (unit.typical_l2_kb if unit else 256)),
             word_product=next((p for p in products if p.feature in enabled), None),

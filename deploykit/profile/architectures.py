@@ -15,6 +15,8 @@ class VectorUnit:
     bits: int
     registers: int
     typical_l2_kb: int = 256
+    fma_feature: str | None = None
+    """What it takes for a fused multiply-add, if that does not come with the registers."""
 
 
 @dataclass(frozen=True)
@@ -97,8 +99,8 @@ _X86_64 = Architecture(
     "x86_64", "x86_64|amd64", 64, "little", elf_machine=62, qemu="x86_64", qemu_cpu="max",
     default_cpu="x86-64", agent_cpu="baseline", scalar_registers=16,
     vector_units=(
-        VectorUnit("avx512f", 512, 32, 1024), VectorUnit("avx", 256, 16, 512),
-        VectorUnit("sse2", 128, 16),
+        VectorUnit("avx512f", 512, 32, 1024), VectorUnit("avx", 256, 16, 512, "fma"),
+        VectorUnit("sse2", 128, 16, 256, "fma"),
     ),
     word_products=(
         WordProduct("avx512vnni", 512, 4, "llvm.x86.avx512.vpdpbusd.512"),
@@ -127,7 +129,8 @@ _AARCH64 = Architecture(
 )
 _ARM = Architecture(
     "arm", r"arm(v\d\w*(?<!b))?", 32, "little", elf_machine=40, qemu="arm", qemu_cpu="max",
-    default_cpu="cortex-a9", scalar_registers=16, vector_units=(VectorUnit("neon", 128, 16),),
+    default_cpu="cortex-a9", scalar_registers=16,
+    vector_units=(VectorUnit("neon", 128, 16, 256, "v8"),),
     triple_endings=("eabi", "eabihf"), fpu_feature="vfp2sp",
     hard_float=Abi("eabihf", elf_flag=0x400), soft_float=Abi("eabi"),
     kernel_flags={

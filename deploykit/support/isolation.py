@@ -21,7 +21,7 @@ from deploykit.support import progress
 Result = TypeVar("Result")
 
 _SET_PARENT_DEATH_SIGNAL = 1
-_LOG_TAIL_BYTES = 4000
+_LOG_TAIL_BYTES = 2**16
 
 _in_child = False
 

@@ -47,7 +47,11 @@ class Gnu:
 
     def link_library(self, objects: Arguments, output: Path) -> Command:
         dynamic = replace(self, compiler=tuple(a for a in self.compiler if a != "-static"))
-        flags = ["-shared", "-static-libgcc", ",".join(["-Wl", "--as-needed", *LIBRARY_FLAGS])]
+        flags = [
+            "-shared",
+            "-static-libgcc",
+            ",".join(["-Wl", "--as-needed", "--build-id=none", *LIBRARY_FLAGS]),
+        ]
         return dynamic.cxx("linking the model", [*flags, *objects, "-o", output])
 
 

@@ -252,3 +252,15 @@ def test_other_vector_widths(target):
         "m": normal(14, 21) / 4,
     }
     assert_computes(target, body, {"x": normal(1, 33, 13, 15)}, **weights)
+
+
+@few
+@given(st.data(), st.integers(0, 3), st.integers(2, 5))
+def test_concat_and_pad_along_any_axis(profile, data, axis, count):
+    sizes = [data.draw(channels) for _ in range(count)]
+    inputs = {
+        f"x{i}": normal(*[size if a == axis else 3 for a in range(4)])
+        for i, size in enumerate(sizes)
+    }
+    body = f"c = Concat<axis={axis}>({', '.join(inputs)}) r = Relu(c) y = Pad(r, pads)"
+    assert_computes(profile, body, inputs, pads=ints(data, 8, -1, 3))

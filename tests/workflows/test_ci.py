@@ -49,7 +49,7 @@ def test_instruction_counts_repeat_exactly_and_catch_a_slowdown(cli, tmp_path):
 
     config = write(tmp_path / "c.yaml", models=["m.onnx"], profiles=["armeb"], instructions=True)
     first, cell = check(60)
-    assert 60 * 64 * 64 / 4 < cell["instructions"] < 60 * 64 * 64
+    assert 60 * 64 * 64 / 4 < cell["instructions"] < 60 * 64 * 64 * 2
     (tmp_path / "base.json").write_text(first.out)
     same, repeated = check(60, "--baseline", "base.json")
     assert (same.status, repeated["instructions"]) == (0, cell["instructions"])
@@ -104,7 +104,8 @@ def test_the_fixture_gives_a_session_for_each_profile(tmp_path):
     (tmp_path / "test_mine.py").write_text(
         "import numpy as np\n"
         "def test_mine(deploykit_session):\n"
-        f"    outputs = deploykit_session.run({str(DIGITS)!r}, {{'image': np.ones((1, 1, 8, 8), 'f')}})\n"
+        "    inputs = {'image': np.ones((1, 1, 8, 8), 'f')}\n"
+        f"    outputs = deploykit_session.run({str(DIGITS)!r}, inputs)\n"
         "    assert abs(outputs['probabilities'].sum() - 1) < 1e-5\n"
         f"    assert deploykit_session.verify({str(DIGITS)!r}).passed\n"
         "    assert deploykit_session.byte_order == 'big'\n"

@@ -26,6 +26,11 @@ class Context(Protocol):
     def apply(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
         """Converts a node that the model does not contain, folding it if its inputs allow."""
 
+    def convert_nodes(
+        self, nodes: Sequence[onnx.NodeProto], scope: dict[str, Value | None]
+    ) -> None:
+        """Converts the body of a function, and adds what it makes to `scope`."""
+
     def convert_graph(self, graph: onnx.GraphProto) -> list[Value]: ...
 
 

@@ -24,9 +24,9 @@ from deploykit.model.graphs import dtype_name, element_type
 from deploykit.model.tensors import DLPACK_CODES, is_float
 
 _STOCK = """
-    Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
+    Abs Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
     Ceil Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish
-    IsNaN LeakyRelu Less LessOrEqual Log Mish Mod Mul Neg Not Or Reciprocal Round Selu Shrink
+    IsNaN LeakyRelu Less LessOrEqual Log Mish Mul Neg Not Or Reciprocal Round Selu Shrink
     Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh ThresholdedRelu Where Xor
 """
 
@@ -125,6 +125,36 @@ def _is_inf(context: Context, node: Node) -> Value:
     return context.apply("Or", *tests)
 
 
+def _bit_shift(context: Context, node: Node) -> Value:
+    """A shift by the width or more is undefined to LLVM, and moves every bit out for ONNX."""
+    data, amount, apply = node[0], node[1], context.apply
+    left, most = (
+        node.attributes["direction"] == "LEFT",
+        scalar(8 * np.dtype(data.dtype).itemsize - 1, data.dtype),
+    )
+    beyond = apply(
+        "Or", apply("Greater", amount, most), apply("Less", amount, scalar(0, data.dtype))
+    )
+    operation = relax.op.left_shift if left else relax.op.right_shift
+    shifted = _binary(operation, context, data, apply("Where", beyond, most, amount))
+    keeps_sign = not left and data.dtype.startswith("int")
+    return shifted if keeps_sign else apply("Where", beyond, scalar(0, data.dtype), shifted)
+
+
+def _modulo(context: Context, node: Node) -> Value | list[Value]:
+    if node.attributes.get("fmod") or not is_float(node[0].dtype):
+        return _stock(context, node)
+    apply, zero = context.apply, scalar(0, node[0].dtype)
+    rest = apply("Mod", node[0], node[1], fmod=1)
+    opposed = apply("Xor", apply("Less", rest, zero), apply("Less", node[1], zero))
+    return apply(
+        "Where",
+        apply("And", opposed, apply("Not", apply("Equal", rest, zero))),
+        apply("Add", rest, node[1]),
+        rest,
+    )
+
+
 def _power(context: Context, node: Node) -> Value:
     base, exponent = node[0], node[1]
     if isinstance(exponent, Constant) and not exponent.shape and exponent.array in (1, 2, 3, 4):
@@ -157,6 +187,8 @@ def cast(context: Context, value: Value, dtype: str) -> Value:
 
 CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(_STOCK.split(), _stock),
+    "BitShift": _bit_shift,
+    "Mod": _modulo,
     "Cast": _cast,
     "CastLike": lambda context, node: cast(context, node[0], node[1].dtype),
     "Clip": _clip,

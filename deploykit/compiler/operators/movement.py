@@ -1,7 +1,7 @@
 """Operators that move or select data, or make it from a shape."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -90,11 +90,31 @@ def _concat(context: Context, node: Node) -> Value:
     parts = [part for part in parts if not dims.is_value(part.shape[axis], 0)] or parts[:1]
     common = broadcast_shape([(*part.shape[:axis], 1, *part.shape[axis + 1 :]) for part in parts])
     order = order_of(next((part for part in parts if isinstance(part, Computed)), parts[0]))
-    exprs = []
-    for part in parts:
-        shape = (*common[:axis], part.shape[axis], *common[axis + 1 :])
-        exprs.append(context.emit.expr(context.emit.assume_shape(part, shape), order))
-    return context.emit.value(relax.op.concat(exprs, order.index(axis)), order)
+    parts = [
+        context.emit.assume_shape(part, (*common[:axis], part.shape[axis], *common[axis + 1 :]))
+        for part in parts
+    ]
+    if len(parts) == 1:
+        return parts[0]
+
+    def definition(*sources: View) -> Any:
+        ends = list(itertools.accumulate((source.shape[axis] for source in sources), initial=0))
+
+        # A balanced tree of tests. TVM's chain of them takes its simplifier exponential time.
+        def pick(index: list[Any], low: int, high: int) -> Any:
+            if high - low == 1:
+                return sources[low](*index[:axis], index[axis] - ends[low], *index[axis + 1 :])
+            middle = (low + high) // 2
+            halves = pick(index, low, middle), pick(index, middle, high)
+            return tirx.if_then_else(index[axis] < ends[middle], *halves)
+
+        def element(*stored: Any) -> Any:
+            return pick([stored[order.index(a)] for a in range(len(order))], 0, len(sources))
+
+        shape = (*sources[0].shape[:axis], ends[-1], *sources[0].shape[axis + 1 :])
+        return define([shape[a] for a in order], element, "concat")
+
+    return context.emit.kernel("concat", definition, *parts, order=order)
 
 
 def _expand(context: Context, node: Node) -> Value:
@@ -197,33 +217,11 @@ def _split(context: Context, node: Node) -> list[Value]:
     return parts
 
 
-def _gather(context: Context, node: Node) -> Value:
-    data, indices = node[0], node[1]
-    axis = node.axis(0, len(data.shape))
-    size = data.shape[axis]
-    if isinstance(indices, Constant) and dims.is_static(size):
-        if ((indices.array < -size) | (indices.array >= size)).any():
-            raise ValueError(f"an index is out of range for a dimension of {size}")
-        indices = replace(indices, array=np.asarray(indices.array % size))
-    return context.emit.kernel("gather", _gathered, data, indices, axis)
-
-
-def _gathered(data: View, indices: View, axis: int) -> Any:
-    end, size = axis + len(indices.shape), dims.as_expr(data.shape[axis])
-
-    def element(*index: Any) -> Any:
-        chosen = indices(*index[axis:end]).astype("int64")
-        return data(*index[:axis], tirx.Select(chosen < 0, chosen + size, chosen), *index[end:])
-
-    return define((*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]), element, "gather")
-
-
 CONVERTERS: dict[str, Converter] = {
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Expand": _expand,
     "Flatten": _flatten,
-    "Gather": _gather,
     "Identity": lambda context, node: node[0],
     "Range": _range,
     "Reshape": _reshape,

@@ -1,14 +1,18 @@
 """Reductions and softmax, done in whatever axis order the data already has."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from tvm import relax
+import numpy as np
+from tvm import relax, te, tirx
 
 from deploykit.compiler import dims
+from deploykit.compiler.emitter import define
 from deploykit.compiler.operators.context import Context, Converter, Node, normalised_axis, reshaped
 from deploykit.compiler.operators.elementwise import cast
 from deploykit.compiler.operators.panels import accumulator_type
-from deploykit.compiler.values import Value, order_of
+from deploykit.compiler.values import Value, order_of, scalar
+from deploykit.model.tensors import is_float
 
 _REDUCTIONS = {"Sum": relax.op.sum, "Mean": relax.op.mean, "Prod": relax.op.prod}
 _REDUCTIONS |= {"Max": relax.op.max, "Min": relax.op.min}
@@ -22,19 +26,66 @@ def reduced(
     order = order_of(data)
     axes = [normalised_axis(axis, len(order)) for axis in axes]
     wide = cast(context, data, "uint8" if data.dtype == "bool" else accumulator_type(data.dtype))
-    call = _REDUCTIONS[kind](context.emit.expr(wide, order), [order.index(a) for a in axes], keep)
+    expr, stored = context.emit.expr(wide, order), [order.index(a) for a in axes]
+    if kind in ("Max", "Min") and is_float(wide.dtype):
+        name = {"primfunc_name_hint": kind.lower()}
+        call = context.emit.builder.call_te(_extreme, expr, kind, stored, keep, **name)
+    else:
+        call = _REDUCTIONS[kind](expr, stored, keep)
     if not keep:
         kept = [axis for axis in order if axis not in axes]
         order = tuple(sorted(kept).index(axis) for axis in kept)
     return cast(context, context.emit.value(call, order), data.dtype)
 
 
-def _reduce(context: Context, node: Node) -> Value:
+def _extreme(data: te.Tensor, kind: str, axes: Sequence[int], keep: bool) -> te.Tensor:
+    """TVM's own starts from the largest finite number, and so never gives an infinity."""
+    combine, start = (tirx.Max, -np.inf) if kind == "Max" else (tirx.Min, np.inf)
+    reducer = te.comm_reducer(
+        lambda a, b: combine(a, b), lambda dtype: tirx.const(start, dtype), kind
+    )
+    steps = {
+        axis: te.reduce_axis((dims.as_expr(0), data.shape[axis]), "k") for axis in sorted(axes)
+    }
+    kept = [axis for axis in range(data.ndim) if keep or axis not in steps]
+
+    def element(*index: Any) -> Any:
+        place = [steps[a].var if a in steps else index[kept.index(a)] for a in range(data.ndim)]
+        return reducer(data(*place), list(steps.values()))
+
+    return define([1 if axis in steps else data.shape[axis] for axis in kept], element, "extreme")
+
+
+def _log_sum_exp(context: Context, node: Node) -> Value:
+    apply, keep = context.apply, bool(node.attributes.get("keepdims", 1))
+    data, axes = (
+        cast(
+            context,
+            node[0],
+            accumulator_type(node[0].dtype) if is_float(node[0].dtype) else "float64",
+        ),
+        _axes(node),
+    )
+    top = reduced(context, "Max", data, axes)
+    shift = apply("Where", apply("IsInf", top), scalar(0, data.dtype), top)
+    total = apply(
+        "Log", reduced(context, "Sum", apply("Exp", apply("Sub", data, shift)), axes, keep)
+    )
+    return cast(context, apply("Add", total, reshaped(context, shift, total.shape)), node[0].dtype)
+
+
+def _axes(node: Node) -> list[int]:
     axes = node.integers(1, "axes") or []
-    if not axes and not node.attributes.get("noop_with_empty_axes"):
-        axes = list(range(len(node[0].shape)))
+    return (
+        axes
+        if axes or node.attributes.get("noop_with_empty_axes")
+        else list(range(len(node[0].shape)))
+    )
+
+
+def _reduce(context: Context, node: Node) -> Value:
     kind, keep = node.proto.op_type.removeprefix("Reduce"), node.attributes.get("keepdims", 1)
-    return reduced(context, kind, node[0], axes, bool(keep))
+    return reduced(context, kind, node[0], _axes(node), bool(keep))
 
 
 def _global_pool(kind: str) -> Converter:
@@ -59,5 +110,6 @@ CONVERTERS: dict[str, Converter] = {
     "GlobalAveragePool": _global_pool("Mean"),
     "GlobalMaxPool": _global_pool("Max"),
     "LogSoftmax": _softmax,
+    "ReduceLogSumExp": _log_sum_exp,
     "Softmax": _softmax,
 }

@@ -9,15 +9,18 @@ from deploykit.compiler.operators import (
     control,
     convolution,
     elementwise,
-    legacy,
+    indexing,
     matmul,
     movement,
     normalization,
     pooling,
     quantization,
+    recurrent,
     reduction,
+    resizing,
 )
 from deploykit.compiler.operators.context import Context, Node, NotKnownYet
+from deploykit.compiler.operators.functions import convert_by_definition, has_definition
 from deploykit.compiler.operators.stock import convert_stock, stock_converters
 from deploykit.compiler.values import Value
 from deploykit.errors import InputError
@@ -28,12 +31,14 @@ _FAMILIES = (
     control,
     convolution,
     elementwise,
-    legacy,
+    indexing,
     matmul,
     movement,
     normalization,
     pooling,
+    recurrent,
     reduction,
+    resizing,
     # Last: it takes the products over, and passes on those that are not quantized.
     quantization,
 )
@@ -42,6 +47,8 @@ _OWN |= {("com.microsoft", name): c for name, c in quantization.MICROSOFT_CONVER
 
 # onnx.reference lacks their old versions. Their converters build them of operators that do fold.
 _BUILT_OF_OTHERS = {"DequantizeLinear", "QuantizeLinear"}
+# TVM's converters for these go wrong at the edges, such as a variance of zero.
+_DEFINED_BETTER = {"MeanVarianceNormalization"}
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"}
 _RANDOM |= {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
 
@@ -50,12 +57,17 @@ def convert(context: Context, node: Node) -> Sequence[Value]:
     key = (node.proto.domain, node.proto.op_type)
     if not _has_converter(node.proto):
         raise ValueError("the operator is not supported")
+    by_definition = has_definition(node.proto) and (
+        key not in stock_converters() or key[1] in _DEFINED_BETTER
+    )
     try:
-        result = _OWN.get(key, convert_stock)(context, node)
-    except NotKnownYet:
+        result = _OWN.get(key, convert_by_definition if by_definition else convert_stock)(
+            context, node
+        )
+    except NotKnownYet as error:
         try:
             result = convert_stock(context, node)
-        except Exception as error:
+        except Exception:
             raise ValueError("its shape, axes or bounds are not known until it runs") from error
     return result if isinstance(result, Sequence) else [result]
 
@@ -96,4 +108,4 @@ def check_supported(graph: Graph) -> None:
 
 def _has_converter(node: onnx.NodeProto) -> bool:
     key = (node.domain, node.op_type)
-    return key in _OWN or key in stock_converters()
+    return key in _OWN or key in stock_converters() or has_definition(node)

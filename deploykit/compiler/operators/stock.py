@@ -15,12 +15,14 @@ from deploykit.compiler.values import Order, Symbolic, Value, from_dims
 # TVM looks converters up by name alone, which would take any vendor's "Attention" for this one.
 _MICROSOFT = {"Attention", "BiasGelu", "EmbedLayerNormalization", "FastGelu", "MatMulInteger16"}
 _MICROSOFT |= {"SkipLayerNormalization"}
+# TVM's converters for these run and give wrong answers, or need Python on the device.
+_UNSOUND = {"AllClassNMS", "Compress", "NonMaxSuppression", "NonZero", "Unique"}
 _TAKE_SHAPES = {"Resize", "Tile"}
 
 
 @functools.cache
 def stock_converters() -> dict[tuple[str, str], Any]:
-    converters = onnx_frontend._get_convert_map()
+    converters = {n: c for n, c in onnx_frontend._get_convert_map().items() if n not in _UNSOUND}
     by_domain = {("com.microsoft" if n in _MICROSOFT else "", n): c for n, c in converters.items()}
     return {**by_domain, ("com.microsoft", "Gelu"): converters["Gelu"]}
 
@@ -28,6 +30,8 @@ def stock_converters() -> dict[tuple[str, str], Any]:
 def convert_stock(context: Context, node: Node, order: Order | None = None) -> list[Value]:
     """With `order`, full-rank inputs are handed over in that order, and results come back in it."""
     proto, emit = node.proto, context.emit
+    if proto.op_type == "RoiAlign" and node.attributes.get("mode") == "max":
+        raise ValueError("its mode 'max' is not supported")
     inputs = onnx_frontend.onnx_input(_operand(context, node, v, order) for v in node.inputs)
     attributes = {name: _stock_attribute(value) for name, value in node.attributes.items()}
     attributes["tvm_custom"] = {"name": proto.name, "num_outputs": len(proto.output)}

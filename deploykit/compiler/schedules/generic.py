@@ -1,7 +1,9 @@
 """Schedules for any stage: threads on the outer axes, vectors on the one that is contiguous."""
 
 import functools
+import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 import tvm
 import tvm_ffi
@@ -27,6 +29,7 @@ WINDOW = "deploykit.window"
 _LEAST_TASKS = 32
 _VECTORS_PER_TASK = 256
 _PARALLEL_SUMS = 4
+_MOST_SEGMENTS = 16
 _VECTOR_TYPES = {"float32", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32))}
 
 
@@ -47,6 +50,14 @@ def elementwise(stage: Stage, cpu: Cpu) -> loops.Stmt:
         )
 
     extents = [axis.extent for axis in stage.axes]
+    if segments := _segments(stage, inner):
+        return _over(
+            extents[:inner],
+            stage,
+            lambda outer: loops.sequence(
+                _segment(part, inner, outer, *span, cpu) for part, span in segments
+            ),
+        )
     length, piece = extents[inner], _VECTORS_PER_TASK * lanes
     if dims.is_static(length) and length <= 2 * piece:
         return _over(extents[:inner], stage, lambda outer: line(outer, 0, length))
@@ -56,6 +67,54 @@ def elementwise(stage: Stage, cpu: Cpu) -> loops.Stmt:
         lambda index: line(
             index[:-1], index[-1] * piece, tirx.min(length - index[-1] * piece, piece)
         ),
+    )
+
+
+def _segments(stage: Stage, inner: int) -> list[tuple[Stage, tuple[int, int]]]:
+    """Stretches of the innermost axis along which no branch changes, as in a Concat or a Pad."""
+    axis = stage.axes[inner]
+    tests = [c.args[0] for c in find(stage.value, tvm.ir.Call) if is_call(c, "if_then_else")]
+    bounds = {0, axis.extent} if dims.is_static(axis.extent) else set()
+    for comparison in find(tests, (tirx.LT, tirx.LE, tirx.GT, tirx.GE)):
+        line = (
+            tvm.sym.detect_linear_equation(comparison.a - comparison.b, [axis.var])
+            if uses(comparison, axis.var) and not loads(comparison)
+            else []
+        )
+        slope, offset = map(dims.plain, line) if line else (0, 0)
+        if bounds and dims.is_static(slope, offset) and abs(slope) == 1:
+            shifts = isinstance(comparison, tirx.LE | tirx.GT) == (slope == 1)
+            bounds.add(min(max(-offset * slope + shifts, 0), axis.extent))
+    if not 2 < len(bounds) <= _MOST_SEGMENTS + 1:
+        return []
+    return [(_within(stage, axis, *span), span) for span in itertools.pairwise(sorted(bounds))]
+
+
+def _within(stage: Stage, axis: Axis, start: int, end: int) -> Stage:
+    analyzer = tvm.sym.Analyzer()
+    analyzer.bind(axis.var, tvm.ir.Range(dims.as_expr(start), dims.as_expr(end)))
+
+    def decide(call: Expr) -> Expr:
+        if not is_call(call, "if_then_else"):
+            return call
+        test = analyzer.simplify(call.args[0])
+        if isinstance(test, tirx.IntImm):
+            return call.args[1 if test.value else 2]
+        return tirx.if_then_else(test, call.args[1], call.args[2])
+
+    return replace(stage, value=tvm_ffi.structural_map(stage.value, (tvm.ir.Call, decide)))
+
+
+def _segment(
+    stage: Stage, inner: int, outer: list[Expr], start: int, end: int, cpu: Cpu
+) -> loops.Stmt:
+    def store(position: Expr, _: Expr) -> loops.Stmt:
+        index = _padded([*outer, start + position], stage)
+        return loops.store(stage.buffer, index, stage.value_at(index))
+
+    strided = _is_strided(stage, stage.axes[inner])
+    return loops.in_vectors(
+        end - start, vector_lanes(stage, cpu.lanes(stage.dtype)) if strided else 1, store
     )
 
 

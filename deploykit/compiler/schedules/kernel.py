@@ -7,7 +7,13 @@ from tvm import tirx
 from deploykit.compiler import dims
 from deploykit.compiler.schedules import generic, loops
 from deploykit.compiler.schedules.approximations import approximated
-from deploykit.compiler.schedules.inlining import inline, inline_stages, readers_of, reads_in_place
+from deploykit.compiler.schedules.inlining import (
+    inline,
+    inline_stages,
+    readers_of,
+    reads_in_place,
+    with_lets_kept,
+)
 from deploykit.compiler.schedules.stages import Buffer, Stage, read_stages
 from deploykit.compiler.schedules.tiled import ROW_AXES, tiled
 from deploykit.compiler.schedules.winograd import PATCHES, WINOGRAD, winograd
@@ -39,7 +45,7 @@ def schedule_kernel(function: tirx.PrimFunc, cpu: Cpu) -> tuple[tirx.PrimFunc, s
             body.append((generic.reduction if stage.steps else generic.elementwise)(stage, cpu))
     kind = "winograd" if patches else "tiled" if totals else kind
     statement = approximated(loops.sequence(body)) if cpu.approximate else loops.sequence(body)
-    return function.with_body(statement), kind
+    return function.with_body(with_lets_kept(statement)), kind
 
 
 def names_instructions(function: tirx.PrimFunc) -> bool:

@@ -1,0 +1,69 @@
+"""Operators that the ONNX standard itself defines in terms of others."""
+
+from typing import Any
+
+import onnx
+
+from deploykit.compiler.operators.context import Context, Node
+from deploykit.compiler.values import Value
+from deploykit.model import graphs
+
+
+def has_definition(node: onnx.NodeProto) -> bool:
+    if node.domain or not onnx.defs.has(node.op_type):
+        return False
+    schema: Any = onnx.defs.get_schema(node.op_type)
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def convert_by_definition(context: Context, node: Node) -> list[Value]:
+    proto = node.proto
+    schema = onnx.defs.get_schema(proto.op_type, context.opset)
+    function = _definition(schema, node, context.opset)
+    attributes = {
+        name: a.default_value for name, a in schema.attributes.items() if a.default_value.name
+    }
+    attributes |= {item.name: item for item in proto.attribute}
+    for step in function.node:
+        for item in [item for item in step.attribute if item.ref_attr_name]:
+            step.attribute.remove(item)
+            if item.ref_attr_name in attributes:
+                step.attribute.append(attributes[item.ref_attr_name])
+                step.attribute[-1].name = item.name
+    scope: dict[str, Value | None] = dict.fromkeys(function.input)
+    scope |= dict(zip(function.input, node.inputs, strict=False))
+    wanted = [
+        inner if outer else "" for inner, outer in zip(function.output, proto.output, strict=False)
+    ]
+    context.convert_nodes(graphs.needed_nodes(function.node, filter(None, wanted)), scope)
+    return [scope.get(name) or node[0] for name in wanted]
+
+
+def _definition(schema: Any, node: Node, opset: int) -> onnx.FunctionProto:
+    if schema.has_context_dependent_function:
+        types = [
+            onnx.helper.make_tensor_type_proto(
+                graphs.element_type(value.dtype),
+                [d if isinstance(d, int) else None for d in value.shape],
+            )
+            if value
+            else onnx.TypeProto()
+            for value in node.inputs
+        ]
+        version = _nearest(schema.context_dependent_function_opset_versions, opset)
+        arguments = node.proto.SerializeToString(), [kind.SerializeToString() for kind in types]
+        content = schema.get_context_dependent_function_with_opset_version(version, *arguments)
+    else:
+        content = schema.get_function_with_opset_version(
+            _nearest(schema.function_opset_versions, opset)
+        )
+    function = onnx.FunctionProto.FromString(content)
+    if not function.node:
+        raise ValueError("ONNX gives no definition for it with these inputs and attributes")
+    return function
+
+
+def _nearest(versions: list[int], opset: int) -> int:
+    if not (usable := [version for version in versions if version <= opset]):
+        raise ValueError(f"it needs a newer operator set than {opset}; export the model again")
+    return max(usable)

@@ -1,0 +1,99 @@
+"""Operators whose stock converters are missing or wrong, against ONNX Runtime."""
+
+import numpy as np
+import onnx
+import pytest
+from helpers import DIGITS, assert_computes, model_of, normal, run_model
+
+import deploykit
+
+X = {"x": normal(2, 3, 5, 6)}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        'mode="linear"',
+        'mode="linear", antialias=1',
+        'mode="cubic", exclude_outside=1',
+        'mode="linear", coordinate_transformation_mode="asymmetric"',
+        'mode="nearest", nearest_mode="ceil"',
+    ],
+)
+def test_resize_by_fractions(options):
+    assert_computes("host", f'y = Resize<{options}>(x, "", s)', X, s=np.float32([1, 1, 1.7, 0.6]))
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
+def test_pad(mode):
+    pads = [0, 0, 2, 1, 0, 0, 3, 0]
+    assert_computes("host", f'y = Pad<mode="{mode}">(x, p)', X, 19, [("x", 2, "n")], p=pads)
+
+
+@pytest.mark.parametrize(
+    ("operator", "gates"),
+    [("RNN<", 1), ("GRU<", 3), ("GRU<linear_before_reset=1, ", 3), ("LSTM<", 4)],
+)
+def test_recurrent_layers_both_ways_with_short_sequences(profile, operator, gates):
+    inputs = {"x": normal(4, 3, 5), "n": np.int32([4, 2, 1]), "h": normal(2, 3, 6)}
+    weights = {
+        "w": normal(2, gates * 6, 5),
+        "r": normal(2, gates * 6, 6) / 3,
+        "b": normal(2, gates * 12),
+    }
+    body = f'y, y_last = {operator}hidden_size=6, direction="bidirectional">(x, w, r, b, n, h)'
+    assert_computes(
+        profile, body, inputs, symbolic=[("x", 1, "b"), ("n", 0, "b"), ("h", 1, "b")], **weights
+    )
+
+
+def test_an_operator_that_onnx_defines_by_others(profile):
+    inputs = {name: normal(2, 3, 5, 8, seed=i) for i, name in enumerate("qkv")}
+    assert_computes(profile, "y = Attention<is_causal=1>(q, k, v)", inputs, opset=23)
+
+
+def test_the_largest_of_minus_infinities():
+    inputs = {"x": np.full((2, 20), -np.inf, np.float32)}
+    ((outputs, _),) = run_model(
+        "host", model_of("y = ReduceMax(x) y2 = ReduceLogSumExp(x)", inputs), inputs
+    )
+    assert outputs["y"] == outputs["y2"] == -np.inf
+
+
+@pytest.mark.parametrize("operator", ["Gather", "GatherElements", "GatherND"])
+def test_an_index_out_of_range_is_an_error_and_a_negative_one_is_not(profile, operator):
+    good = {"x": normal(4, 2), "i": np.array([[-1, 0]])}
+    model = model_of(f"j = Add(i, i) y = {operator}(x, j)", good)
+    ((outputs, expected),) = run_model(profile, model, good)
+    np.testing.assert_array_equal(outputs["y"], expected["y"])
+    with pytest.raises(deploykit.DeviceError, match=f"an index of {operator} is out of range"):
+        run_model(profile, model, good, good | {"i": np.array([[2, 0]])})
+
+
+def test_what_tvm_gets_wrong_is_refused():
+    inputs = {"boxes": normal(1, 3, 4), "scores": normal(1, 1, 3)}
+    with pytest.raises(deploykit.InputError, match="unsupported operators:\n  NonMaxSuppression"):
+        run_model("host", model_of("y = NonMaxSuppression(boxes, scores)", inputs), inputs)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_statically_quantized_model_is_within_one_step(profile, tmp_path, form):
+    from onnxruntime import quantization
+
+    class Calibration(quantization.CalibrationDataReader):
+        sets = iter([{"image": normal(8, 1, 8, 8)}])
+
+        def get_next(self):
+            return next(self.sets, None)
+
+    options = {"quant_format": quantization.QuantFormat[form], "per_channel": True}
+    options |= {"op_types_to_quantize": ["Conv", "Gemm", "Relu"], "reduce_range": True}
+    options |= {"activation_type": quantization.QuantType.QUInt8}
+    quantization.quantize_static(DIGITS, tmp_path / "q.onnx", Calibration(), **options)
+    model = onnx.load(tmp_path / "q.onnx")
+    scores = model.graph.node.pop().input[0]
+    model.graph.output[0].name = scores
+    ((outputs, expected),) = run_model(profile, model, {"image": normal(8, 1, 8, 8)})
+    step = np.diff(np.unique(expected[scores])).min()
+    np.testing.assert_allclose(outputs[scores], expected[scores], atol=1.01 * step)
+    assert (outputs[scores] == expected[scores]).mean() > 0.9
