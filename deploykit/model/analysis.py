@@ -49,6 +49,13 @@ def coarsest_floats(graph: Graph) -> dict[str, str]:
     return {name: coarsest(*types) for name, types in floats.items() if types}
 
 
+def is_quantized(graph: Graph) -> bool:
+    return any(
+        n.op_type.endswith("QuantizeLinear") or n.op_type.startswith("QLinear")
+        for n in graph.proto.graph.node
+    )
+
+
 def coarsest(*float_types: str) -> str:
     return max(float_types, key=lambda dtype: float(ml_dtypes.finfo(dtype).eps))
 

@@ -46,8 +46,8 @@ def isolated(function: Callable[[], Result]) -> Result:
         try:
             status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         except BaseException:
-            os.kill(child, signal.SIGTERM)
-            with suppress(ChildProcessError):
+            with suppress(ChildProcessError, ProcessLookupError):
+                os.kill(child, signal.SIGTERM)
                 os.waitpid(child, 0)
             raise
         if status:

@@ -9,10 +9,13 @@ from typing import Unpack
 
 import numpy as np
 
+from deploykit.bundle import folder
 from deploykit.bundle.folder import Bundle
 from deploykit.device.selection import reached
 from deploykit.device.session import Program, Session
 from deploykit.device.twin import starting_twin
+from deploykit.model.analysis import is_quantized
+from deploykit.model.preparation import Graph
 from deploykit.model.tensors import Tensors, is_float
 from deploykit.support import progress
 from deploykit.support.files import PathLike
@@ -76,6 +79,7 @@ def verify(
             notes.append(
                 "The bundle has no host part that this release can use, so no host twin ran."
             )
+        quantized = bundle.has_host_part and is_quantized(Graph(bundle.read_onnx(folder.GRAPH)))
         count = None
         if instructions:
             count = counted(bundle, cases[0], subject.request.timeout, notes)
@@ -87,6 +91,11 @@ def verify(
     )
     fault, summary = judge(checks, bundle.manifest.reference)
     notes += [*device.notes, *_nan_notes(cases)]
+    if quantized and fault in ("target", "compiler", "mismatch"):
+        notes.append(
+            "The model is quantized, so a difference in the last bit can grow to whole steps. "
+            "Compare the errors with its output's step, and set --atol."
+        )
     return VerifyResult(
         passed=fault is None,
         fault=fault,

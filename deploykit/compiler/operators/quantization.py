@@ -153,8 +153,7 @@ def _convolution(context: Context, node: Node) -> Value | Sequence[Value]:
         context, node, (data[0], data.optional(2)), (filters[0], filters.optional(2))
     )
     result = _rescaled(context, total, data[1], per_channel(context, filters[1], rank))
-    bias = node.optional(2)
-    return context.apply("Add", result, per_channel(context, bias, rank)) if bias else result
+    return convolution.with_bias(context, result, node.optional(2))
 
 
 def _matrix_product(context: Context, node: Node) -> Value | Sequence[Value]:

@@ -18,6 +18,7 @@ from deploykit.compiler.operators import (
     recurrent,
     reduction,
     resizing,
+    transposed_convolution,
 )
 from deploykit.compiler.operators.context import Context, Node, NotKnownYet
 from deploykit.compiler.operators.functions import convert_by_definition, has_definition
@@ -39,6 +40,7 @@ _FAMILIES = (
     recurrent,
     reduction,
     resizing,
+    transposed_convolution,
     # Last: it takes the products over, and passes on those that are not quantized.
     quantization,
 )
