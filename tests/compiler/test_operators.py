@@ -97,3 +97,11 @@ def test_a_statically_quantized_model_is_within_one_step(profile, tmp_path, form
     step = np.diff(np.unique(expected[scores])).min()
     np.testing.assert_allclose(outputs[scores], expected[scores], atol=1.01 * step)
     assert (outputs[scores] == expected[scores]).mean() > 0.9
+
+
+def test_masks_and_rounding_inside_fused_chains(profile):
+    body = """
+        c = Less(x, zero) m = Cast<to=1>(c) p = Mul(m, x) e = Exp(p) r = Round(e)
+        j = Concat<axis=3>(r, x) y = Tanh(j) s = Sigmoid(x) y2 = Where(c, s, e)
+    """
+    assert_computes(profile, body, {"x": normal(2, 3, 4, 37)}, zero=np.float32(0))

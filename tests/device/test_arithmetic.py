@@ -94,6 +94,12 @@ def test_casts_between_all_types(profile, tmp_path):
         np.testing.assert_array_equal(outputs[f"y_{target}"], wanted, strict=True)
 
 
+def test_a_float_narrowed_in_two_steps(profile, tmp_path):
+    x = normal(9) * 1000
+    outputs = run(profile, tmp_path, "wide = Cast<to=7>(x) y = Cast<to=6>(wide)", {"x": x})
+    np.testing.assert_array_equal(outputs["y"], x.astype(np.int32), strict=True)
+
+
 def test_bfloat16(profile, tmp_path):
     x, weight = (normal(101, seed=seed, dtype=ml_dtypes.bfloat16) for seed in (0, 1))
     outputs = run(profile, tmp_path, "y = Mul(x, weight)", {"x": x}, weight=weight)

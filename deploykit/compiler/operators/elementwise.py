@@ -173,12 +173,18 @@ def _cast(context: Context, node: Node) -> Value:
         return data
     if dtype == "bool":
         return context.apply("Not", context.apply("Equal", data, scalar(0, data.dtype)))
-    order = order_of(data)
-    expr = context.emit.expr(data, order)
     # A float that is out of range then wraps around, as it does in ONNX Runtime.
     if is_float(data.dtype) and dtype in ("int8", "uint8", "int16", "uint16", "uint32"):
-        expr = relax.op.astype(expr, "int64" if dtype == "uint32" else "int32")
-    return context.emit.value(relax.op.astype(expr, dtype), order)
+        data = cast(context, data, "int64" if dtype == "uint32" else "int32")
+    order = order_of(data)
+    result = context.emit.value(relax.op.astype(context.emit.expr(data, order), dtype), order)
+    if not (is_float(data.dtype) and dtype == "int64"):
+        return result
+    # x86's answer where ONNX defines none. The test also stops LLVM for mips64 from storing all
+    # eight bytes when the result is then narrowed to four.
+    limit = scalar(np.inf if data.dtype == "float16" else 2.0**63, data.dtype)
+    fits = context.apply("Less", context.apply("Abs", data), limit)
+    return context.apply("Where", fits, result, scalar(-(2**63), dtype))
 
 
 def cast(context: Context, value: Value, dtype: str) -> Value:

@@ -3,16 +3,14 @@
 from collections.abc import Collection, Sequence
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 
 from deploykit.compiler import dims
-from deploykit.compiler.schedules import loops
 from deploykit.compiler.schedules.stages import (
     Buffer,
-    Expr,
     Stage,
     find,
+    is_call,
     loads,
     named,
     replace_loads,
@@ -61,6 +59,12 @@ def reads_in_place(reader: Stage, source: Stage) -> bool:
 
 
 def _is_worth_inlining(stage: Stage, readers: Sequence[Stage]) -> bool:
+    # Under a test, as in a Concat or a Pad, a Let could not become a temporary.
+    tests = [c for r in readers for c in find(r.value, tvm.ir.Call) if is_call(c, "if_then_else")]
+    if any(loads(test, stage.buffer) for test in tests) and not isinstance(
+        stage.value, tvm.ir.TensorLoad
+    ):
+        return False
     if len(readers) == 1 and reads_in_place(readers[0], stage):
         return True
     own_loads = len(loads(stage.value))
@@ -79,34 +83,3 @@ def _is_costly(stage: Stage) -> bool:
     return bool(find(stage.value, tirx.Div)) or any(
         not c.op.name.endswith(_CHEAP_CALLS) for c in calls
     )
-
-
-def with_lets_kept(body: loops.Stmt) -> loops.Stmt:
-    """Stops TVM from expanding each Let, which takes exponential time and reorders arithmetic.
-
-    It leaves alone a value that reads memory. So each is multiplied by a stored 1, which LLVM
-    then sees through.
-    """
-
-    def pinned(statement: loops.Stmt) -> loops.Stmt:
-        def with_one(one: Buffer) -> loops.Stmt:
-            def pin(let: Expr) -> Expr:
-                if not str(let.var.ty).startswith("float") or loads(let.value):
-                    return let
-                return tirx.Let(
-                    let.var, let.value * loops.load(one, 0).astype(let.var.ty), let.body
-                )
-
-            setting = loops.store(one, [0], tirx.const(1, "float32"))
-            return loops.sequence([setting, tvm_ffi.structural_map(statement, (tirx.Let, pin))])
-
-        return (
-            loops.with_scratch(1, "float32", with_one) if find(statement, tirx.Let) else statement
-        )
-
-    def visit(loop: Expr) -> loops.Stmt:
-        if loop.kind != tirx.ForKind.PARALLEL:
-            return loop
-        return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, pinned(loop.body))
-
-    return pinned(tvm_ffi.structural_map(body, (tirx.For, visit)))

@@ -12,9 +12,9 @@ from deploykit.compiler.schedules.inlining import (
     inline_stages,
     readers_of,
     reads_in_place,
-    with_lets_kept,
 )
 from deploykit.compiler.schedules.stages import Buffer, Stage, read_stages
+from deploykit.compiler.schedules.temporaries import without_lets
 from deploykit.compiler.schedules.tiled import ROW_AXES, tiled
 from deploykit.compiler.schedules.winograd import PATCHES, WINOGRAD, winograd
 from deploykit.compiler.schedules.words import WORD_PARTS
@@ -45,7 +45,7 @@ def schedule_kernel(function: tirx.PrimFunc, cpu: Cpu) -> tuple[tirx.PrimFunc, s
             body.append((generic.reduction if stage.steps else generic.elementwise)(stage, cpu))
     kind = "winograd" if patches else "tiled" if totals else kind
     statement = approximated(loops.sequence(body)) if cpu.approximate else loops.sequence(body)
-    return function.with_body(with_lets_kept(statement)), kind
+    return function.with_body(without_lets(statement)), kind
 
 
 def names_instructions(function: tirx.PrimFunc) -> bool:
