@@ -16,7 +16,8 @@
 namespace {
 
 [[maybe_unused]] void elf(std::string_view input) {
-  deploykit::ElfImage image(input, [](std::string_view) { return reinterpret_cast<void*>(&abort); });
+  deploykit::ElfImage image(input,
+                            [](std::string_view) { return reinterpret_cast<void*>(&abort); });
   image.Find("main");
 }
 
@@ -33,7 +34,8 @@ namespace {
 
 // The input is both the block and its index. The last byte of every tensor is then read.
 [[maybe_unused]] void weights(std::string_view input) {
-  deploykit::WeightBlock block("", 0, "00", input.size(), deploykit::Crc32(input.data(), input.size()));
+  deploykit::WeightBlock block("", 0, "00", input.size(),
+                               deploykit::Crc32(input.data(), input.size()));
   block.Append(input.substr(0, input.size() / 2));
   block.Append(input.substr(input.size() / 2));
   if (std::memcmp(block.data(), input.data(), input.size()) != 0) abort();
