@@ -105,3 +105,8 @@ def test_masks_and_rounding_inside_fused_chains(profile):
         j = Concat<axis=3>(r, x) y = Tanh(j) s = Sigmoid(x) y2 = Where(c, s, e)
     """
     assert_computes(profile, body, {"x": normal(2, 3, 4, 37)}, zero=np.float32(0))
+
+
+def test_dynamic_quantization_of_zeros():
+    inputs = {"x": np.zeros(6, np.float32)}
+    assert_computes("host", "y, y_scale, y_zero = DynamicQuantizeLinear(x)", inputs)

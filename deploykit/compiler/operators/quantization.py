@@ -85,7 +85,7 @@ def _dynamic_quantize(context: Context, node: Node) -> list[Value]:
 
     low = extreme("Min")
     span = apply("Sub", extreme("Max"), low)
-    span = apply("Where", apply("Greater", span, zero), span, scalar(1, "float32"))
+    span = apply("Where", apply("Greater", span, zero), span, scalar(255, "float32"))
     scale = apply("Div", span, scalar(255, "float32"))
     point = quantized(context, apply("Div", apply("Neg", low), scale), None, "uint8")
     return [quantized(context, apply("Div", data, scale), point, "uint8"), scale, point]
