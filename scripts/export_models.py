@@ -87,13 +87,79 @@ def vit_base() -> nn.Module:
     return Logits(ViTForImageClassification.from_pretrained(name, attn_implementation="eager"))
 
 
+class Encoder(nn.Module):
+    """Whisper tiny's, on 30 seconds of sound."""
+
+    def __init__(self) -> None:
+        from transformers import WhisperModel
+
+        super().__init__()
+        whole = WhisperModel.from_pretrained("openai/whisper-tiny", attn_implementation="eager")
+        self.encoder = whole.encoder
+
+    def forward(self, features: torch.Tensor) -> torch.Tensor:
+        return self.encoder(features).last_hidden_state
+
+
+class Tagger(nn.Module):
+    """Two bidirectional LSTM layers over tokens, with seeded random weights."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding = nn.Embedding(1000, 64)
+        self.lstm = nn.LSTM(64, 128, num_layers=2, bidirectional=True, batch_first=True)
+        self.tags = nn.Linear(256, 12)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.tags(self.lstm(self.embedding(tokens))[0])
+
+
 EXPORTS = {
     "resnet18": lambda: resnet("resnet18", [2, 2, 2, 2], bottleneck=False),
     "resnet50": lambda: resnet("resnet50", [3, 4, 6, 3], bottleneck=True),
     "mobilenetv2": mobilenet_v2,
     "vit-base": vit_base,
+    "whisper-encoder": Encoder,
+    "lstm": Tagger,
 }
+# The input, the output, an example and its symbolic axes, for models that take no image.
+SIGNATURES = {
+    "whisper-encoder": ("features", "states", torch.zeros(1, 80, 3000), {}),
+    "lstm": ("tokens", "logits", torch.zeros(1, 8, dtype=torch.int64), {1: "length"}),
+}
+QUANTIZED = {"resnet18-qdq": "QDQ", "resnet18-qoperator": "QOperator"}
 DOWNLOADS = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
+
+
+def export(name: str, path: Path) -> None:
+    given, made, example, axes = SIGNATURES.get(name, ("image", "logits", torch.zeros(IMAGE), {}))
+    labels = {"input_names": [given], "output_names": [made], "dynamic_axes": {given: axes}}
+    model = EXPORTS[name]().eval()
+    torch.onnx.export(model, (example,), str(path), opset_version=17, dynamo=False, **labels)
+
+
+def quantize(source: Path, path: Path, form: str) -> None:
+    """Calibrated on seeded noise, which is what `verify` feeds it."""
+    from onnxruntime import quantization
+
+    class Noise(quantization.CalibrationDataReader):
+        images = iter(torch.randn(8, *IMAGE, generator=torch.Generator().manual_seed(0)).numpy())
+
+        def get_next(self) -> dict | None:
+            image = next(self.images, None)
+            return None if image is None else {"image": image}
+
+    quantization.quantize_static(
+        source,
+        path,
+        Noise(),
+        quant_format=quantization.QuantFormat[form],
+        per_channel=True,
+        activation_type=quantization.QuantType.QInt8
+        if form == "QDQ"
+        else quantization.QuantType.QUInt8,
+    )
 
 
 def main(folder: Path, names: list[str]) -> None:
@@ -101,13 +167,15 @@ def main(folder: Path, names: list[str]) -> None:
         draft = folder / f"{name}.part"
         if name in DOWNLOADS:
             shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", DOWNLOADS[name]), draft)
+        elif name in QUANTIZED:
+            source = folder / f"{name.partition('-')[0]}.onnx"
+            if not source.exists():
+                main(folder, [source.stem])
+            quantize(source, draft, QUANTIZED[name])
         else:
-            labels = {"input_names": ["image"], "output_names": ["logits"]}
-            example = (torch.zeros(IMAGE),)
-            model = EXPORTS[name]().eval()
-            torch.onnx.export(model, example, str(draft), opset_version=17, dynamo=False, **labels)
+            export(name, draft)
         draft.rename(folder / f"{name}.onnx")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2:] or [*EXPORTS, *DOWNLOADS])
+    main(Path(sys.argv[1]), sys.argv[2:] or [*EXPORTS, *DOWNLOADS, *QUANTIZED])

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import pydantic
 
 from deploykit.errors import InputError
-from deploykit.model.tensors import TensorSpec
+from deploykit.model.tensors import Noise, TensorSpec
 from deploykit.profile.schema import Profile
 from deploykit.support.files import check_readable
 
@@ -52,6 +52,8 @@ class Manifest(_Record):
     """In order of execution."""
     reference: str | None
     """What computed the recorded outputs. None if nothing could, and none are recorded."""
+    rounding_noise: dict[str, Noise] = {}
+    """Of a quantized model's outputs, in the recorded case."""
     files: dict[str, str] = {}
     """SHA-256 by path."""
 

@@ -18,7 +18,7 @@ def ci(
         Path | None, typer.Argument(metavar="[CONFIG.yaml]", help="Default: deploykit-ci.yaml.")
     ] = None,
     junit: Annotated[Path | None, options.text("FILE", "Write JUnit XML.")] = None,
-    html: Annotated[Path | None, options.text("FILE", "Write a self-contained page.")] = None,
+    html: options.Html = None,
     baseline: Annotated[
         Path | None, options.text("FILE.json", "Fail if instruction counts grew since this result.")
     ] = None,

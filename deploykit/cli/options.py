@@ -20,6 +20,7 @@ Inputs = Annotated[Path | None, _INPUTS]
 RequiredInputs = Annotated[Path, _INPUTS]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: the device's cores.")]
 Params = Annotated[Path | None, typer.Option(metavar="FILE", help="New weights, by ONNX name.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")]
 Listen = Annotated[
     str | None,
     typer.Option(metavar="[ADDRESS]", help="Listen beyond loopback. Only on a trusted network."),

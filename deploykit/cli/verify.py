@@ -1,10 +1,12 @@
 """deploykit verify"""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import deploykit
 from deploykit.cli import options
 from deploykit.cli.console import command
+from deploykit.report.as_files import write_html
 from deploykit.report.as_text import verify_text
 
 
@@ -23,10 +25,14 @@ def verify(
     instructions: Annotated[
         bool, options.flag("--instructions", "Also count instructions under QEMU.")
     ] = False,
+    dump: Annotated[
+        Path | None, options.text("DIR", "Save the IR and each kernel's results.")
+    ] = None,
+    html: options.Html = None,
     **shared: Any,
 ) -> object:
     """Compare the device with TVM on the host and with ONNX Runtime."""
-    return deploykit.verify(
+    result = deploykit.verify(
         source,
         profile=profile,
         inputs=inputs,
@@ -34,5 +40,9 @@ def verify(
         atol=atol,
         threads=threads,
         instructions=instructions,
+        dump=dump,
         **shared,
     )
+    if html:
+        write_html("verify", result, html)
+    return result

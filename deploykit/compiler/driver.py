@@ -6,7 +6,7 @@ from pathlib import Path
 
 from deploykit.compiler.codegen import write_library
 from deploykit.compiler.failures import CompilerError, guarded
-from deploykit.compiler.optimisations import LEVELS
+from deploykit.compiler.optimisations import suspects
 from deploykit.compiler.pipeline import Description, lower
 from deploykit.errors import InputError
 from deploykit.model.preparation import Graph
@@ -43,7 +43,7 @@ def compile_graph(job: Job) -> Description:
             return True
 
         with progress.step("Looking for the pass that fails"):
-            found = culprits([name for name in LEVELS if name not in job.disabled], compiles)
+            found = culprits(suspects(job.disabled), compiles)
         if not found:
             raise
         flags = " ".join(f"--disable-pass {name}" for name in found)

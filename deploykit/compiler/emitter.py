@@ -24,6 +24,8 @@ from deploykit.compiler.weights import TransformRecorder
 
 # Larger constants go with the weights: the loader copies whatever is embedded in the library.
 _LARGEST_EMBEDDED_CONSTANT = 1024
+# TVM's kOpaque.
+_OPAQUE = 8
 
 
 class View:
@@ -109,6 +111,44 @@ class Emitter:
         )
         return self.value(call, order)
 
+    def routine(
+        self,
+        name: str,
+        body: Callable[..., Any],
+        inputs: Sequence[Value],
+        results: Sequence[tuple[Sequence[dims.Dim], str]],
+    ) -> list[Value]:
+        """Emits a kernel that is written as statements, and so is neither fused nor scheduled.
+
+        `body` gets the buffers of the inputs and then of the results, with axes in ONNX's order.
+        """
+
+        def definition(shapes: Sequence[Sequence[dims.Dim]], *sources: te.Tensor) -> Any:
+            kinds = zip(shapes, (dtype for _, dtype in results), strict=True)
+            made = [
+                tirx.decl_buffer([*map(dims.as_expr, s)], d, name, layout=None) for s, d in kinds
+            ]
+            extents = [list(buffer.shape) for buffer in made]
+            return te.extern(
+                extents, sources, lambda given, new: body(*given, *new), name, out_buffers=made
+            )
+
+        operands = [list(shape) for shape, _ in results], *map(self.expr, inputs)
+        options = {"primfunc_name_hint": name, "primfunc_attrs": {"op_pattern": _OPAQUE}}
+        call = self.builder.emit(self.builder.call_te(definition, *operands, **options))
+        if len(results) == 1:
+            return [self.value(call)]
+        return [self.value(relax.TupleGetItem(call, i)) for i in range(len(results))]
+
+    def size_from(self, count: Value) -> dims.Dim:
+        """A new symbol for a size that the device computes. `count` is one int64, in a vector."""
+        size = tirx.Var(self.builder.get_unique_name("size"), "int64")
+        shape = relax.call_pure_packed(
+            "vm.builtin.tensor_to_shape", self.expr(count), ty_args=relax.ShapeType(ndim=1)
+        )
+        self.builder.match_cast(self.builder.emit(shape), relax.ShapeType([size]))
+        return size
+
     def assume_shape(self, value: Value, shape: dims.Shape) -> Value:
         """Symbols that must be equal often have different names. The VM checks that they are."""
         if all(map(dims.same, value.shape, shape)):
@@ -122,7 +162,8 @@ class Emitter:
     def _arrange(self, value: Value, order: Order) -> relax.Expr:
         if isinstance(value, Constant):
             array = value.array.transpose(order).copy()
-            if array.size <= _LARGEST_EMBEDDED_CONSTANT:
+            # The VM cannot load an empty constant.
+            if 0 < array.size <= _LARGEST_EMBEDDED_CONSTANT:
                 return relax.const(tvm.runtime.tensor(array))
             return self._parameter(self.transform.as_weight(Constant(array)))
         if isinstance(value, Computed):

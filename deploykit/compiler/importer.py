@@ -1,21 +1,33 @@
 """Walks an ONNX graph, and sends each node to compile time, the weight transform or the device."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import onnx
 import tvm
 from tvm import relax, tirx
 
-from deploykit.compiler import provenance
+from deploykit.compiler import dims, provenance
 from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.operators import registry
-from deploykit.compiler.operators.context import Node
+from deploykit.compiler.operators.context import NeedsValue, Node
+from deploykit.compiler.provenance import HeldValue, Mark
 from deploykit.compiler.symbolic import evaluate_symbolic
 from deploykit.compiler.target import Cpu
-from deploykit.compiler.values import Computed, Constant, Opaque, Symbolic, Value, Weight
+from deploykit.compiler.values import (
+    Computed,
+    Constant,
+    Opaque,
+    Symbolic,
+    Value,
+    Weight,
+    identity_order,
+)
 from deploykit.compiler.weights import TransformRecorder
 from deploykit.errors import InputError
 from deploykit.model import graphs
@@ -26,6 +38,8 @@ from deploykit.model.transform import evaluate
 
 # A larger Expand is better done on the device than stored.
 _LARGEST_FOLDED_EXPANSION = 2**16
+# The operator set from which these lists are inputs.
+_ONCE_ATTRIBUTES = {"Slice": (10, ("starts", "ends", "axes")), "Unsqueeze": (13, ("axes",))}
 
 
 @dataclass(frozen=True)
@@ -34,8 +48,7 @@ class Imported:
     transform: onnx.ModelProto
     outputs: list[TensorSpec]
     max_sizes: dict[str, int]
-    marks: list[tuple[str, ...]]
-    """The ONNX nodes for which each provenance mark in the module stands."""
+    marks: list[Mark]
 
 
 def import_graph(graph: Graph, cpu: Cpu) -> Imported:
@@ -47,10 +60,11 @@ class _Importer:
     def __init__(self, graph: Graph, cpu: Cpu) -> None:
         self._graph = graph
         self._opsets = graphs.opsets(graph.proto)
-        self._values: dict[str, Value] = {
-            w.name: Weight(w.name, w.shape, w.dtype) for w in graph.weights
-        }
-        self._marks: list[tuple[str, ...]] = []
+        self._values = ChainMap[str, Any](
+            {w.name: Weight(w.name, w.shape, w.dtype) for w in graph.weights}
+        )
+        self._in_function = False
+        self._marks: list[Mark] = []
         self.cpu = cpu
         self.opset = self._opsets.setdefault("", onnx.defs.onnx_opset_version())
         self.emit = Emitter(TransformRecorder(graph.weights, self._opsets))
@@ -63,9 +77,11 @@ class _Importer:
         with builder.function("main", inputs):
             try:
                 with builder.dataflow():
-                    values = self.convert_graph(self._graph.proto.graph)
-                    outputs = list(map(_output_spec, self._graph.output_names, values))
-                    result = builder.emit_output(relax.Tuple(list(map(self._output, values))))
+                    graph, names = self._graph.proto.graph, self._graph.output_names
+                    self._values |= {t.name: Constant(to_array(t)) for t in graph.initializer}
+                    self._convert_all(graph.node)
+                    outputs = [_output_spec(name, self._values[name]) for name in names]
+                    result = builder.emit_output(relax.Tuple(list(map(self._output, names))))
             except BaseException:
                 # Left open, the builder prints a warning when it is destroyed.
                 builder._end_block()
@@ -79,48 +95,59 @@ class _Importer:
         transform = self.emit.transform.finish([weight for weight, _ in packed])
         return Imported(module, transform, outputs, self.max_sizes, self._marks)
 
-    def convert_graph(self, graph: onnx.GraphProto) -> list[Value]:
-        self._values |= {tensor.name: Constant(to_array(tensor)) for tensor in graph.initializer}
-        for node in graph.node:
-            try:
-                self._convert_node(node)
-            except (InputError, MemoryError):
-                raise
-            except Exception as error:  # TVM's converters fail with every type there is.
-                cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
-                message = f"cannot compile {graphs.describe(node)}: {cause[0]}"
-                raise InputError(message, self._way_forward(node)) from error
-        return [self._values[output.name] for output in graph.output]
+    def convert_graph(self, graph: onnx.GraphProto, inputs: Sequence[Value] = ()) -> list[Value]:
+        own: dict[str, Any] = {
+            tensor.name: Constant(to_array(tensor)) for tensor in graph.initializer
+        }
+        own |= dict(zip((value.name for value in graph.input), inputs, strict=False))
+        with self._scope(self._values.new_child(own), self._in_function):
+            self._convert_all(graph.node)
+            return [self._values[output.name] for output in graph.output]
 
     def convert_nodes(
         self, nodes: Sequence[onnx.NodeProto], scope: dict[str, Value | None]
     ) -> None:
-        outer, self.dequantized = self.dequantized, {}
-        for node in nodes:
-            if graphs.subgraphs(node):
-                raise ValueError(f"its definition uses {node.op_type}, which is not supported")
-            results = self._results(node, [scope[name] if name else None for name in node.input])
-            scope.update(zip(node.output, results, strict=False))
-        self.dequantized = outer
+        with self._scope(ChainMap(scope), True):
+            self._convert_all(nodes)
 
     def apply(self, op_type: str, *inputs: Value, **attributes: Any) -> Value:
-        if op_type == "Slice" and self.opset < 10:
-            # It took attributes then, and folding follows the model's operator set.
-            lists = (value.array.tolist() for value in inputs[1:] if isinstance(value, Constant))
-            inputs, attributes = (
-                inputs[:1],
-                dict(zip(("starts", "ends", "axes"), lists, strict=True)),
-            )
+        # Folding follows the model's operator set, in which some inputs may be attributes.
+        since, lists = _ONCE_ATTRIBUTES.get(op_type, (0, ()))
+        if self.opset < since and all(isinstance(value, Constant) for value in inputs[1:]):
+            given = (value.array.tolist() for value in inputs[1:] if isinstance(value, Constant))
+            inputs, attributes = inputs[:1], attributes | dict(zip(lists, given, strict=False))
         names = [f"input{index}" for index in range(len(inputs))]
         node = onnx.helper.make_node(op_type, names, ["output"], **attributes)
         return self._results(node, inputs)[0]
+
+    @contextmanager
+    def _scope(self, values: ChainMap[str, Any], in_function: bool) -> Iterator[None]:
+        outer = self._values, self.dequantized, self._in_function
+        self._values, self._in_function = values, in_function
+        self.dequantized = {} if in_function else dict(self.dequantized)
+        yield
+        self._values, self.dequantized, self._in_function = outer
+
+    def _convert_all(self, nodes: Sequence[onnx.NodeProto]) -> None:
+        in_function = self._in_function
+        for node in nodes:
+            try:
+                self._convert_node(node)
+            except (InputError, MemoryError):
+                raise
+            except Exception as error:  # TVM fails with every type there is.
+                if in_function:
+                    raise
+                cause = str(error).strip().splitlines()[-1:] or [type(error).__name__]
+                message = f"cannot compile {graphs.describe(node)}: {cause[0]}"
+                raise InputError(message, self._way_forward(node, error)) from error
 
     def once(self, convert: Callable[..., Value], *arguments: Hashable) -> Value:
         if (key := (convert, arguments)) not in self._shared:
             self._shared[key] = convert(self, *arguments)
         return self._shared[key]
 
-    def _way_forward(self, node: onnx.NodeProto) -> str:
+    def _way_forward(self, node: onnx.NodeProto, error: Exception) -> str:
         """A short input behind a node's later operands most likely supplies a shape or axes."""
         operands = node.input[len(node.input) > 1 and node.op_type != "Range" :]
         behind = graphs.needed_nodes(self._graph.proto.graph.node, operands)
@@ -129,7 +156,7 @@ class _Importer:
             *(n for other in behind if other.op_type != "Shape" for n in other.input),
         }
         short = [s.name for s in self._graph.inputs if s.name in names and len(s.shape) <= 1]
-        if short:
+        if short and isinstance(error, NeedsValue):
             flags = " ".join(f"--const {name}=FILE.npy" for name in short)
             return f"If it never changes, freeze it: {flags}"
         return "Fix symbolic dimensions with --shape, or export the model without this node."
@@ -153,29 +180,36 @@ class _Importer:
             self.dequantized[node.output[0]] = Node(node, inputs, graphs.attributes(node))
         if any(node.output[len(results) :]):
             raise ValueError(f"only its first {len(results)} outputs are supported")
+        if self._in_function:
+            self._values.update(zip(node.output, results, strict=False))
+            return
         nodes = (*_deferred(inputs), node.name)
         read = [value.expr for value in inputs if isinstance(value, Computed)]
         for name, value in zip(node.output, results, strict=False):
             if isinstance(value, Computed) and any(value.expr.same_as(expr) for expr in read):
                 value = replace(value, deferred_nodes=nodes)
             elif isinstance(value, Computed):
-                value = Computed(self._marked(value.expr, nodes), value.order)
+                value = Computed(self._marked(value, name, nodes), value.order)
             self._values[name] = value
 
-    def _marked(self, expr: relax.Expr, nodes: tuple[str, ...]) -> relax.Expr:
-        self._marks.append(nodes)
-        return self.emit.builder.emit(expr, provenance.mark_name(len(self._marks) - 1))
+    def _marked(self, value: Computed, name: str, nodes: tuple[str, ...]) -> relax.Expr:
+        named = name and len(self._values.maps) == 1
+        held = HeldValue(_spec(name, value), value.order) if named else None
+        self._marks.append(Mark(nodes, held))
+        return self.emit.builder.emit(value.expr, provenance.mark_name(len(self._marks) - 1))
 
-    def _output(self, value: Value) -> relax.Expr:
+    def _output(self, name: str) -> relax.Expr:
         """Restoring ONNX's axis order may take a kernel, which is credited to the value's node."""
-        nodes = self._graph.proto.graph.node
-        makers = (n.name for n in nodes if any(self._values.get(o) is value for o in n.output))
-        return self._marked(self.emit.expr(value), _deferred([value]) or tuple(makers)[:1])
+        value, nodes = self._values[name], self._graph.proto.graph.node
+        makers = _deferred([value]) or tuple(node.name for node in nodes if name in node.output)
+        arranged = self.emit.builder.emit(self.emit.expr(value))
+        return self._marked(Computed(arranged, identity_order(len(value.shape))), name, makers)
 
     def _results(self, node: onnx.NodeProto, inputs: Sequence[Value | None]) -> Sequence[Value]:
-        return self._folded(node, inputs) or registry.convert(
+        results = self._folded(node, inputs) or registry.convert(
             self, Node(node, inputs, graphs.attributes(node))
         )
+        return [_constant_if_empty(value) for value in results]
 
     def _folded(
         self, node: onnx.NodeProto, inputs: Sequence[Value | None]
@@ -202,13 +236,24 @@ class _Importer:
         return [Constant(array) for array in evaluate(node, arrays, self._opsets)]
 
 
+def _constant_if_empty(value: Value) -> Value:
+    """Several of TVM's passes go wrong on a kernel with no elements."""
+    is_empty = isinstance(value, Computed) and dims.is_static(*value.shape) and 0 in value.shape
+    return Constant(np.zeros(value.shape, value.dtype)) if is_empty else value
+
+
 def _deferred(values: Sequence[Value | None]) -> tuple[str, ...]:
     return tuple(name for v in values if isinstance(v, Computed) for name in v.deferred_nodes)
 
 
 def _output_spec(name: str, value: Value) -> TensorSpec:
     if value.dtype not in DLPACK_CODES:
-        raise InputError(f"output '{name}' has the unsupported type {value.dtype}")
+        hint = "Make it a tensor of a standard type, as with a Cast or a ConcatFromSequence."
+        raise InputError(f"output '{name}' has the unsupported type {value.dtype}", hint)
+    return _spec(name, value)
+
+
+def _spec(name: str, value: Value) -> TensorSpec:
     return TensorSpec(
         name, value.dtype, tuple(d if isinstance(d, int) else _dim_name(d) for d in value.shape)
     )

@@ -17,6 +17,11 @@ LEVELS = {
 }
 
 
+def suspects(disabled: frozenset[str]) -> list[str]:
+    """The passes that still run, those that are cheapest to do without first."""
+    return [name for name in reversed(LEVELS) if name not in disabled]
+
+
 def disabled_passes(level: int, names: Iterable[str]) -> frozenset[str]:
     if not 0 <= level <= HIGHEST_LEVEL:
         raise InputError(f"--opt-level must be from 0 to {HIGHEST_LEVEL}, not {level}")

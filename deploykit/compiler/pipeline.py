@@ -11,6 +11,7 @@ from deploykit.bundle.manifest import KernelCall
 from deploykit.compiler import provenance
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.importer import import_graph
+from deploykit.compiler.ordering import in_fixed_order, sizes_before_uses
 from deploykit.compiler.schedules.kernel import names_instructions, schedule_kernel
 from deploykit.compiler.target import Cpu, llvm_target
 from deploykit.model.preparation import Graph
@@ -37,6 +38,8 @@ class Description:
     outputs: list[TensorSpec]
     max_sizes: dict[str, int]
     kernels: list[KernelCall]
+    origins: list[provenance.Origin]
+    """One for each of `kernels`."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,11 @@ def lower(graph: Graph, profile: Profile, disabled: frozenset[str] = frozenset()
             module = relax.backend.DispatchSortScan()(imported.module)
         marked = run(module, _TO_KERNELS)
         module = run(marked, _GROUP)
+        with compiler_step("the pass FuseOps"):
+            module = sizes_before_uses(module)
         calls = list(provenance.kernel_calls(marked, module, imported.marks))
         module = run(module, _MERGE)
+        views = provenance.views(module, calls)
         schedules, portable = {}, {}
         for name, function in module.functions_items():
             if isinstance(function, tirx.PrimFunc):
@@ -80,18 +86,14 @@ def lower(graph: Graph, profile: Profile, disabled: frozenset[str] = frozenset()
                     if names_instructions(function):
                         plain = schedule_kernel(function, replace(cpu, portable=True))[0]
                         portable[name.name_hint] = plain.body
-        module = _in_fixed_order(run(module, _TO_VM))
+        module = in_fixed_order(run(module, _TO_VM))
     kernels = [
-        KernelCall(name=n, nodes=nodes, schedule=schedules.get(n, "view")) for n, nodes in calls
+        KernelCall(
+            name=c.kernel, nodes=c.nodes, schedule="view" if is_view else schedules[c.kernel]
+        )
+        for c, is_view in zip(calls, views, strict=True)
     ]
-    description = Description(imported.transform, imported.outputs, imported.max_sizes, kernels)
+    description = Description(
+        imported.transform, imported.outputs, imported.max_sizes, kernels, calls
+    )
     return Lowered(module, description, portable)
-
-
-def _in_fixed_order(module: tvm.IRModule) -> tvm.IRModule:
-    """TVM computes symbolic sizes in the order of their addresses, which differs between runs."""
-    for name, function in module.functions_items():
-        if name.name_hint.startswith("shape_func") and isinstance(function.body, tirx.SeqStmt):
-            stores = sorted(function.body.seq, key=lambda store: int(store.indices[0]))
-            module[name] = function.with_body(tirx.SeqStmt(stores))
-    return module

@@ -7,14 +7,39 @@ the same if they run the same kernel on the same values.
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
 
 import tvm
 import tvm_ffi
 from tvm import relax
 
+from deploykit.model.tensors import TensorSpec
+
 _MARK = "mark_"
 
 Nodes = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class HeldValue:
+    """A value of the top-level ONNX graph, and the order of its axes in memory."""
+
+    spec: TensorSpec
+    order: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Mark:
+    nodes: Nodes
+    value: HeldValue | None
+
+
+@dataclass(frozen=True)
+class Origin:
+    kernel: str
+    nodes: Nodes
+    results: tuple[HeldValue | None, ...]
+    """None for one that ONNX has no name for, such as a padded copy."""
 
 
 def mark_name(index: int) -> str:
@@ -22,23 +47,44 @@ def mark_name(index: int) -> str:
 
 
 def kernel_calls(
-    marked: tvm.IRModule, grouped: tvm.IRModule, marks: Sequence[Nodes]
-) -> Iterator[tuple[str, Nodes]]:
-    """Each kernel that the grouped module's main calls, and its nodes."""
+    marked: tvm.IRModule, grouped: tvm.IRModule, marks: Sequence[Mark]
+) -> Iterator[Origin]:
+    """Each kernel that the grouped module's main calls."""
     numbering = _Numbering()
     nodes_of: dict[Hashable, deque[Nodes]] = defaultdict(deque)
+    held: dict[Hashable, HeldValue | None] = {}
     unclaimed: list[Hashable] = []
-    for binding, calls in numbering.trace(marked):
+    for binding, number, calls in numbering.trace(marked):
         unclaimed += calls
         if binding.var.name.startswith(_MARK):
+            mark = marks[int(binding.var.name.split("_")[1])]
+            held[number] = held.get(number) or mark.value
             for call in unclaimed:
-                nodes_of[call].append(marks[int(binding.var.name.split("_")[1])])
+                nodes_of[call].append(mark.nodes)
             unclaimed = []
-    for binding, calls in numbering.trace(grouped):
+    for binding, number, calls in numbering.trace(grouped):
         if calls:
             nodes = [name for call in calls if nodes_of[call] for name in nodes_of[call].popleft()]
             callee = binding.value.op if _is_group(binding.value) else binding.value.args[0]
-            yield callee.name_hint, tuple(dict.fromkeys(nodes))
+            results = [number]
+            if isinstance(kind := binding.var.ty, relax.TupleType):
+                results = [numbering.item(number, i) for i in range(len(kind.fields))]
+            yield Origin(
+                callee.name_hint, tuple(dict.fromkeys(nodes)), tuple(map(held.get, results))
+            )
+
+
+def views(merged: tvm.IRModule, calls: Sequence[Origin]) -> list[bool]:
+    """Which of the calls have become a reshape that runs no code."""
+    values = (binding.value for binding in _bindings(merged["main"]))
+    steps = deque(
+        value.args[0].name_hint if value.op.name == "relax.call_tir" else None
+        for value in values
+        if isinstance(value, relax.Call) and value.op.name in ("relax.call_tir", "relax.reshape")
+    )
+    if len(steps) == len(calls):
+        return [name is None for name in steps]
+    return [call.kernel not in steps for call in calls]
 
 
 class _Numbering:
@@ -47,14 +93,19 @@ class _Numbering:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
 
-    def trace(self, module: tvm.IRModule) -> Iterator[tuple[relax.Binding, list[Hashable]]]:
-        """Each binding of main, and the kernel calls that it makes."""
+    def trace(
+        self, module: tvm.IRModule
+    ) -> Iterator[tuple[relax.Binding, Hashable, list[Hashable]]]:
+        """Each binding of main, its number, and the kernel calls that it makes."""
         main = module["main"]
         known: dict[relax.Var, Hashable] = {var: str(i) for i, var in enumerate(main.params)}
         for binding in _bindings(main):
             calls: list[Hashable] = []
             known[binding.var] = self._value(binding.value, module, known, calls)
-            yield binding, calls
+            yield binding, known[binding.var], calls
+
+    def item(self, whole: Hashable, index: int) -> Hashable:
+        return whole[index] if isinstance(whole, tuple) else self._number(whole, index)
 
     def _value(
         self,
@@ -71,10 +122,7 @@ class _Numbering:
         if isinstance(expr, relax.Tuple):
             return tuple(map(value, expr.fields))
         if isinstance(expr, relax.TupleGetItem):
-            whole = value(expr.tuple_value)
-            return (
-                whole[expr.index] if isinstance(whole, tuple) else self._number(whole, expr.index)
-            )
+            return self.item(value(expr.tuple_value), expr.index)
         if isinstance(expr, tvm.ir.GenericConst):
             return self._number("constant", tvm_ffi.structural_hash(expr))
         if _is_group(expr):

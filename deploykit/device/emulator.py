@@ -3,8 +3,8 @@
 import re
 import shutil
 import subprocess
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from deploykit.errors import InputError, ToolError, suggest
@@ -20,13 +20,12 @@ class Emulator:
     program: str
     cpu: str
     flags: tuple[str, ...] = ()
-    environment: Mapping[str, str] = field(default_factory=dict)
 
     def command(self, arguments: Sequence[str], sysroot: Path | None = None) -> Command:
         flags = ["-cpu", self.cpu, *self.flags, *(["-L", str(sysroot)] if sysroot else [])]
         # The guest's loader would otherwise read the host's cache of libraries.
         flags += ["-E", "LD_LIBRARY_PATH=/lib64:/lib:/usr/lib64:/usr/lib"] if sysroot else []
-        environment = {EMULATOR_VARIABLE: Path(self.program).name, **self.environment}
+        environment = {EMULATOR_VARIABLE: Path(self.program).name}
         return Command("starting QEMU", [self.program, *flags, *arguments], environment)
 
     def version(self) -> str:

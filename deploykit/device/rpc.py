@@ -92,7 +92,7 @@ class RpcClient:
         done: Callable[[Sequence[Any]], None] = lambda _: None,
     ) -> list[Any]:
         """Many calls, without a round trip between them. Their results must be small."""
-        handle = function if isinstance(function, RemoteObject) else self._function(function)
+        handle = function if isinstance(function, RemoteObject) else self.function(function)
 
         def send(arguments: Sequence[object]) -> None:
             self._send(_Code.CALL, struct.pack("<Q", handle.address) + encode_values(arguments))
@@ -171,7 +171,7 @@ class RpcClient:
             raise
         return replies
 
-    def _function(self, name: str) -> RemoteObject:
+    def function(self, name: str) -> RemoteObject:
         if not self.has_function(name) or not (function := self._functions[name]):
             raise DeviceError(f"the runtime on {self._link.peer} has no function '{name}'")
         return function

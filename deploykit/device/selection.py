@@ -43,8 +43,13 @@ class DeviceRequest:
 
 
 @contextmanager
-def reached(profile: Profile, request: DeviceRequest, to_share: bool = False) -> Iterator[Device]:
-    """With `to_share`, a device on this machine keeps weights, and needs no tracker of its own."""
+def reached(
+    profile: Profile, request: DeviceRequest, to_share: bool = False, to_count: bool = False
+) -> Iterator[Device]:
+    """With `to_share`, a device on this machine keeps weights, and needs no tracker of its own.
+
+    With either that or `to_count`, QEMU counts instructions.
+    """
     default = "qemu" if why_host_cannot_run(profile) or request.tracker else "local"
     destination = request.destination or Destination(default, default)
     if request.tracker and destination.kind != "qemu":
@@ -59,6 +64,8 @@ def reached(profile: Profile, request: DeviceRequest, to_share: bool = False) ->
             yield device
         return
     local = local_device(destination, profile, request.timeout)
+    if to_share or to_count:
+        local = local.with_counter()
     if to_share:
         (folder := cache_root() / "weights").mkdir(parents=True, exist_ok=True)
         yield replace(local, agent_flags=["--cache", str(folder), *destination.cache_flags])

@@ -2,11 +2,13 @@
 
 import math
 import struct
+import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from deploykit.device.link import Link
 from deploykit.device.rpc import RpcClient
@@ -17,7 +19,7 @@ from deploykit.model.tensors import Array, Tensors
 from deploykit.profile.hardware import Facts
 from deploykit.support import progress
 
-_ENTRY = "main"
+ENTRY = "main"
 _POOLED_ALLOCATOR = 2
 _SHARE_BIG_CORES = 1
 # The device gives up later than we do, so that the error names our deadline.
@@ -48,6 +50,8 @@ class Session:
         self.facts = Facts.from_raw(dict(zip(names, self.read_facts(*names), strict=True)))
         """As the agent sees them. A stock server tells none."""
         self.emulated = self.facts.emulated
+        self.counting, self.unit = False, 1e-9
+        """Whether the device's meter counts instructions, and what one of its ticks stands for."""
 
     def read_facts(self, *names: str) -> list[bytes]:
         """Each is empty if the device does not say."""
@@ -63,30 +67,61 @@ class Session:
             self.client.call("runtime.config_threadpool", _SHARE_BIG_CORES, count)
         return int(self.client.call("runtime.NumThreads"))
 
+    def measured(self, function: RemoteObject, *arguments: object) -> tuple[Any, float]:
+        """The result of a call, and its seconds on the device, or instructions while `counting`.
+
+        A stock server cannot say, so there the link's delay is measured and taken off.
+        """
+        if "measure" in self.extensions:
+            result = self.client.call("deploykit.measure", function, *arguments)
+            return result, self.client.call("deploykit.take_measured") * self.unit
+        start = time.perf_counter()
+        result = self.client.call(function, *arguments)
+        middle = time.perf_counter()
+        self.client.call("runtime.NumThreads")
+        return result, max(0, 2 * middle - start - time.perf_counter())
+
+    @property
+    def can_count(self) -> bool:
+        return "measure" in self.extensions and bool(self.client.call("deploykit.can_count"))
+
+    def start_counting(self) -> None:
+        """From now on, what is measured or traced is in instructions. It takes one thread."""
+        self.use_threads(1)
+        self.client.call("deploykit.use_counter", True)
+        self.counting, self.unit = True, 1
+
     def load_library(self, library: Path) -> RemoteObject:
+        return self._load_library(library)[0]
+
+    def _load_library(self, library: Path) -> tuple[RemoteObject, float]:
         # A stock server's dlopen would answer a repeated name with the earlier library.
         content = library.read_bytes()
         name = f"model-{zlib.crc32(content):08x}.so"
         self.client.call("tvm.rpc.server.upload", name, content)
-        module: RemoteObject = self.client.call("tvm.rpc.server.load_module", name)
+        loaded = self.measured(self.client.function("tvm.rpc.server.load_module"), name)
         self.client.call("tvm.rpc.server.remove", name)
-        return module
+        return loaded
 
     def load(self, program: Program) -> "LoadedModel":
-        client = self.client
-        machine = client.call(
-            client.lookup(self.load_library(program.library), "vm_load_executable")
-        )
+        client, (library, linking) = self.client, self._load_library(program.library)
+        machine, reading = self.measured(client.lookup(library, "vm_load_executable"))
         client.method(machine, "vm_initialization")(CPU.kind, CPU.index, _POOLED_ALLOCATOR)
         set_input, extra = client.lookup(machine, "set_input"), []
-        weights = list(read_params(program.params).values())
+        weights, start = list(read_params(program.params).values()), time.perf_counter()
+        held = [library, machine, set_input]
         if weights and "weights" in self.extensions and (arch := self.facts.architecture):
             content = weights, program.params_hash, arch.byte_order
-            set_input = bind_weights(client, set_input, *content, self.device)
+            held.append(set_input := bind_weights(client, set_input, *content, self.device))
         else:
             with self.transfer("Sending weights to", sum(w.nbytes for w in weights)) as advance:
                 extra = [client.put(array, advance) for array in weights]
-        return LoadedModel(self, program, machine, lambda *x: client.call(set_input, *x, *extra))
+        model = LoadedModel(
+            self, program, library, machine, lambda *x: client.call(set_input, *x, *extra)
+        )
+        model.held += [*held, *extra]
+        model.load_seconds, model.weight_seconds = linking + reading, time.perf_counter() - start
+        return model
 
     @contextmanager
     def transfer(self, action: str, size: int) -> Iterator[progress.Advance]:
@@ -101,35 +136,50 @@ class LoadedModel:
         self,
         session: Session,
         program: Program,
+        library: RemoteObject,
         machine: RemoteObject,
         set_input: Callable[..., object],
     ) -> None:
-        self.machine = machine
-        self._session, self._client = session, session.client
+        self.session, self.library, self.machine = session, library, machine
+        self._client = session.client
         self._program = program
         self._set_input = set_input
-        self._invoke = self._client.method(machine, "invoke_stateful")
-        self._get_output = self._client.method(machine, "get_output")
+        self.entry = self._client.lookup(machine, "invoke_stateful")
+        self._get_output = self._client.lookup(machine, "get_output")
+        self.held = [self.entry, self._get_output]
+        self.load_seconds = self.weight_seconds = 0.0
+
+    def release(self) -> None:
+        """Frees the model on the device, for a session that loads many."""
+        for remote in self.held:
+            self._client.release(remote)
 
     def set_inputs(self, inputs: Tensors) -> None:
         arrays = [inputs[name] for name in self._program.input_names]
-        with self._session.transfer("Sending inputs to", sum(a.nbytes for a in arrays)) as advance:
+        with self.session.transfer("Sending inputs to", sum(a.nbytes for a in arrays)) as advance:
             tensors = [self._client.put(array, advance) for array in arrays]
-        self._set_input(_ENTRY, *tensors)
+        self._set_input(ENTRY, *tensors)
         for tensor in tensors:
             self._client.release(tensor)
 
     def invoke(self) -> None:
-        self._invoke(_ENTRY)
+        self._client.call(self.entry, ENTRY)
+
+    def measure_run(self) -> float:
+        return self.session.measured(self.entry, ENTRY)[1]
+
+    def set_instrument(self, name: str) -> None:
+        """It stays for the life of the model, and slows every run."""
+        self._client.method(self.machine, "set_instrument")(name)
 
     def run(self, inputs: Tensors) -> dict[str, Array]:
         self.set_inputs(inputs)
         self.invoke()
         outputs = {}
         for index, name in enumerate(self._program.output_names):
-            tensor = self._get_output(_ENTRY, index)
+            tensor = self._client.call(self._get_output, ENTRY, index)
             size = math.prod(tensor.view.shape) * tensor.view.dtype.itemsize
-            with self._session.transfer(f"Fetching {name} from", size) as advance:
+            with self.session.transfer(f"Fetching {name} from", size) as advance:
                 outputs[name] = self._client.get(tensor, advance)
             self._client.release(tensor)
         return outputs
@@ -143,6 +193,6 @@ class LoadedModel:
             *(self.machine, "invoke_stateful", CPU.kind, CPU.index, runs_per_sample, samples),
             *plain,
         )
-        seconds = struct.unpack(f"<{samples}d", self._client.call(timer, _ENTRY))
+        seconds = struct.unpack(f"<{samples}d", self._client.call(timer, ENTRY))
         self._client.release(timer)
         return list(seconds)

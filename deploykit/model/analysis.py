@@ -7,6 +7,7 @@ import onnx
 
 from deploykit.model import graphs
 from deploykit.model.preparation import Graph
+from deploykit.model.rounding import rounds
 from deploykit.model.tensors import DLPACK_CODES, is_float
 
 _MOVES_FIRST_INPUT = {
@@ -50,10 +51,7 @@ def coarsest_floats(graph: Graph) -> dict[str, str]:
 
 
 def is_quantized(graph: Graph) -> bool:
-    return any(
-        n.op_type.endswith("QuantizeLinear") or n.op_type.startswith("QLinear")
-        for n in graph.proto.graph.node
-    )
+    return any(map(rounds, graph.proto.graph.node))
 
 
 def coarsest(*float_types: str) -> str:

@@ -88,7 +88,7 @@ def _split(source: onnx.ModelProto, shapes: Shapes) -> tuple[Graph, dict[str, Ar
     stored = {tensor.name: tensor for tensor in source.graph.initializer}
     # Old files list their initializers among the inputs too.
     inputs = input_specs(
-        [value for value in source.graph.input if value.name not in stored], shapes
+        [value for value in source.graph.input if value.name not in stored], shapes, nodes
     )
     stored |= {node.output[0]: node.attribute[0].t for node in nodes if graphs.holds_tensor(node)}
     nodes = [node for node in nodes if not graphs.holds_tensor(node)]

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from deploykit.errors import InputError, suggest
-from deploykit.model.graphs import spec_of
+from deploykit.model.graphs import describe, spec_of
 from deploykit.model.tensors import (
     DLPACK_CODES,
     Array,
@@ -23,13 +23,15 @@ MAX_INPUT_ELEMENTS = 2**31 - 1
 _PLACEHOLDERS = ("", "?", "None", "-1")
 
 
-def input_specs(inputs: Sequence[onnx.ValueInfoProto], shapes: Shapes) -> list[TensorSpec]:
+def input_specs(
+    inputs: Sequence[onnx.ValueInfoProto], shapes: Shapes, nodes: Sequence[onnx.NodeProto] = ()
+) -> list[TensorSpec]:
     """Applies `shapes`. Fixing a named dimension of one input fixes it in all."""
     names = [value.name for value in inputs]
     for name in shapes:
         if name not in names:
             raise InputError(f"--shape: the model has no input '{name}'", suggest(name, names))
-    specs = [_declared_spec(value, shapes) for value in inputs]
+    specs = [_declared_spec(value, shapes, nodes) for value in inputs]
     sizes: dict[str, int] = {}
     for spec in specs:
         if spec.name in shapes:
@@ -73,12 +75,21 @@ def check_inputs(
     return arrays
 
 
-def _declared_spec(value: onnx.ValueInfoProto, shapes: Shapes) -> TensorSpec:
+def _declared_spec(
+    value: onnx.ValueInfoProto, shapes: Shapes, nodes: Sequence[onnx.NodeProto]
+) -> TensorSpec:
+    reader = next((f" of {describe(node)}" for node in nodes if value.name in node.input), "")
     if not value.type.HasField("tensor_type"):
-        raise InputError(f"input '{value.name}' is not a tensor, and only tensors are supported")
+        raise InputError(
+            f"input '{value.name}'{reader} is not a tensor, and only tensors are supported",
+            "Export the model with a tensor in its place.",
+        )
     spec = spec_of(value)
     if spec.dtype not in DLPACK_CODES:
-        raise InputError(f"input '{spec.name}' has the unsupported dtype {spec.dtype}")
+        raise InputError(
+            f"input '{spec.name}'{reader} has the unsupported dtype {spec.dtype}",
+            "Export the model with an input of a standard type, and convert in your program.",
+        )
     if not value.type.tensor_type.HasField("shape"):
         if spec.name not in shapes:
             raise InputError(

@@ -28,8 +28,20 @@ class TensorSpec:
     shape: tuple[int | str, ...]
     """A string is a symbolic dimension."""
 
+    def with_free_sizes(self) -> "TensorSpec":
+        shape = tuple(f"{self.name}[{axis}]" for axis in range(len(self.shape)))
+        return TensorSpec(self.name, self.dtype, shape)
+
     def __str__(self) -> str:
         return f"'{self.name}' ({self.dtype} {format_shape(self.shape)})"
+
+
+@dataclass(frozen=True)
+class Noise:
+    """How far rounding alone moves a tensor's values."""
+
+    rms: float
+    largest: float
 
 
 def format_shape(shape: Iterable[object]) -> str:

@@ -1,9 +1,11 @@
 """Results as JUnit XML, and as HTML pages that need no other file."""
 
+import math
 import re
 from pathlib import Path
 from xml.etree import ElementTree
 
+from deploykit.report.as_text import SIDES
 from deploykit.support.files import replacing
 from deploykit.workflows.results import CiResult
 
@@ -47,7 +49,18 @@ def write_html(template: str, result: object, path: Path) -> None:
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
     )
-    _write(path, environment.get_template(f"{template}.html").render(result=result))
+    _write(
+        path,
+        environment.get_template(f"{template}.html").render(
+            result=result, sides=SIDES, decades=_decades
+        ),
+    )
+
+
+def _decades(value: float, lowest: int, highest: int) -> float:
+    """A place on a logarithmic axis, from 0 to 1."""
+    exponent = math.log10(max(value, 10.0**lowest)) if math.isfinite(value) else highest
+    return (min(exponent, highest) - lowest) / (highest - lowest)
 
 
 def _write(path: Path, text: str) -> None:

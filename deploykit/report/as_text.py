@@ -1,6 +1,7 @@
 """Results as plain text. Lines are never wrapped or cut, so that logs can be searched."""
 
 import decimal
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from deploykit.workflows.results import (
     BuildResult,
     CiResult,
     Comparison,
+    Diagnosis,
     DoctorResult,
     Kernel,
     PoolStatus,
@@ -24,6 +26,11 @@ if TYPE_CHECKING:
     from deploykit.workflows.run import RunResult
 
 _MOST_NAMES = 5
+SIDES = {
+    "device": "the device, from TVM on the host",
+    "compiler": "TVM, from the reference",
+    "model": "nothing: the model itself gives NaN",
+}
 
 
 def build_text(result: BuildResult) -> str:
@@ -77,7 +84,21 @@ def verify_text(result: VerifyResult) -> str:
     lines += [f"Instructions: {result.instructions:,}"] if result.instructions else []
     verdict = "PASSED" if result.passed else "FAILED"
     place = _place(result.profile, result.device, result.emulated)
-    return _lines(*lines, *_notes(result.notes), f"{verdict} on {place}. {result.summary}")
+    ending = _diagnosis_lines(result.diagnosis) if result.diagnosis else []
+    return _lines(*lines, *_notes(result.notes), f"{verdict} on {place}. {result.summary}", *ending)
+
+
+def _diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
+    d = diagnosis
+    rows = [("case", d.case), ("what differs", SIDES[d.side])]
+    if d.kernel:
+        rows.append(("where", f"{', '.join(d.kernel.nodes)} (kernel {d.kernel.name})"))
+    rows.append(("likely cause", f"{d.cause}. {d.explanation}"))
+    rows += [("way forward", f"It passes with {d.workaround}")] * bool(d.workaround)
+    rows += [("reproducer", f"cd {shlex.quote(str(d.reproducer))} && {d.command}")] * bool(
+        d.command
+    )
+    return _table(rows)
 
 
 def bench_text(result: BenchResult) -> str:

@@ -15,7 +15,7 @@ from deploykit.model.generation import CASE_COUNT, candidate_inputs
 from deploykit.model.params import read_params
 from deploykit.model.reference import Reference, ReferenceFailure
 from deploykit.model.signature import check_inputs
-from deploykit.model.tensors import Array, Tensors, is_float
+from deploykit.model.tensors import Array, Noise, Tensors, is_float
 from deploykit.support.files import PathLike
 
 Inputs = PathLike | Mapping[str, Array]
@@ -27,6 +27,7 @@ class Case:
     inputs: Tensors
     reference: Tensors = field(default_factory=dict)
     published: Tensors = field(default_factory=dict)
+    noise: Mapping[str, Noise] = field(default_factory=dict)
 
 
 def given_cases(inputs: Inputs, manifest: Manifest) -> list[Case]:
@@ -45,7 +46,12 @@ def given_cases(inputs: Inputs, manifest: Manifest) -> list[Case]:
 
 def recorded_case(bundle: Bundle) -> Case:
     outputs = read_params(bundle.path / folder.TEST_OUTPUTS) if bundle.manifest.reference else {}
-    return Case("recorded", read_params(bundle.path / folder.TEST_INPUTS), outputs)
+    return Case(
+        "recorded",
+        read_params(bundle.path / folder.TEST_INPUTS),
+        outputs,
+        noise=bundle.manifest.rounding_noise,
+    )
 
 
 def answered(case: Case, reference: Reference | None) -> Case:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from deploykit.errors import InputError
 from deploykit.support import progress
@@ -93,12 +94,19 @@ def _read_report(cell: Cell, report: Path) -> Cell:
     return replace(
         cell,
         status="passed" if found["passed"] else "failed",
-        summary=found["summary"],
+        summary=" ".join([found["summary"], *_diagnosis(found["diagnosis"])]),
         emulated=found["emulated"],
         max_abs_error=max((error for error in errors if error is not None), default=None),
         instructions=found["instructions"],
         notes=tuple(found["notes"]),
     )
+
+
+def _diagnosis(found: dict[str, Any] | None) -> list[str]:
+    if not found:
+        return []
+    where = f" in {', '.join(found['kernel']['nodes'])}" if found["kernel"] else ""
+    return [f"Likely cause: {found['cause']}{where}.", found["explanation"]]
 
 
 def _compared(cell: Cell, earlier: Mapping[tuple[str, str], int], percent: float) -> Cell:

@@ -1,13 +1,13 @@
 """The rule by which two arrays agree. docs/verify.md states it for users."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from deploykit.errors import InputError
 from deploykit.model.analysis import coarsest
-from deploykit.model.tensors import Array, format_shape, is_float
+from deploykit.model.tensors import Array, Noise, format_shape, is_float
 from deploykit.workflows.results import Comparison
 
 # rtol, and atol as a share of the output's scale.
@@ -17,6 +17,8 @@ _DEFAULTS = {
     "float16": (1e-2, 2e-3),
     "bfloat16": (5e-2, 2e-2),
 }
+# How many times the measured rounding noise a quantized model's errors may be.
+_RMS_MARGIN, _LARGEST_MARGIN = 2, 3
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,35 @@ def compare(
         atol_needed=float(beyond_rtol.max(initial=0)) if adjustable else None,
         problem=f"{strays} values are NaN or infinite on one side only" if strays else None,
     )
+
+
+def compare_within_noise(
+    sides: tuple[str, str],
+    actual: Array,
+    expected: Array,
+    limits: tuple[float, float],
+    noise: Noise,
+) -> Comparison:
+    """The rule for a quantized model's outputs."""
+    plain = compare(sides, actual, expected, *limits)
+    if plain.passed or plain.problem:
+        return plain
+    rtol, atol = limits
+    wide = compare(sides, actual, expected, rtol, atol + _LARGEST_MARGIN * noise.largest)
+    with np.errstate(all="ignore"):
+        errors, sizes, _ = _differences(actual.ravel(), expected.ravel())
+    rms = float(np.sqrt(np.square(np.maximum(errors - rtol * sizes - atol, 0)).mean()))
+    if wide.passed and rms > _RMS_MARGIN * noise.rms:
+        problem = f"its RMS error is {rms:.2g}, and rounding explains {_RMS_MARGIN * noise.rms:.2g}"
+        return replace(wide, passed=False, problem=problem)
+    return wide
+
+
+def excess(actual: Array, expected: Array, rtol: float, atol: float) -> Array:
+    """Each error as a multiple of what is allowed. The arrays have one shape and dtype."""
+    with np.errstate(all="ignore"):
+        errors, sizes, strays = _differences(actual.ravel(), expected.ravel())
+        return np.append(np.where(errors > 0, errors / (atol + rtol * sizes), 0), [np.inf] * strays)
 
 
 def _differences(actual: Array, expected: Array) -> tuple[Array, Array, int]:

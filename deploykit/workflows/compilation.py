@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,10 +18,12 @@ from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.optimisations import HIGHEST_LEVEL, disabled_passes
 from deploykit.compiler.pipeline import Description
 from deploykit.errors import InputError
-from deploykit.model.analysis import coarsest_floats, index_limits
+from deploykit.model.analysis import coarsest_floats, index_limits, is_quantized
+from deploykit.model.loading import load_model
 from deploykit.model.params import write_params
 from deploykit.model.preparation import Graph, Model, prepare_model
 from deploykit.model.reference import Reference, ReferenceFailure
+from deploykit.model.rounding import rounding_noise
 from deploykit.model.transform import apply_transform
 from deploykit.profile.schema import Profile
 from deploykit.support import progress
@@ -34,6 +36,7 @@ _PACKAGES = ("deploykit", "apache-tvm", "apache-tvm-ffi", "ziglang", "onnx", "on
 class Compilation:
     bundle: Bundle
     model: Model
+    description: Description
     cases: list[Case]
     """The first is the one that the bundle records."""
     notes: list[str]
@@ -46,8 +49,9 @@ def compile_model(
     inputs: Inputs | None,
     output: Path,
     twin: Path | None = None,
+    ir: Path | None = None,
 ) -> Compilation:
-    """`options` are CompileOptions. The host twin's library goes to `twin`."""
+    """`options` are CompileOptions. The host twin's library goes to `twin`, and the IR to `ir`."""
     shapes = {name: tuple(shape) for name, shape in options.get("shapes", {}).items()}
     level, names = options.get("opt_level", HIGHEST_LEVEL), options.get("disabled_passes", ())
     disabled = disabled_passes(level, [names] if isinstance(names, str) else names)
@@ -57,19 +61,26 @@ def compile_model(
     ):
         model = prepare_model(path, shapes, options.get("params"), options.get("constants"))
         with _naming(path):
-            found = compile_graph(Job(model.graph, profile, disabled, draft / folder.LIBRARY, twin))
+            found = compile_graph(
+                Job(model.graph, profile, disabled, draft / folder.LIBRARY, twin, ir)
+            )
             with compiler_step("packing the weights"):
                 write_params(draft / folder.PARAMS, apply_transform(found.transform, model.weights))
         recorded = BuildOptions(shapes=shapes, disabled_passes=tuple(sorted(disabled)))
         manifest = _describe(model, found, profile, recorded)
         cases, reference, notes = _make_cases(model.source, manifest, inputs)
+        if reference and is_quantized(model.graph):
+            source = load_model(model.source) if isinstance(model.source, Path) else model.source
+            noises = rounding_noise(source, [(case.inputs, case.reference) for case in cases])
+            cases = [replace(case, noise=n) for case, n in zip(cases, noises, strict=True)]
         write_params(draft / folder.TEST_INPUTS, cases[0].inputs)
         if reference:
             write_params(draft / folder.TEST_OUTPUTS, cases[0].reference)
         (draft / folder.GRAPH).write_bytes(model.graph.proto.SerializeToString())
         (draft / folder.TRANSFORM).write_bytes(found.transform.SerializeToString())
-        manifest = folder.seal(draft, manifest.model_copy(update={"reference": reference}))
-    return Compilation(Bundle(output, manifest), model, cases, notes)
+        answers = {"reference": reference, "rounding_noise": cases[0].noise}
+        manifest = folder.seal(draft, manifest.model_copy(update=answers))
+    return Compilation(Bundle(output, manifest), model, found, cases, notes)
 
 
 @contextmanager
@@ -79,19 +90,29 @@ def compiled_for_now(
     options: Mapping[str, Any],
     inputs: Inputs | None,
     twin: Path | None = None,
+    ir: Path | None = None,
 ) -> Iterator[Compilation]:
     with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
-        yield compile_model(path, profile, options, inputs, Path(scratch) / "bundle", twin)
+        yield compile_model(path, profile, options, inputs, Path(scratch) / "bundle", twin, ir)
 
 
-def compile_twin(bundle: Bundle, twin: Path) -> bool:
-    """False without the bundle's host part, or if this release packs weights otherwise."""
-    if not bundle.has_host_part:
-        return False
+def job_of(bundle: Bundle) -> Job:
+    """What compiles the bundle's graph again, as it was. It needs the host part."""
     graph, manifest = Graph(bundle.read_onnx(folder.GRAPH)), bundle.manifest
-    job = Job(graph, manifest.profile, frozenset(manifest.options.disabled_passes), twin=twin)
+    return Job(graph, manifest.profile, frozenset(manifest.options.disabled_passes))
+
+
+def packs_alike(bundle: Bundle, found: Description) -> bool:
+    return found.transform.graph == bundle.read_onnx(folder.TRANSFORM).graph
+
+
+def compile_twin(bundle: Bundle, twin: Path, ir: Path | None) -> Description | None:
+    """None without the bundle's host part, or if this release packs weights otherwise."""
+    if not bundle.has_host_part:
+        return None
     with progress.step("Compiling the host twin"):
-        return compile_graph(job).transform.graph == bundle.read_onnx(folder.TRANSFORM).graph
+        found = compile_graph(replace(job_of(bundle), twin=twin, ir=ir))
+    return found if packs_alike(bundle, found) else None
 
 
 def _describe(

@@ -65,6 +65,47 @@ class OutputCheck:
 Fault = Literal["target", "compiler", "mismatch", "published", "nothing compared"]
 
 
+Cause = Literal[
+    "swapped bytes",
+    "float ABI",
+    "NaN",
+    "overflow",
+    "denormals",
+    "damaged data",
+    "wrong kernel",
+    "rounding",
+    "unknown",
+]
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One kernel call. Its errors are shares of its result's largest magnitude."""
+
+    kernel: str
+    nodes: tuple[str, ...]
+    error: float
+    """With all that came before."""
+    own_error: float
+    """Given the same inputs."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    case: str
+    side: Literal["device", "compiler", "model"]
+    """The device differs from the host, TVM from the reference, or the model itself makes NaN."""
+    cause: Cause
+    explanation: str
+    kernel: Kernel | None = None
+    """The first that departs, or that makes the NaN."""
+    workaround: str | None = None
+    """Flags with which the case passes."""
+    reproducer: Path | None = None
+    command: str | None = None
+    layers: tuple[Layer, ...] = ()
+
+
 @dataclass(frozen=True)
 class VerifyResult:
     passed: bool
@@ -77,6 +118,7 @@ class VerifyResult:
     checks: tuple[OutputCheck, ...]
     instructions: int | None
     notes: tuple[str, ...]
+    diagnosis: Diagnosis | None = None
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from deploykit.model.loading import to_array
 from deploykit.model.params import read_params, write_params
 from deploykit.model.preparation import Graph
 from deploykit.model.reference import Reference, ReferenceFailure
+from deploykit.model.rounding import rounding_noise
 from deploykit.model.tensors import Array, Tensors
 from deploykit.model.transform import apply_transform
 from deploykit.model.weight_files import check_weights, read_weights
@@ -33,13 +34,17 @@ def reweight(bundle: Bundle, params: Path, output: Path) -> Bundle:
     packed |= _repacked(bundle.read_onnx(folder.TRANSFORM), given, params)
     inputs = read_params(bundle.path / folder.TEST_INPUTS)
     reference, outputs = _answers(graph, given, inputs)
+    noise = bundle.manifest.rounding_noise
+    if reference and noise:
+        (noise,) = rounding_noise(graph.proto, [({**inputs, **given}, outputs)])
     with folder.drafting(output) as draft:
         for name in (folder.LIBRARY, folder.TEST_INPUTS, folder.GRAPH, folder.TRANSFORM):
             shutil.copyfile(bundle.path / name, draft / name)
         write_params(draft / folder.PARAMS, packed)
         if reference:
             write_params(draft / folder.TEST_OUTPUTS, outputs)
-        manifest = folder.seal(draft, bundle.manifest.model_copy(update={"reference": reference}))
+        answers = {"reference": reference, "rounding_noise": noise}
+        manifest = folder.seal(draft, bundle.manifest.model_copy(update=answers))
     return Bundle(output, manifest)
 
 

@@ -1,17 +1,46 @@
-"""Reads the comparisons, and says whether they pass and whose fault it is if not."""
+"""Compares the sides' outputs, and says whether they pass and whose fault it is if not."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from deploykit.model.tensors import Tensors
+from deploykit.workflows.cases import Case
+from deploykit.workflows.comparison import Tolerance, compare, compare_within_noise
 from deploykit.workflows.results import Fault, OutputCheck
+from deploykit.workflows.subjects import describe_tensors
 
 DEVICE, HOST, REFERENCE, PUBLISHED = "device", "host", "reference", "published"
 PAIRS = ((DEVICE, REFERENCE), (DEVICE, HOST), (HOST, REFERENCE), (DEVICE, PUBLISHED))
 
 
+def check_case(
+    case: Case, device: Tensors, host: Tensors, tolerance: Tolerance, precisions: Mapping[str, str]
+) -> list[OutputCheck]:
+    """The case's rounding noise is allowed for, unless the user chose a tolerance."""
+    sides = {REFERENCE: case.reference, PUBLISHED: case.published, HOST: host, DEVICE: device}
+    checks = []
+    for output in describe_tensors(device):
+        arrays = {side: found[output.name] for side, found in sides.items() if output.name in found}
+        # One tolerance for all pairs, from the most independent side there is.
+        limits = tolerance.resolve(next(iter(arrays.values())), precisions.get(output.name))
+        noise = case.noise.get(output.name) if tolerance == Tolerance() else None
+        comparisons = (
+            compare_within_noise(pair, arrays[pair[0]], arrays[pair[1]], limits, noise)
+            if noise
+            else compare(pair, arrays[pair[0]], arrays[pair[1]], *limits)
+            for pair in PAIRS
+            if set(pair) <= arrays.keys()
+        )
+        checks.append(OutputCheck(case.name, output, tuple(comparisons)))
+    return checks
+
+
+def failed_pairs(checks: Sequence[OutputCheck]) -> set[tuple[str, str]]:
+    return {(c.actual, c.expected) for check in checks for c in check.comparisons if not c.passed}
+
+
 def judge(checks: Sequence[OutputCheck], reference: str | None) -> tuple[Fault | None, str]:
-    comparisons = [comparison for check in checks for comparison in check.comparisons]
-    made = {(c.actual, c.expected) for c in comparisons}
-    failed = {(c.actual, c.expected) for c in comparisons if not c.passed}
+    made = {(c.actual, c.expected) for check in checks for c in check.comparisons}
+    failed = failed_pairs(checks)
     independent = reference if (DEVICE, REFERENCE) in made else "the published outputs"
     if (DEVICE, HOST) in failed:
         if (HOST, REFERENCE) in failed:

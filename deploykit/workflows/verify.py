@@ -1,7 +1,7 @@
 """The verify verb."""
 
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -14,24 +14,22 @@ from deploykit.bundle.folder import Bundle
 from deploykit.device.selection import reached
 from deploykit.device.session import Program, Session
 from deploykit.device.twin import starting_twin
-from deploykit.model.analysis import is_quantized
 from deploykit.model.preparation import Graph
 from deploykit.model.tensors import Tensors, is_float
 from deploykit.support import progress
 from deploykit.support.files import PathLike
 from deploykit.workflows.cases import Case, Inputs, given_cases, recorded_case
-from deploykit.workflows.comparison import Tolerance, compare
+from deploykit.workflows.comparison import Tolerance
 from deploykit.workflows.compilation import compile_twin, compiled_for_now
+from deploykit.workflows.diagnosis import evidence
+from deploykit.workflows.diagnosis.causes import has_nan
+from deploykit.workflows.diagnosis.conclusion import Outcome, diagnose
+from deploykit.workflows.diagnosis.scene import Scene
+from deploykit.workflows.diagnosis.survey import survey
 from deploykit.workflows.options import Options
-from deploykit.workflows.results import OutputCheck, VerifyResult
-from deploykit.workflows.subjects import (
-    check_threads,
-    counted,
-    describe_tensors,
-    program_of,
-    resolve_subject,
-)
-from deploykit.workflows.verdict import DEVICE, HOST, PAIRS, PUBLISHED, REFERENCE, judge
+from deploykit.workflows.results import Diagnosis, Fault, OutputCheck, VerifyResult
+from deploykit.workflows.subjects import check_threads, counted, program_of, resolve_subject
+from deploykit.workflows.verdict import check_case, failed_pairs, judge
 
 
 def verify(
@@ -43,59 +41,63 @@ def verify(
     atol: float | None = None,
     threads: int | None = None,
     instructions: bool = False,
+    dump: PathLike | None = None,
     **options: Unpack[Options],
 ) -> VerifyResult:
     """Compares the device, TVM on the host and the reference, for an ONNX model or a bundle.
 
-    A mismatch is a result whose `passed` is false, not an exception. With `instructions`, QEMU
-    also counts those that the first case executes.
+    A mismatch is a result whose `passed` is false, with a `diagnosis`, and not an exception. With
+    `instructions`, QEMU also counts those that the first case executes. `dump` names a folder for
+    the IR and each kernel's results.
     """
     tolerance = Tolerance(rtol, atol)
     check_threads(threads)
     subject = resolve_subject(source, profile, options)
     with ExitStack() as stack:
+        draft = None if dump is None else stack.enter_context(evidence.dumping(Path(dump)))
         device = stack.enter_context(reached(subject.profile, subject.request))
         open_twin = stack.enter_context(starting_twin(subject.request.timeout))
-        twin = Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="deploykit-")), "twin.so"
-        )
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="deploykit-"))
+        twin, ir = Path(scratch, "twin.so"), draft and draft / evidence.IR
         if isinstance(subject.source, Bundle):
-            bundle = stack.enter_context(subject.as_bundle(None))
-            (cases, notes), has_twin = _bundle_cases(bundle, inputs), compile_twin(bundle, twin)
+            bundle, model = stack.enter_context(subject.as_bundle(None)), None
+            (cases, notes), description = (
+                _bundle_cases(bundle, inputs),
+                compile_twin(bundle, twin, ir),
+            )
         else:
             made = stack.enter_context(
                 compiled_for_now(
-                    subject.source, subject.profile, subject.compile_options, inputs, twin
+                    subject.source, subject.profile, subject.compile_options, inputs, twin, ir
                 )
             )
-            bundle, cases, notes, has_twin = made.bundle, made.cases, made.notes, True
+            bundle, model, description = made.bundle, made.model, made.description
+            cases, notes = made.cases, made.notes
         with device.open() as session:
             session.use_threads(threads)
-            on_device = _run_cases(session, program_of(bundle), cases)
-        on_host: list[Tensors] = [{}] * len(cases)
-        if has_twin:
-            on_host = _run_cases(open_twin(), replace(program_of(bundle), library=twin), cases)
-        else:
-            notes.append(
-                "The bundle has no host part that this release can use, so no host twin ran."
-            )
-        quantized = bundle.has_host_part and is_quantized(Graph(bundle.read_onnx(folder.GRAPH)))
-        count = None
-        if instructions:
-            count = counted(bundle, cases[0], subject.request.timeout, notes)
-
-    checks = tuple(
-        check
-        for outcome in zip(cases, on_device, on_host, strict=True)
-        for check in _check_case(*outcome, tolerance, bundle.manifest.precisions)
-    )
-    fault, summary = judge(checks, bundle.manifest.reference)
-    notes += [*device.notes, *_nan_notes(cases)]
-    if quantized and fault in ("target", "compiler", "mismatch"):
-        notes.append(
-            "The model is quantized, so a difference in the last bit can grow to whole steps. "
-            "Compare the errors with its output's step, and set --atol."
-        )
+            on_device, scene = _run_cases(session, program_of(bundle), cases), None
+            on_host: list[Tensors] = [{}] * len(cases)
+            if description:
+                graph = model.graph if model else Graph(bundle.read_onnx(folder.GRAPH))
+                sides = session, open_twin(), replace(program_of(bundle), library=twin)
+                scene = Scene(
+                    bundle, graph, model, description, *sides, tolerance, subject.request.device
+                )
+                on_host = _run_cases(scene.host, scene.twin, cases)
+            else:
+                notes.append(
+                    "The bundle has no host part that this release can use, so no host twin ran."
+                )
+            outcomes = [
+                _compared(*results, tolerance, bundle, scene, notes)
+                for results in zip(cases, on_device, on_host, strict=True)
+            ]
+            checks = tuple(check for outcome in outcomes for check in outcome.checks)
+            fault, summary = judge(checks, bundle.manifest.reference)
+            diagnosis = _looked_into(scene, outcomes, fault, draft) if scene else None
+        count = counted(bundle, cases[0], subject.request.timeout, notes) if instructions else None
+    if diagnosis and diagnosis.reproducer and dump is not None:
+        diagnosis = replace(diagnosis, reproducer=Path(dump).absolute() / evidence.REPRODUCER)
     return VerifyResult(
         passed=fault is None,
         fault=fault,
@@ -106,7 +108,8 @@ def verify(
         reference=bundle.manifest.reference,
         checks=checks,
         instructions=count,
-        notes=tuple(notes),
+        notes=tuple(dict.fromkeys([*notes, *device.notes, *_nan_notes(cases)])),
+        diagnosis=diagnosis,
     )
 
 
@@ -118,7 +121,8 @@ def _bundle_cases(bundle: Bundle, inputs: Inputs | None) -> tuple[list[Case], li
         for case in given
         if not case.published
     ]
-    return [recorded_case(bundle), *given], notes
+    noise = bundle.manifest.rounding_noise
+    return [recorded_case(bundle), *(replace(case, noise=noise) for case in given)], notes
 
 
 def _run_cases(session: Session, program: Program, cases: Sequence[Case]) -> list[Tensors]:
@@ -127,20 +131,52 @@ def _run_cases(session: Session, program: Program, cases: Sequence[Case]) -> lis
         for case in cases:
             results.append(model.run(case.inputs))
             advance(1)
+    model.release()
     return results
 
 
-def _check_case(
-    case: Case, device: Tensors, host: Tensors, tolerance: Tolerance, precisions: Mapping[str, str]
-) -> Iterator[OutputCheck]:
-    sides = {REFERENCE: case.reference, PUBLISHED: case.published, HOST: host, DEVICE: device}
-    for output in describe_tensors(device):
-        arrays = {side: found[output.name] for side, found in sides.items() if output.name in found}
-        # One tolerance for all pairs, from the most independent side there is.
-        limits = tolerance.resolve(next(iter(arrays.values())), precisions.get(output.name))
-        pairs = [pair for pair in PAIRS if set(pair) <= arrays.keys()]
-        comparisons = (compare(pair, arrays[pair[0]], arrays[pair[1]], *limits) for pair in pairs)
-        yield OutputCheck(case.name, output, tuple(comparisons))
+def _compared(
+    case: Case,
+    on_device: Tensors,
+    on_host: Tensors,
+    tolerance: Tolerance,
+    bundle: Bundle,
+    scene: Scene | None,
+    notes: list[str],
+) -> Outcome:
+    """Rounding noise excuses a quantized model's outputs only if each kernel is right as well."""
+
+    def checked(variant: Case) -> list[OutputCheck]:
+        return check_case(variant, on_device, on_host, tolerance, bundle.manifest.precisions)
+
+    checks = checked(replace(case, noise={}))
+    if failed_pairs(checks) and case.noise and not failed_pairs(lenient := checked(case)):
+        if scene is None:
+            notes.append(
+                "The model is quantized, and its outputs differ within its rounding noise."
+            )
+            checks = lenient
+        elif not survey(scene, case.inputs, True, scene.model is not None).departure:
+            by = bundle.manifest.reference if scene.model else "TVM on the host"
+            notes.append(
+                "The model is quantized. Its outputs differ within its rounding noise, and "
+                f"given the same inputs each kernel agrees with {by}."
+            )
+            checks = lenient
+    return Outcome(case, on_device, on_host, checks)
+
+
+def _looked_into(
+    scene: Scene, outcomes: Sequence[Outcome], fault: Fault | None, dump: Path | None
+) -> Diagnosis | None:
+    suspects = [outcome for outcome in outcomes if failed_pairs(outcome.checks)]
+    if fault == "nothing compared":
+        suspects = [outcome for outcome in outcomes if has_nan(outcome.on_device.values())]
+    if suspects and fault != "published":
+        return diagnose(scene, suspects[0], dump)
+    if dump:
+        survey(scene, outcomes[0].case.inputs, True, False, dump)
+    return None
 
 
 def _nan_notes(cases: Sequence[Case]) -> list[str]:

@@ -1,9 +1,13 @@
 """Operators whose stock converters are missing or wrong, against ONNX Runtime."""
 
+import json
+import subprocess
+import sys
+
 import numpy as np
 import onnx
 import pytest
-from helpers import DIGITS, assert_computes, model_of, normal, run_model
+from helpers import DIGITS, ROOT, assert_computes, assert_matches, model_of, normal, run_model
 
 import deploykit
 
@@ -71,9 +75,41 @@ def test_an_index_out_of_range_is_an_error_and_a_negative_one_is_not(profile, op
 
 
 def test_what_tvm_gets_wrong_is_refused():
-    inputs = {"boxes": normal(1, 3, 4), "scores": normal(1, 1, 3)}
-    with pytest.raises(deploykit.InputError, match="unsupported operators:\n  NonMaxSuppression"):
-        run_model("host", model_of("y = NonMaxSuppression(boxes, scores)", inputs), inputs)
+    with pytest.raises(deploykit.InputError, match="unsupported operators:\n  Unique"):
+        run_model("host", model_of("y = Unique(x)", X), X)
+
+
+@pytest.mark.parametrize("least", [0.3, 99])
+def test_detection_post_processing(profile, least):
+    body = """
+        found = NonMaxSuppression(boxes, scores, most, overlap, least)
+        which = Gather<axis=1>(found, two) y_boxes = Gather<axis=1>(boxes, which)
+        best = Gather<axis=2>(scores, which) count = Shape(which) k = Min(count, five)
+        y_scores, y_order = TopK(best, k) y_ones = ConstantOfShape(count)
+    """
+    limits = {"most": [2**62], "overlap": np.float32([0.3]), "least": np.float32([least])}
+    sets = [{"boxes": normal(1, n, 4), "scores": normal(1, 3, n)} for n in (200, 7)]
+    symbolic = [("boxes", 1, "n"), ("scores", 2, "n")]
+    assert_matches(profile, model_of(body, sets[0], 18, symbolic, two=2, five=[5], **limits), *sets)
+
+
+@pytest.mark.parametrize(("largest", "k"), [(1, 1), (0, 9), (1, 50)])
+def test_top_k_keeps_ties_in_order(largest, k):
+    inputs = {"x": normal(3, 50, 2).round(), "k": np.array([k])}
+    assert_computes("host", f"y, y_at = TopK<axis=1, largest={largest}>(x, k)", inputs)
+
+
+def test_an_lstm_of_any_length_with_peepholes(profile):
+    weights = {"w": normal(1, 148, 5), "r": normal(1, 148, 37) / 6, "p": normal(1, 111)}
+    body = 'y, y_h, y_c = LSTM<hidden_size=37, clip=2.0>(x, w, r, "", "", "", "", p)'
+    sets = [{"x": normal(steps, 2, 5)} for steps in (1, 1500)]
+    assert_matches(profile, model_of(body, sets[0], 18, [("x", 0, "t")], **weights), *sets)
+
+
+def test_a_seeded_sample_of_onnx_s_own_cases():
+    script = [sys.executable, ROOT / "scripts/conformance.py", "--sample", "60"]
+    counts = json.loads(subprocess.run(script, check=True, stdout=subprocess.PIPE).stdout)
+    assert counts["passed"] >= 48
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])

@@ -12,6 +12,7 @@ from deploykit.device.session import LoadedModel
 from deploykit.model.params import read_params
 
 X = {"x": normal(3, 40)}
+REAL_MODELS = "resnet18 resnet18-qdq resnet18-qoperator minilm minilm-int8 lstm"
 
 
 def verify(tmp_path, model, profile="host", **options):
@@ -126,7 +127,9 @@ def test_kernels_remember_their_nodes_though_equal_layers_share_code(tmp_path):
     assert kernels[0].name == kernels[1].name
 
 
-@pytest.mark.parametrize("name", ["mnist-8/model.onnx", "resnet18.onnx", "minilm.onnx"])
+@pytest.mark.parametrize(
+    "name", ["mnist-8/model.onnx", *(f"{name}.onnx" for name in REAL_MODELS.split())]
+)
 def test_real_models_on_big_endian(shared_model, name):
     model = shared_model(name)
     published = model.parent if (model.parent / "test_data_set_0").is_dir() else None

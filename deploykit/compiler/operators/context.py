@@ -31,7 +31,9 @@ class Context(Protocol):
     ) -> None:
         """Converts the body of a function, and adds what it makes to `scope`."""
 
-    def convert_graph(self, graph: onnx.GraphProto) -> list[Value]: ...
+    def convert_graph(
+        self, graph: onnx.GraphProto, inputs: Sequence[Value] = ()
+    ) -> list[Value]: ...
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,10 @@ class Node:
 
 class NotKnownYet(Exception):
     """Our converter needs a value that only the device will know. TVM's may manage without."""
+
+
+class NeedsValue(ValueError):
+    """The node may compile once an input of the model is frozen."""
 
 
 Converter = Callable[[Context, Node], Value | Sequence[Value]]

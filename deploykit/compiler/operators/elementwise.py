@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from tvm import relax
+from tvm import relax, tirx
 
 from deploykit.compiler import dims
+from deploykit.compiler.emitter import View, define
 from deploykit.compiler.operators.context import Context, Converter, Node, reshaped
 from deploykit.compiler.operators.stock import convert_stock
 from deploykit.compiler.values import (
@@ -24,11 +25,13 @@ from deploykit.model.graphs import dtype_name, element_type
 from deploykit.model.tensors import DLPACK_CODES, is_float
 
 _STOCK = """
-    Abs Acos Acosh Add And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
-    Ceil Cos Cosh Div Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish
-    IsNaN LeakyRelu Less LessOrEqual Log Mish Mul Neg Not Or Reciprocal Round Selu Shrink
-    Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Tan Tanh ThresholdedRelu Where Xor
+    Abs Add And BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Cos Div Equal Erf Exp Floor Gelu
+    Greater GreaterOrEqual HardSigmoid HardSwish IsNaN LeakyRelu Less LessOrEqual Log Mish Mul Neg
+    Not Or Reciprocal Round Selu Shrink Sigmoid Sign Sin Softplus Softsign Sqrt Sub Tanh
+    ThresholdedRelu Where Xor
 """
+# TVM lacks these, or writes them out in formulas that lose every digit of a small argument.
+_LIBM = "Acos Acosh Asin Asinh Atan Atanh Cosh Expm1 Log1p Sinh Tan"
 
 
 def broadcast_shape(shapes: Sequence[dims.Shape]) -> dims.Shape:
@@ -187,12 +190,58 @@ def _cast(context: Context, node: Node) -> Value:
     return context.apply("Where", fits, result, scalar(-(2**63), dtype))
 
 
+def _mapped(context: Context, name: str, data: Value, function: Callable[[Any], Any]) -> Value:
+    order = order_of(data)
+
+    def definition(source: View) -> Any:
+        def element(*stored: Any) -> Any:
+            return function(source(*(stored[order.index(a)] for a in range(len(order)))))
+
+        return define([source.shape[axis] for axis in order], element, name)
+
+    return context.emit.kernel(name, definition, data, order=order)
+
+
+def _from_libm(context: Context, node: Node) -> Value:
+    wide = _at_least_single(context, node[0])
+    name = node.proto.op_type.lower() + "f" * (wide.dtype == "float32")
+    result = _mapped(
+        context, f"by_{name}", wide, lambda x: tirx.call_pure_extern(wide.dtype, name, x)
+    )
+    return cast(context, result, node[0].dtype)
+
+
+def _bit_cast(context: Context, node: Node) -> Value:
+    data = cast(context, node[0], "uint8") if node[0].dtype == "bool" else node[0]
+    dtype = dtype_name(node.attributes["to"])
+    if dtype not in DLPACK_CODES or np.dtype(dtype).itemsize != np.dtype(data.dtype).itemsize:
+        raise ValueError(f"reading {data.dtype} as {dtype} is not supported")
+    if dtype == "bool":
+        return cast(context, data, dtype)
+    return _mapped(context, "bit_cast", data, lambda x: tirx.reinterpret(dtype, x))
+
+
+def _exponential_unit(context: Context, node: Node) -> Value:
+    apply, data = context.apply, _at_least_single(context, node[0])
+    alpha, zero, one = (scalar(v, data.dtype) for v in (node.attributes.get("alpha", 1), 0, 1))
+    exponent = apply("Div", data, alpha) if node.proto.op_type == "Celu" else data
+    curve = apply("Mul", alpha, apply("Sub", apply("Exp", exponent), one))
+    return cast(context, apply("Where", apply("Greater", data, zero), data, curve), node[0].dtype)
+
+
+def _at_least_single(context: Context, value: Value) -> Value:
+    return cast(context, value, "float64" if value.dtype == "float64" else "float32")
+
+
 def cast(context: Context, value: Value, dtype: str) -> Value:
     return value if value.dtype == dtype else context.apply("Cast", value, to=element_type(dtype))
 
 
 CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(_STOCK.split(), _stock),
+    **dict.fromkeys(_LIBM.split(), _from_libm),
+    "BitCast": _bit_cast,
+    **dict.fromkeys(("Celu", "Elu"), _exponential_unit),
     "BitShift": _bit_shift,
     "Mod": _modulo,
     "Cast": _cast,

@@ -10,21 +10,28 @@ from deploykit.model import graphs
 
 
 def has_definition(node: onnx.NodeProto) -> bool:
-    if node.domain or not onnx.defs.has(node.op_type):
+    if not onnx.defs.has(node.op_type, node.domain):
         return False
-    schema: Any = onnx.defs.get_schema(node.op_type)
+    schema: Any = onnx.defs.get_schema(node.op_type, node.domain)
     return bool(schema.has_function or schema.has_context_dependent_function)
 
 
 def convert_by_definition(context: Context, node: Node) -> list[Value]:
     proto = node.proto
-    schema = onnx.defs.get_schema(proto.op_type, context.opset)
-    function = _definition(schema, node, context.opset)
+    opset = 1 if proto.domain else context.opset
+    schema = onnx.defs.get_schema(proto.op_type, opset, proto.domain)
+    function = _definition(schema, node, opset)
     attributes = {
         name: a.default_value for name, a in schema.attributes.items() if a.default_value.name
     }
     attributes |= {item.name: item for item in proto.attribute}
-    for step in function.node:
+    nested = [
+        g
+        for step in function.node
+        for top in graphs.subgraphs(step)
+        for g in graphs.all_graphs(top)
+    ]
+    for step in [*function.node, *(step for graph in nested for step in graph.node)]:
         for item in [item for item in step.attribute if item.ref_attr_name]:
             step.attribute.remove(item)
             if item.ref_attr_name in attributes:

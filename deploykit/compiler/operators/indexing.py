@@ -5,17 +5,15 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import tvm
-from tvm import te, tirx
+from tvm import tirx
 
 from deploykit.compiler import dims
 from deploykit.compiler.emitter import View, define
 from deploykit.compiler.operators.context import Context, Converter, Node, reshaped
+from deploykit.compiler.operators.elementwise import cast
 from deploykit.compiler.operators.stock import convert_stock
 from deploykit.compiler.schedules import loops
-from deploykit.compiler.values import Constant, Value, order_of
-
-_OPAQUE = 8
+from deploykit.compiler.values import Constant, Value, from_dims, order_of
 
 
 def _checked(context: Context, node: Node, sizes: Sequence[dims.Dim]) -> Value:
@@ -27,32 +25,20 @@ def _checked(context: Context, node: Node, sizes: Sequence[dims.Dim]) -> Value:
             raise ValueError(f"an index is out of range for {list(sizes)}")
         return Constant(np.asarray(indices.array.astype(np.int64) % limits))
 
-    def definition(source: te.Tensor, sizes: Sequence[dims.Dim]) -> Any:
-        def check(given: Any, result: Any, position: Any, size: Any) -> loops.Stmt:
-            index = loops.load(given, position).astype("int64")
-            inside = tirx.all(index >= -size, index < size)
-            test = tirx.AssertStmt(
-                inside, tvm.ir.StringImm("IndexError"), [tvm.ir.StringImm(fault)]
-            )
-            return loops.sequence(
-                [test, loops.store(result, [position], tirx.Select(index < 0, index + size, index))]
-            )
+    def check(source: Any, limits: Any, result: Any) -> loops.Stmt:
+        def one(position: Any) -> loops.Stmt:
+            index = loops.load(source, position).astype("int64")
+            size = loops.load(limits, position % len(sizes))
+            inside = loops.require(tirx.all(index >= -size, index < size), "IndexError", fault)
+            counted = tirx.Select(index < 0, index + size, index)
+            return loops.sequence([inside, loops.store(result, [position], counted)])
 
-        def body(inputs: Any, outputs: Any) -> loops.Stmt:
-            return loops.loop(
-                dims.plain(source.shape[0] // len(sizes)),
-                lambda i: loops.sequence(
-                    check(inputs[0], outputs[0], i * len(sizes) + k, dims.as_expr(size))
-                    for k, size in enumerate(sizes)
-                ),
-            )
+        return loops.loop(source.shape[0], one)
 
-        return te.extern([source.shape], [source], body, "check_indices", "int64")
-
-    flat = context.emit.expr(reshaped(context, indices, [dims.product(indices.shape)]))
-    attributes = {"primfunc_name_hint": "check_indices", "primfunc_attrs": {"op_pattern": _OPAQUE}}
-    call = context.emit.builder.call_te(definition, flat, list(sizes), **attributes)
-    return reshaped(context, context.emit.value(call), indices.shape)
+    flat = reshaped(context, indices, [dims.product(indices.shape)])
+    operands = [flat, from_dims(list(sizes))]
+    (checked,) = context.emit.routine("check_indices", check, operands, [(flat.shape, "int64")])
+    return reshaped(context, checked, indices.shape)
 
 
 def _gather(context: Context, node: Node) -> Value:
@@ -85,7 +71,34 @@ def _by_tuples(context: Context, node: Node) -> list[Value]:
     return convert_stock(context, replace(node, inputs=[node[0], indices, *node.inputs[2:]]))
 
 
+def _one_hot(context: Context, node: Node) -> Value:
+    apply, (depth,) = context.apply, node.integers(1) or []
+    depth, rank = dims.plain(depth), len(node[0].shape) + 1
+    axis, indices = node.axis(-1, rank), cast(context, node[0], "int64")
+    indices = reshaped(context, indices, [*indices.shape[:axis], 1, *indices.shape[axis:]])
+    classes = apply("Range", *map(from_dims, (0, depth, 1)))
+    classes = reshaped(context, classes, [depth] + [1] * (rank - axis - 1))
+    from_end = apply("Equal", indices, apply("Sub", classes, from_dims(depth)))
+    hot = apply("Or", apply("Equal", indices, classes), from_end)
+    return apply("Where", hot, *(apply("Gather", node[2], from_dims(i)) for i in (1, 0)))
+
+
+def _reverse_sequence(context: Context, node: Node) -> Value:
+    data, apply = node[0], context.apply
+    batch, time = node.attributes.get("batch_axis", 1), node.attributes.get("time_axis", 0)
+
+    def along(vector: Value, axis: int) -> Value:
+        return reshaped(context, vector, [-1] + [1] * (len(data.shape) - axis - 1))
+
+    steps = along(apply("Range", *map(from_dims, (0, data.shape[time], 1))), time)
+    lasts = apply("Sub", along(node[1], batch), from_dims(1))
+    places = apply("Where", apply("Greater", steps, lasts), steps, apply("Sub", lasts, steps))
+    return apply("GatherElements", data, apply("Expand", places, from_dims(data.shape)), axis=time)
+
+
 CONVERTERS: dict[str, Converter] = {
+    "OneHot": _one_hot,
+    "ReverseSequence": _reverse_sequence,
     "Gather": _gather,
     **dict.fromkeys(("GatherElements", "Scatter", "ScatterElements"), _along_axis),
     **dict.fromkeys(("GatherND", "ScatterND"), _by_tuples),

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from deploykit.compiler import dims
-from deploykit.compiler.operators import convolution, windows
+from deploykit.compiler.operators import convolution, movement, windows
 from deploykit.compiler.operators.context import Context, Node, per_channel, reshaped
 from deploykit.compiler.operators.elementwise import cast
 from deploykit.compiler.operators.matmul import matmul
@@ -111,7 +111,7 @@ def _words(context: Context, values: Value, axis: int, parts: int) -> Value:
     apply, length, bits = context.apply, dims.ceil_div(values.shape[axis], parts), 32 // parts
 
     def cut(source: Value, start: int, end: int) -> Value:
-        return apply("Slice", source, *(Constant(np.array([n])) for n in (start, end, axis)))
+        return movement.cut(context, source, axis, start, end)
 
     # Unsigned, because TVM and LLVM take it that signed arithmetic never overflows.
     wide = cast(context, cast(context, cast(context, values, "int32"), f"uint{bits}"), "uint32")

@@ -63,13 +63,12 @@ def _broadcast(index: Sequence[Any], shape: dims.Shape) -> list[Any]:
     return [0 if dims.is_value(dim, 1) else i for i, dim in own]
 
 
+def gemm_operand(context: Context, node: Node, value: Value, flag: str) -> Value:
+    return context.apply("Transpose", value, perm=[1, 0]) if node.attributes.get(flag) else value
+
+
 def _gemm(context: Context, node: Node) -> Value:
-    operands = [
-        context.apply("Transpose", node[index], perm=[1, 0])
-        if node.attributes.get(flag)
-        else node[index]
-        for index, flag in enumerate(("transA", "transB"))
-    ]
+    operands = (gemm_operand(context, node, node[i], f) for i, f in enumerate(("transA", "transB")))
     return with_gemm_terms(context, node, context.apply("MatMul", *operands))
 
 

@@ -13,13 +13,14 @@ from deploykit.compiler.emitter import View, define
 from deploykit.compiler.operators.context import (
     Context,
     Converter,
+    NeedsValue,
     Node,
     NotKnownYet,
     normalised_axis,
     reshaped,
 )
 from deploykit.compiler.operators.elementwise import broadcast_shape, fitted
-from deploykit.compiler.values import Computed, Constant, Value, from_dims, order_of
+from deploykit.compiler.values import Computed, Constant, Value, from_dims, order_of, scalar
 from deploykit.model.loading import to_array
 
 # Exporters write "to the end" as the largest 32-bit or 64-bit integer.
@@ -44,6 +45,9 @@ def _reshape(context: Context, node: Node) -> Value:
     shape = [dims.quotient(data.shape, given) if dims.is_value(d, -1) else d for d in shape]
     if len(shape) == len(data.shape) and all(map(dims.same, shape, data.shape)):
         return data
+    if dims.is_value(dims.product(data.shape), 0) and dims.is_value(dims.product(shape), 0):
+        # TVM reads a 0 as "keep this dimension".
+        return context.apply("Expand", scalar(0, data.dtype), from_dims(shape))
     if not dims.same(dims.product(shape), dims.product(data.shape)):
         # The sizes may agree for the inputs that the model is meant for. The VM checks.
         flat = context.emit.value(
@@ -117,15 +121,25 @@ def _concat(context: Context, node: Node) -> Value:
     return context.emit.kernel("concat", definition, *parts, order=order)
 
 
+def _sizes(context: Context, node: Node, index: int) -> list[dims.Dim]:
+    """A shape, which may be one that the device computes."""
+    if not isinstance(value := node[index], Computed):
+        return _required(node.integers(index))
+    places = (from_dims([i]) for i in range(value.shape[0]))
+    return [context.emit.size_from(context.apply("Gather", value, place)) for place in places]
+
+
 def _expand(context: Context, node: Node) -> Value:
-    shape = broadcast_shape([node[0].shape, tuple(_required(node.integers(1)))])
+    if isinstance(node[1], Computed) and not dims.is_static(*node[0].shape):
+        raise NeedsValue("neither its shape nor its input's is known until it runs")
+    shape = broadcast_shape([node[0].shape, tuple(_sizes(context, node, 1))])
     data = context.emit.expr(fitted(context, node[0], shape))
     return context.emit.value(relax.op.broadcast_to(data, relax.ShapeExpr(shape)))
 
 
 def _constant_of_shape(context: Context, node: Node) -> Value:
     fill = to_array(node.attributes["value"]) if "value" in node.attributes else np.float32(0)
-    shape = from_dims(_required(node.integers(0)))
+    shape = from_dims(_sizes(context, node, 0))
     return context.apply("Expand", Constant(np.asarray(fill).reshape(())), shape)
 
 
@@ -198,6 +212,10 @@ def sliced(
         return define([shape[axis] for axis in order], element, "slice")
 
     return context.emit.kernel("slice", definition, data, list(firsts), list(shape), order=order)
+
+
+def cut(context: Context, data: Value, axis: int, start: dims.Dim, end: dims.Dim) -> Value:
+    return context.apply("Slice", data, *(from_dims([n]) for n in (start, end, axis)))
 
 
 def _split(context: Context, node: Node) -> list[Value]:

@@ -37,6 +37,24 @@ def _instance_normalization(context: Context, node: Node) -> Value:
     return _scaled(context, standard, scale, shift, node[0].dtype)
 
 
+def _lp_normalization(context: Context, node: Node) -> Value:
+    """Divided by the largest magnitude first, so that the squares neither overflow nor vanish."""
+    data, apply = cast(context, node[0], accumulator_type(node[0].dtype)), context.apply
+    axes, order = [node.axis(-1, len(data.shape))], node.attributes.get("p", 2)
+    if order not in (1, 2):
+        raise ValueError("its 'p' must be 1 or 2")
+    zero, one = (scalar(number, data.dtype) for number in (0, 1))
+    top = reduced(context, "Max", apply("Abs", data), axes)
+    useless = apply("Or", apply("Equal", top, zero), apply("IsInf", top))
+    scaled = apply("Div", data, apply("Where", useless, one, top))
+    total = reduced(
+        context, "Sum", apply("Mul", scaled, scaled) if order == 2 else apply("Abs", scaled), axes
+    )
+    norm = apply("Sqrt", total) if order == 2 else total
+    safe = apply("Where", apply("Equal", norm, zero), one, norm)
+    return cast(context, apply("Div", scaled, safe), node[0].dtype)
+
+
 def _standardised(context: Context, node: Node, axes: Sequence[int]) -> tuple[Value, Value, Value]:
     """In two passes. TVM's one pass, E[x²] - E[x]², loses all precision when the mean is large."""
     data, apply = cast(context, node[0], accumulator_type(node[0].dtype)), context.apply
@@ -63,4 +81,5 @@ CONVERTERS: dict[str, Converter] = {
     "BatchNormalization": _batch_normalization,
     "InstanceNormalization": _instance_normalization,
     "LayerNormalization": _layer_normalization,
+    "LpNormalization": _lp_normalization,
 }

@@ -22,6 +22,15 @@ def _pool(context: Context, node: Node) -> Value | list[Value]:
         return convert_stock(context, node)
     data, average = node[0], node.proto.op_type == "AveragePool"
     window = windows.sliding_window(node, node.attributes["kernel_shape"])
+    overhangs = any(
+        a.dilation > 1 and not dims.provably(a.padded_size <= a.before + a.size + a.after)
+        for a in window
+    )
+    if overhangs and node.attributes.get("count_include_pad") and node.attributes.get("ceil_mode"):
+        raise ValueError(
+            "ONNX and ONNX Runtime disagree on how many values a dilated window counts past the "
+            "padding; set count_include_pad or ceil_mode to 0"
+        )
     rows = [data.shape[0], *(axis.outputs for axis in window)]
     width = panels.panel_width(context, data.dtype, rows, data.shape[1])
     small, fill = windows.is_small(window), 0 if average else _lowest(data.dtype)

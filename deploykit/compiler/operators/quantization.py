@@ -123,9 +123,7 @@ def _qlinear_matmul(context: Context, node: Node) -> Value:
 
 def _qlinear_convolution(context: Context, node: Node) -> Value:
     total = integer_convolution(context, node, (node[0], node[2]), (node[3], node[5]))
-    rank = len(total.shape)
-    if bias := node.optional(8):
-        total = context.apply("Add", total, per_channel(context, bias, rank))
+    total, rank = convolution.with_bias(context, total, node.optional(8)), len(total.shape)
     steps = _rescaled(context, total, node[1], per_channel(context, node[4], rank), by=node[6])
     return quantized(context, steps, node[7], node[7].dtype)
 
@@ -162,7 +160,7 @@ def _matrix_product(context: Context, node: Node) -> Value | Sequence[Value]:
     if not sources or node.attributes.get("transA"):
         return matmul.CONVERTERS[node.proto.op_type](context, node)
     left, right = sources
-    matrix = context.apply("Transpose", right[0], perm=[1, 0]) if flipped else right[0]
+    matrix = matmul.gemm_operand(context, node, right[0], "transB")
     total = integer_matmul(
         context, (left[0], _by_row(context, left.optional(2))), (matrix, right.optional(2))
     )
@@ -195,11 +193,9 @@ def _real(context: Context, *triple: Value | None) -> Value:
 
 
 def _qgemm(context: Context, node: Node) -> Value:
-    def flip(index: int, flag: str) -> Value:
-        flipped = node.attributes.get(flag)
-        return context.apply("Transpose", node[index], perm=[1, 0]) if flipped else node[index]
-
-    total = integer_matmul(context, (flip(0, "transA"), node[2]), (flip(3, "transB"), node[5]))
+    left = matmul.gemm_operand(context, node, node[0], "transA"), node[2]
+    right = matmul.gemm_operand(context, node, node[3], "transB"), node[5]
+    total = integer_matmul(context, left, right)
     total = context.apply("Add", total, node[6]) if node.optional(6) else total
     scale = context.apply("Mul", node[1], scalar(node.attributes.get("alpha", 1), "float32"))
     result = _rescaled(context, total, scale, node[4], by=node.optional(7))

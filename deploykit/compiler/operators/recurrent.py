@@ -1,147 +1,265 @@
-"""RNN, GRU and LSTM, written out step by step. Every step shares the same few kernels."""
+"""RNN, GRU and LSTM: one matmul for the inputs of all steps, then a kernel that loops over them."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
+from tvm import tirx
 
 from deploykit.compiler import dims
 from deploykit.compiler.operators.context import Context, Converter, Node, reshaped
-from deploykit.compiler.values import Constant, Value, from_dims, scalar
+from deploykit.compiler.operators.elementwise import cast
+from deploykit.compiler.operators.panels import accumulator_type
+from deploykit.compiler.schedules import loops
+from deploykit.compiler.schedules.approximations import approximated
+from deploykit.compiler.schedules.loops import load, sequence, store
+from deploykit.compiler.schedules.temporaries import without_lets
+from deploykit.compiler.values import Value, from_dims, scalar
 
-MAX_STEPS = 1024
+_ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+_FUNCTIONS: dict[str, Callable[[Any], Any]] = {
+    "relu": lambda x: tirx.max(tirx.const(0, x.ty), x),
+    "sigmoid": tirx.sigmoid,
+    "tanh": tirx.tanh,
+}
+_VECTORS_AT_ONCE = 4
 
-_ACTIVATIONS = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 
+@dataclass(frozen=True)
+class _Cell:
+    """One step for one sequence. `rnn`, `gru` and `lstm` give the statements that update it."""
 
-class _Direction:
-    def __init__(self, context: Context, node: Node, number: int, data: Value) -> None:
-        self.context, self.node, self.number, self.apply = context, node, number, context.apply
-        self.size, defaults = node[2].shape[-1], _ACTIVATIONS[node.proto.op_type]
-        self.names = node.attributes.get("activations", defaults * 2)[number * len(defaults) :]
-        self.recurrence = self.apply("Transpose", self.own(node[2]), perm=[1, 0])
-        width, given = self.recurrence.shape[1], node.optional(3)
-        bias = self.own(given) if given else Constant(np.zeros(2 * width, data.dtype))
-        self.hidden_bias = self.cut(bias, width, 2 * width)
-        weights = self.apply("Transpose", self.own(node[1]), perm=[1, 0])
-        self.projected = self.apply(
-            "Add", self.apply("MatMul", data, weights), self.cut(bias, 0, width)
-        )
+    options: dict[str, Any]
+    activations: Sequence[str]
+    size: int
+    lanes: int
+    given: Callable[[Any], Any]
+    """The input's share of a gate's column."""
+    weight: Callable[[Any, Any], Any]
+    bias: Callable[[Any], Any]
+    peephole: Callable[[Any], Any] | None
+    gates: Any
+    states: Sequence[Any]
 
-    def own(self, value: Value, axis: int = 0) -> Value:
-        return self.apply("Gather", value, Constant(np.array(self.number)), axis=axis)
+    def rnn(self) -> list[loops.Stmt]:
+        hidden = self.states[0]
+        return [
+            self.recur(hidden, 0, 1),
+            self.fill(hidden, lambda j: self.activate(0, self.gate(0, j))),
+        ]
 
-    def cut(self, value: Value, start: int, end: int) -> Value:
-        return _columns(self.context, value, start, end)
+    def gru(self) -> list[loops.Stmt]:
+        hidden, late = self.states[0], self.options.get("linear_before_reset")
+        declaration, spare = loops.scratch(self.size, hidden.dtype)
 
-    def gate(self, value: Value, index: int, count: int = 1) -> Value:
-        return self.cut(value, index * self.size, (index + count) * self.size)
+        def reset(j: Any) -> Any:
+            gate = self.activate(0, self.gate(1, j))
+            return gate if late else gate * load(hidden, j)
 
-    def activate(self, which: int, value: Value, clipped: bool = True) -> Value:
-        if clipped and (limit := self.node.attributes.get("clip")):
-            value = self.apply("Clip", value, *(scalar(x, value.dtype) for x in (-limit, limit)))
-        return self.apply(self.names[which].capitalize(), value)
+        def fresh(j: Any) -> Any:
+            column = 2 * self.size + j
+            recalled = (
+                load(self.gates, column) * load(spare, j) if late else load(self.gates, column)
+            )
+            return self.activate(1, recalled + self.given(column))
 
-    def recur(self, hidden: Value, first: int, count: int) -> Value:
-        weights, bias = (
-            self.context.once(_columns, v, first * self.size, (first + count) * self.size)
-            for v in (self.recurrence, self.hidden_bias)
-        )
-        return self.apply("Add", self.apply("MatMul", hidden, weights), bias)
+        def mixed(j: Any) -> Any:
+            return load(spare, j) + self.activate(0, self.gate(0, j)) * (
+                load(hidden, j) - load(spare, j)
+            )
 
-    def rnn(self, given: Value, hidden: Value) -> list[Value]:
-        return [self.activate(0, self.apply("Add", self.recur(hidden, 0, 1), given))]
+        return [
+            declaration,
+            self.recur(hidden, 0, 2),
+            self.fill(spare, reset),
+            self.recur(hidden if late else spare, 2, 1),
+            self.fill(spare, fresh),
+            self.fill(hidden, mixed),
+        ]
 
-    def gru(self, given: Value, hidden: Value) -> list[Value]:
-        apply = self.apply
-        gates = self.activate(0, apply("Add", self.recur(hidden, 0, 2), self.gate(given, 0, 2)))
-        update, reset = self.gate(gates, 0), self.gate(gates, 1)
-        if self.node.attributes.get("linear_before_reset"):
-            recalled = apply("Mul", self.recur(hidden, 2, 1), reset)
-        else:
-            recalled = self.recur(apply("Mul", reset, hidden), 2, 1)
-        fresh = self.activate(1, apply("Add", recalled, self.gate(given, 2)))
-        return [apply("Add", fresh, apply("Mul", update, apply("Sub", hidden, fresh)))]
+    def lstm(self) -> list[loops.Stmt]:
+        hidden, cell = self.states
 
-    def lstm(self, given: Value, hidden: Value, cell: Value) -> list[Value]:
-        apply, peepholes = self.apply, self.node.optional(7)
-        gates = apply("Add", self.recur(hidden, 0, 4), given)
-
-        def opened(index: int, seen: Value) -> Value:
-            value = self.gate(gates, index)
-            if peepholes:
-                value = apply(
-                    "Add", value, apply("Mul", self.gate(self.own(peepholes), index), seen)
-                )
+        def opened(index: int, j: Any) -> Any:
+            value = self.gate(index, j)
+            if self.peephole:
+                value += self.peephole(index * self.size + j) * load(cell, j)
             return self.activate(0, value)
 
-        entry = opened(0, cell)
-        coupled = self.node.attributes.get("input_forget")
-        kept = apply("Sub", scalar(1, entry.dtype), entry) if coupled else opened(2, cell)
-        cell = apply(
-            "Add",
-            apply("Mul", kept, cell),
-            apply("Mul", entry, self.activate(1, self.gate(gates, 3))),
+        def remembered(j: Any) -> Any:
+            coupled = self.options.get("input_forget")
+            kept = tirx.const(1, cell.dtype) - opened(0, j) if coupled else opened(2, j)
+            return kept * load(cell, j) + opened(0, j) * self.activate(1, self.gate(3, j))
+
+        return [
+            self.recur(hidden, 0, 4),
+            self.fill(cell, remembered),
+            self.fill(
+                hidden, lambda j: opened(1, j) * _FUNCTIONS[self.activations[2]](load(cell, j))
+            ),
+        ]
+
+    def gate(self, index: int, j: Any) -> Any:
+        return load(self.gates, index * self.size + j) + self.given(index * self.size + j)
+
+    def activate(self, which: int, value: Any) -> Any:
+        if limit := self.options.get("clip"):
+            value = tirx.min(
+                tirx.const(limit, value.ty), tirx.max(tirx.const(-limit, value.ty), value)
+            )
+        return _FUNCTIONS[self.activations[which]](value)
+
+    def fill(self, target: Any, value: Callable[[Any], Any], *place: Any) -> loops.Stmt:
+        return loops.in_vectors(
+            self.size, self.lanes, lambda j, _: store(target, [*place, j], value(j))
         )
-        return [apply("Mul", opened(1, cell), self.activate(2, cell, clipped=False)), cell]
 
-    def run(self, backwards: bool) -> list[Value]:
-        """The outputs as [step, 1, batch, size], then each last state as [1, batch, size]."""
-        node, apply, (steps, batch, _) = self.node, self.apply, self.projected.shape
-        zero = scalar(0, self.projected.dtype)
-        initial = [node.optional(5), *[node.optional(6)] * (node.proto.op_type == "LSTM")]
-        blank = apply("Expand", zero, from_dims([batch, self.size]))
-        states = [self.own(v, node.attributes.get("layout", 0)) if v else blank for v in initial]
-        advance: Callable[..., list[Value]] = getattr(self, node.proto.op_type.lower())
-        outputs = {}
-        for step in reversed(range(steps)) if backwards else range(steps):
-            fresh = advance(apply("Gather", self.projected, Constant(np.array(step))), *states)
-            outputs[step] = fresh[0]
-            if lengths := node.optional(4):
-                live = apply(
-                    "Greater",
-                    reshaped(self.context, lengths, [batch, 1]),
-                    scalar(step, lengths.dtype),
+    def recur(self, source: Any, first: int, count: int) -> loops.Stmt:
+        """Puts `source @ weights + bias` into so many gates, a few registers at a time."""
+
+        def strip(start: Any, width: int) -> loops.Stmt:
+            declaration, totals = loops.scratch(width, source.dtype)
+
+            def across(body: Callable[[Any], loops.Stmt]) -> loops.Stmt:
+                def register(at: int) -> loops.Stmt:
+                    return loops.vector(min(self.lanes, width - at), lambda j: body(at + j))
+
+                return sequence(map(register, range(0, width, self.lanes)))
+
+            def add(k: Any) -> loops.Stmt:
+                return across(
+                    lambda j: store(
+                        totals, [j], load(totals, j) + load(source, k) * self.weight(k, start + j)
+                    )
                 )
-                outputs[step] = apply("Where", live, fresh[0], zero)
-                fresh = [apply("Where", live, *pair) for pair in zip(fresh, states, strict=True)]
-            states = fresh
-        rows = [reshaped(self.context, outputs[i], [1, 1, batch, self.size]) for i in range(steps)]
-        lasts = [reshaped(self.context, state, [1, batch, self.size]) for state in states]
-        return [apply("Concat", *rows, axis=0), *lasts]
+
+            begin = across(lambda j: store(totals, [j], self.bias(start + j)))
+            end = across(lambda j: store(self.gates, [start + j], load(totals, j)))
+            return sequence([declaration, begin, loops.loop(self.size, add), end])
+
+        width, origin = _VECTORS_AT_ONCE * self.lanes, first * self.size
+        whole, rest = divmod(count * self.size, width)
+        strips = loops.loop(whole, lambda i: strip(origin + i * width, width))
+        return sequence([strips, *([strip(origin + whole * width, rest)] if rest else [])])
 
 
-def _columns(context: Context, value: Value, start: int, end: int) -> Value:
-    return context.apply(
-        "Slice", value, *(from_dims([n]) for n in (start, end, len(value.shape) - 1))
+def _operands(context: Context, node: Node, dtype: str) -> list[Value]:
+    """The projected inputs, weights, biases, peepholes, lengths, and each initial state."""
+    apply, layout = context.apply, node.attributes.get("layout")
+    directions, width, size = node[2].shape
+
+    def or_zeros(index: int, *shape: dims.Dim, flipped: bool = False) -> Value:
+        if (value := node.optional(index)) is None:
+            return apply("Expand", scalar(0, dtype), from_dims(shape))
+        value = apply("Transpose", value, perm=[1, 0, 2]) if flipped else value
+        return context.emit.assume_shape(cast(context, value, dtype), shape)
+
+    data = apply("Transpose", node[0], perm=[1, 0, 2]) if layout else node[0]
+    steps, batch, _ = data.shape
+    biases = reshaped(context, or_zeros(3, directions, 2 * width), [directions, 2, width])
+    for_input, for_hidden = (apply("Gather", biases, from_dims(i), axis=1) for i in (0, 1))
+    weights = reshaped(context, cast(context, node[1], dtype), [directions * width, -1])
+    projected = apply(
+        "MatMul", cast(context, data, dtype), apply("Transpose", weights, perm=[1, 0])
     )
+    lengths = node.optional(4) or apply("Expand", from_dims(steps), from_dims([batch]))
+    return [
+        apply("Add", projected, reshaped(context, for_input, [-1])),
+        apply("Transpose", cast(context, node[2], dtype), perm=[0, 2, 1]),
+        for_hidden,
+        or_zeros(7, directions, 3 * size),
+        context.emit.assume_shape(cast(context, lengths, "int64"), (batch,)),
+        *(
+            or_zeros(index, directions, batch, size, flipped=bool(layout))
+            for index in ((5, 6) if node.proto.op_type == "LSTM" else (5,))
+        ),
+    ]
 
 
 def _recurrent(context: Context, node: Node) -> list[Value]:
-    batch_first, direction = (
-        node.attributes.get("layout"),
-        node.attributes.get("direction", "forward"),
-    )
-    data = context.apply("Transpose", node[0], perm=[1, 0, 2]) if batch_first else node[0]
-    if not dims.is_static(data.shape[0]) or not 0 < data.shape[0] <= MAX_STEPS:
-        raise ValueError(f"its number of steps must be fixed, and at most {MAX_STEPS}")
-    if not {name.capitalize() for name in node.attributes.get("activations", [])} <= {
-        "Relu",
-        "Sigmoid",
-        "Tanh",
-    }:
+    kind, options, dtype = node.proto.op_type, node.attributes, accumulator_type(node[0].dtype)
+    (directions, width, size), defaults = node[2].shape, _ACTIVATIONS[kind]
+    names = [name.lower() for name in options.get("activations", defaults * directions)]
+    if not set(names) <= _FUNCTIONS.keys():
         raise ValueError("only Relu, Sigmoid and Tanh are supported as its activations")
-    passes = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
-    runs = [_Direction(context, node, i, data).run(backwards) for i, backwards in enumerate(passes)]
-    results = [
-        context.apply("Concat", *parts, axis=int(i == 0))
-        for i, parts in enumerate(zip(*runs, strict=True))
-    ]
-    if not batch_first:
+    if directions != 1 + (options.get("direction") == "bidirectional"):
+        raise ValueError("its weights do not suit its direction")
+    operands = _operands(context, node, dtype)
+    lanes, state_count = context.cpu.lanes(dtype) if dtype == "float32" else 1, len(operands) - 5
+
+    def body(
+        projected: Any, weights: Any, bias: Any, peepholes: Any, lengths: Any, *rest: Any
+    ) -> Any:
+        initial, (outputs, *lasts) = rest[:state_count], rest[state_count:]
+        steps, batch = map(dims.plain, list(projected.shape)[:2])
+
+        def run(way: int, row: Any) -> loops.Stmt:
+            declarations, (gates, *states) = zip(
+                *(loops.scratch(n, dtype) for n in [width] + [size] * state_count), strict=True
+            )
+            length, backwards = load(lengths, row), way or options.get("direction") == "reverse"
+
+            def cell_at(step: Any) -> _Cell:
+                return _Cell(
+                    options,
+                    names[way * len(defaults) :],
+                    size,
+                    lanes,
+                    lambda j: load(projected, step, row, way * width + j),
+                    functools.partial(load, weights, way),
+                    functools.partial(load, bias, way),
+                    functools.partial(load, peepholes, way) if node.optional(7) else None,
+                    gates,
+                    states,
+                )
+
+            fill = cell_at(0).fill
+
+            def advance(i: Any) -> loops.Stmt:
+                step = length - 1 - i if backwards else i
+                shown = fill(outputs, functools.partial(load, states[0]), step, way, row)
+                return sequence([*getattr(cell_at(step), kind.lower())(), shown])
+
+            def blank(i: Any) -> loops.Stmt:
+                return fill(outputs, lambda _: tirx.const(0, dtype), length + i, way, row)
+
+            return sequence(
+                [
+                    *declarations,
+                    *(
+                        fill(s, functools.partial(load, i, way, row))
+                        for s, i in zip(states, initial, strict=True)
+                    ),
+                    loops.loop(length, advance),
+                    loops.loop(steps - length, blank),
+                    *(
+                        fill(x, functools.partial(load, s), way, row)
+                        for s, x in zip(states, lasts, strict=True)
+                    ),
+                ]
+            )
+
+        def task(index: list[Any]) -> loops.Stmt:
+            ways = [run(way, index[1]) for way in range(directions)]
+            return loops.when(index[0] < 1, *ways) if ways[1:] else ways[0]
+
+        def check(row: Any) -> loops.Stmt:
+            fits = tirx.all(load(lengths, row) >= 0, load(lengths, row) <= steps)
+            return loops.require(fits, "IndexError", f"a sequence length of {kind} is out of range")
+
+        work = dims.product([steps, batch, width, size])
+        whole = sequence([loops.loop(batch, check), loops.tasks([directions, batch], work, task)])
+        return without_lets(approximated(whole)) if context.cpu.approximate else whole
+
+    steps, batch, _ = operands[0].shape
+    shapes = [[steps, directions, batch, size]] + [[directions, batch, size]] * state_count
+    made = context.emit.routine(kind.lower(), body, operands, [(shape, dtype) for shape in shapes])
+    results = [cast(context, value, node[0].dtype) for value in made]
+    if not options.get("layout"):
         return results
-    return [
-        context.apply("Transpose", v, perm=[1, 0, 2] if i else [2, 0, 1, 3])
-        for i, v in enumerate(results)
-    ]
+    perms = [[2, 0, 1, 3], [1, 0, 2], [1, 0, 2]]
+    return [context.apply("Transpose", v, perm=p) for v, p in zip(results, perms, strict=False)]
 
 
 CONVERTERS: dict[str, Converter] = dict.fromkeys(_ACTIVATIONS, _recurrent)

@@ -18,9 +18,11 @@ from deploykit.compiler.operators import (
     recurrent,
     reduction,
     resizing,
+    selection,
+    spectral,
     transposed_convolution,
 )
-from deploykit.compiler.operators.context import Context, Node, NotKnownYet
+from deploykit.compiler.operators.context import Context, NeedsValue, Node, NotKnownYet
 from deploykit.compiler.operators.functions import convert_by_definition, has_definition
 from deploykit.compiler.operators.stock import convert_stock, stock_converters
 from deploykit.compiler.values import Value
@@ -40,6 +42,8 @@ _FAMILIES = (
     recurrent,
     reduction,
     resizing,
+    selection,
+    spectral,
     transposed_convolution,
     # Last: it takes the products over, and passes on those that are not quantized.
     quantization,
@@ -50,7 +54,7 @@ _OWN |= {("com.microsoft", name): c for name, c in quantization.MICROSOFT_CONVER
 # onnx.reference lacks their old versions. Their converters build them of operators that do fold.
 _BUILT_OF_OTHERS = {"DequantizeLinear", "QuantizeLinear"}
 # TVM's converters for these go wrong at the edges, such as a variance of zero.
-_DEFINED_BETTER = {"MeanVarianceNormalization"}
+_DEFINED_BETTER = {"MeanVarianceNormalization", "RMSNormalization"}
 _RANDOM = {"Bernoulli", "Dropout", "Multinomial"}
 _RANDOM |= {f"Random{kind}{like}" for kind in ("Normal", "Uniform") for like in ("", "Like")}
 
@@ -59,19 +63,21 @@ def convert(context: Context, node: Node) -> Sequence[Value]:
     key = (node.proto.domain, node.proto.op_type)
     if not _has_converter(node.proto):
         raise ValueError("the operator is not supported")
-    by_definition = has_definition(node.proto) and (
-        key not in stock_converters() or key[1] in _DEFINED_BETTER
-    )
+    converter = _OWN.get(key)
+    if not converter and (key not in stock_converters() or key[1] in _DEFINED_BETTER):
+        converter = convert_by_definition
     try:
-        result = _OWN.get(key, convert_by_definition if by_definition else convert_stock)(
-            context, node
-        )
-    except NotKnownYet as error:
-        try:
-            result = convert_stock(context, node)
-        except Exception:
-            raise ValueError("its shape, axes or bounds are not known until it runs") from error
+        result = converter(context, node) if converter else _by_tvm(context, node)
+    except NotKnownYet:
+        result = _by_tvm(context, node, "its shape, axes or bounds are not known until it runs")
     return result if isinstance(result, Sequence) else [result]
+
+
+def _by_tvm(context: Context, node: Node, cause: str | None = None) -> list[Value]:
+    try:
+        return convert_stock(context, node)
+    except Exception as error:  # TVM's converters fail with every type there is.
+        raise NeedsValue(cause or str(error) or type(error).__name__) from error
 
 
 def can_fold(node: onnx.NodeProto) -> bool:
@@ -110,4 +116,8 @@ def check_supported(graph: Graph) -> None:
 
 def _has_converter(node: onnx.NodeProto) -> bool:
     key = (node.domain, node.op_type)
-    return key in _OWN or key in stock_converters() or has_definition(node)
+    return (
+        key in _OWN
+        or key in stock_converters()
+        or (node.op_type not in _RANDOM and has_definition(node))
+    )

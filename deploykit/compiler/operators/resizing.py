@@ -10,9 +10,11 @@ from tvm import tirx
 
 from deploykit.compiler import dims
 from deploykit.compiler.emitter import View, define
+from deploykit.compiler.operators import movement
 from deploykit.compiler.operators.context import (
     Context,
     Converter,
+    NeedsValue,
     Node,
     normalised_axis,
     reshaped,
@@ -45,7 +47,7 @@ def _floats(node: Node, index: int) -> list[float]:
     if value is None or dims.is_value(dims.product(value.shape), 0):
         return []
     if not isinstance(value, Constant):
-        raise ValueError("its scales or region are not known until it runs")
+        raise NeedsValue("its scales or region are not known until it runs")
     return [float(number) for number in value.array]
 
 
@@ -186,14 +188,16 @@ def _pad(context: Context, node: Node) -> Value | list[Value]:
     axes = [normalised_axis(a, len(data.shape)) for a in node.integers(3) or range(len(data.shape))]
     fill = node.optional(2) or scalar(node.attributes.get("value", 0), data.dtype)
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        start, cut = (dims.larger(0, dims.plain(-amount)) for amount in (before, after))
-        if not (dims.is_value(start, 0) and dims.is_value(cut, 0)):
-            data = context.apply(
-                "Slice", data, *(from_dims([n]) for n in (start, data.shape[axis] - cut, axis))
-            )
-        amounts = dims.larger(0, before), dims.larger(0, after)
-        if not all(dims.is_value(amount, 0) for amount in amounts):
-            data = _extended(context, data, axis, amounts, mode, reshaped(context, fill, []))
+        added, start, cut = (
+            (dims.larger(0, before), dims.larger(0, after)),
+            *(dims.larger(0, dims.plain(-amount)) for amount in (before, after)),
+        )
+        # A constant is added first, because more may be cut than the data holds.
+        for extends in (True, False) if mode == "constant" else (False, True):
+            if extends and not all(dims.is_value(amount, 0) for amount in added):
+                data = _extended(context, data, axis, added, mode, reshaped(context, fill, []))
+            elif not extends and not (dims.is_value(start, 0) and dims.is_value(cut, 0)):
+                data = movement.cut(context, data, axis, start, data.shape[axis] - cut)
     return data
 
 
@@ -206,6 +210,10 @@ def _extended(
     fill: Value,
 ) -> Value:
     order = order_of(data)
+    if dims.is_value(data.shape[axis], 0):
+        # TVM would take this kernel for a reshape.
+        shape = (*data.shape[:axis], dims.plain(sum(amounts)), *data.shape[axis + 1 :])
+        return context.apply("Expand", fill, from_dims(shape))
 
     def definition(source: View, filler: View, amounts: Any) -> Any:
         size, shape = dims.as_expr(source.shape[axis]), list(source.shape)

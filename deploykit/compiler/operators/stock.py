@@ -16,7 +16,7 @@ from deploykit.compiler.values import Order, Symbolic, Value, from_dims
 _MICROSOFT = {"Attention", "BiasGelu", "EmbedLayerNormalization", "FastGelu", "MatMulInteger16"}
 _MICROSOFT |= {"SkipLayerNormalization"}
 # TVM's converters for these run and give wrong answers, or need Python on the device.
-_UNSOUND = {"AllClassNMS", "Compress", "NonMaxSuppression", "NonZero", "Unique"}
+_UNSOUND = {"AllClassNMS", "Compress", "NonMaxSuppression", "NonZero", "TopK", "Unique"}
 _TAKE_SHAPES = {"Resize", "Tile"}
 
 

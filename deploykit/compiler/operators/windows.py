@@ -11,7 +11,7 @@ from tvm import tirx
 from deploykit.compiler import dims
 from deploykit.compiler.emitter import View, define
 from deploykit.compiler.operators.context import Context, Node
-from deploykit.compiler.values import Computed, Value, channels_last
+from deploykit.compiler.values import Computed, Value, channels_last, from_dims, scalar
 
 _MOST_TAPS = 49
 
@@ -79,7 +79,7 @@ def sliding_window(node: Node, kernel: Sequence[int]) -> list[WindowAxis]:
 
 def with_channels_last(context: Context, data: Value) -> Value:
     order = channels_last(len(data.shape))
-    return Computed(context.emit.expr(data, order), order)
+    return Computed(context.emit.builder.emit(context.emit.expr(data, order)), order)
 
 
 def padded(
@@ -89,6 +89,12 @@ def padded(
     order = channels_last(len(data.shape))
     if not any(axis.needs_padding for axis in window):
         return with_channels_last(context, data)
+
+    if any(dims.is_value(axis.size, 0) for axis in window):
+        # TVM would take the kernel below for a reshape.
+        shape = from_dims([*data.shape[:2], *(axis.padded_size for axis in window)])
+        filler = fill if isinstance(fill, Value) else scalar(fill, data.dtype)
+        return with_channels_last(context, context.apply("Expand", filler, shape))
 
     def definition(
         source: View, befores: Sequence[dims.Dim], sizes: Sequence[dims.Dim], *given: View

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import tvm
 from tvm import tirx
 
 from deploykit.compiler import dims
@@ -54,6 +55,25 @@ def in_vectors(extent: dims.Dim, lanes: int, body: Callable[[Expr, Expr], Stmt])
 
 def when(condition: Expr, then: Stmt, otherwise: Stmt | None = None) -> Stmt:
     return tirx.IfThenElse(condition, then, otherwise)
+
+
+def as_long_as(condition: Expr, *body: Stmt) -> Stmt:
+    return tirx.While(condition, sequence(body))
+
+
+def require(condition: Expr, kind: str, message: str) -> Stmt:
+    return tirx.AssertStmt(condition, tvm.ir.StringImm(kind), [tvm.ir.StringImm(message)])
+
+
+class Variable:
+    """A number that can be assigned to, once its `declaration` has run."""
+
+    def __init__(self) -> None:
+        self.declaration, self._buffer = scratch(1, "int64")
+        self.value = load(self._buffer, 0)
+
+    def set(self, value: Expr) -> Stmt:
+        return store(self._buffer, [0], dims.as_expr(value))
 
 
 def tasks(extents: Sequence[dims.Dim], work: dims.Dim, body: Callable[[list[Expr]], Stmt]) -> Stmt:

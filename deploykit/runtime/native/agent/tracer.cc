@@ -1,9 +1,12 @@
-// An instrument for TVM's VM that times each kernel, so that profiling needs no special build.
+// Measures calls on the device, and each kernel of a run, so that profiling needs no special build.
+#include <fcntl.h>
+#include <sys/syscall.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/reflection/registry.h>
 #include <unistd.h>
 
 #include <chrono>
+#include <cstdlib>
 #include <string>
 #include <utility>
 
@@ -12,23 +15,40 @@ namespace {
 
 namespace ffi = tvm::ffi;
 
-// A line for each call: the name, the start and the end in nanoseconds, and each tensor's shape.
-std::string trace;
-
-std::string Now() {
+int64_t Nanoseconds() {
   auto time = std::chrono::steady_clock::now().time_since_epoch();
-  return std::to_string(std::chrono::nanoseconds(time).count());
+  return std::chrono::nanoseconds(time).count();
 }
+
+// QEMU's counter, in qemu/count.c, answers this system call through the pipe. -1 without it.
+int64_t Instructions() {
+  constexpr int kMarker = 0x7fffd0d0;
+  static int ends[2];
+  static const bool has_pipe = pipe2(ends, O_NONBLOCK) == 0;
+  char digits[24] = {};
+  if (!has_pipe) return -1;
+  syscall(SYS_close, kMarker, ends[1]);
+  return read(ends[0], digits, sizeof(digits) - 1) > 0 ? std::atoll(digits) : -1;
+}
+
+auto* meter = Nanoseconds;
+int64_t measured;
+
+// A line for each call: the name, the meter at its start and end, and each tensor's shape.
+std::string trace;
 
 // The VM passes the callee, its name, whether the call is still to come, its result and arguments.
 void Record(ffi::PackedArgs call, ffi::Any*) {
-  auto name = call[1].cast<std::string>();
-  if (name.rfind("vm.builtin.", 0) == 0) return;
+  static int64_t start;
+  static bool is_kernel;
   if (call[2].cast<bool>()) {
-    trace += name + " " + Now();
+    is_kernel = call[1].cast<std::string>().rfind("vm.builtin.", 0) != 0;
+    if (is_kernel) start = meter();
     return;
   }
-  trace += " " + Now();
+  if (!is_kernel) return;
+  const int64_t end = meter();
+  trace += call[1].cast<std::string>() + " " + std::to_string(start) + " " + std::to_string(end);
   for (int i = 4; i < call.size(); ++i) {
     if (auto tensor = call[i].as<ffi::Tensor>()) {
       trace += " x";
@@ -38,18 +58,22 @@ void Record(ffi::PackedArgs call, ffi::Any*) {
   trace += "\n";
 }
 
-// QEMU's instruction counter, in qemu/count.c, notes its total at each of these system calls.
-void MarkedCall(ffi::Function function, ffi::String argument) {
-  constexpr int kMarker = 0x7fffd0d0;
-  close(kMarker);
-  function(argument);
-  close(kMarker);
+// Calls its first argument with the others.
+void Measure(ffi::PackedArgs call, ffi::Any* result) {
+  auto function = call[0].cast<ffi::Function>();
+  const int64_t start = meter();
+  function.CallPacked(call.Slice(1), result);
+  measured += meter() - start;
 }
 
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
+      .def("deploykit.can_count", [] { return Instructions() >= 0; })
+      .def("deploykit.use_counter",
+           [](bool counts) { meter = counts ? Instructions : Nanoseconds; })
+      .def_packed("deploykit.measure", Measure)
+      .def("deploykit.take_measured", [] { return std::exchange(measured, 0); })
       .def("deploykit.tracer", [] { return ffi::Function::FromPacked(Record); })
-      .def("deploykit.marked_call", MarkedCall)
       .def("deploykit.take_trace", [] { return ffi::Bytes(std::exchange(trace, "")); });
 }
 

@@ -1,9 +1,9 @@
-// A QEMU plugin that counts a guest's instructions. Whenever the guest makes a system call on the
-// marker, it appends the total to the file that DEPLOYKIT_COUNTS names. One guest thread only.
+// A QEMU plugin that counts a guest's instructions. When the guest makes a system call on the
+// marker, it writes the total to the descriptor in the next argument. One guest thread only.
+#define _POSIX_C_SOURCE 200809L
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 #define MARKER 0x7fffd0d0
 
@@ -11,8 +11,8 @@
 struct block;
 void qemu_plugin_register_vcpu_tb_trans_cb(uint64_t, void (*)(uint64_t, struct block*));
 void qemu_plugin_register_vcpu_tb_exec_cb(struct block*, void (*)(unsigned, void*), int, void*);
-void qemu_plugin_register_vcpu_syscall_cb(uint64_t,
-                                          void (*)(uint64_t, unsigned, int64_t, uint64_t));
+void qemu_plugin_register_vcpu_syscall_cb(uint64_t, void (*)(uint64_t, unsigned, int64_t, uint64_t,
+                                                             uint64_t));
 size_t qemu_plugin_tb_n_insns(const struct block*);
 
 int qemu_plugin_version = API_VERSION;
@@ -29,13 +29,10 @@ static void on_translate(uint64_t plugin, struct block* block) {
   qemu_plugin_register_vcpu_tb_exec_cb(block, on_execute, 0, (void*)qemu_plugin_tb_n_insns(block));
 }
 
-static void on_system_call(uint64_t plugin, unsigned cpu, int64_t number, uint64_t first) {
+static void on_system_call(uint64_t plugin, unsigned cpu, int64_t number, uint64_t first,
+                           uint64_t second) {
   (void)plugin, (void)cpu, (void)number;
-  FILE* file = (uint32_t)first == MARKER ? fopen(getenv("DEPLOYKIT_COUNTS"), "a") : NULL;
-  if (file) {
-    fprintf(file, "%llu\n", total);
-    fclose(file);
-  }
+  if ((uint32_t)first == MARKER) dprintf((int)second, "%llu", total);
 }
 
 int qemu_plugin_install(uint64_t plugin) {

@@ -1,0 +1,83 @@
+"""Measures how far rounding alone can move a quantized model's outputs.
+
+A value almost halfway between two steps goes either way, by its last bit, and later layers
+spread that. So the reference runs twice more, with such values nudged up and then down.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+
+from deploykit.model import graphs
+from deploykit.model.reference import Reference, ReferenceFailure
+from deploykit.model.tensors import Array, Noise, Tensors
+
+_NUDGES = {"float32": 2.0**-15, "float16": 2.0**-9, "bfloat16": 2.0**-6}
+# Where each operator takes the scale of its result. ONNX Runtime's unary ones have it fourth.
+_RESULT_SCALES = {"QuantizeLinear": 1, "QGemm": 7, "QLinearConcat": 0, "QLinearWhere": 7}
+_RESULT_SCALES |= {f"QLinear{name}": 6 for name in ("Add", "Conv", "MatMul", "Mul")}
+
+
+def rounds(node: onnx.NodeProto) -> bool:
+    return node.op_type.startswith(("QLinear", "QGemm", "QuantizeLinear", "DynamicQuantizeLinear"))
+
+
+def rounding_noise(
+    model: onnx.ModelProto, cases: Sequence[tuple[Tensors, Tensors]]
+) -> list[dict[str, Noise]]:
+    """For each pair of inputs and reference outputs. Empty if the reference cannot tell."""
+    names = [value.name for value in model.graph.output]
+    try:
+        references = [Reference(_nudged(model, sign), names) for sign in (1, -1)]
+        runs = [[reference.run(inputs) for reference in references] for inputs, _ in cases]
+    except ReferenceFailure:
+        return [{} for _ in cases]
+    return [
+        {name: _noise(outputs[name], [run[name] for run in pair]) for name in names}
+        for (_, outputs), pair in zip(cases, runs, strict=True)
+    ]
+
+
+def _noise(plain: Array, nudged: Sequence[Array]) -> Noise:
+    with np.errstate(all="ignore"):
+        moves = [a.astype(float) - plain.astype(float) for a in nudged if a.shape == plain.shape]
+    moves = [np.abs(move[np.isfinite(move)]) for move in moves]
+    squares = sum(float(np.square(move).sum()) for move in moves)
+    largest = max((float(move.max(initial=0)) for move in moves), default=0.0)
+    return Noise((squares / max(1, plain.size)) ** 0.5, largest)
+
+
+def _nudged(model: onnx.ModelProto, sign: int) -> onnx.ModelProto:
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    graph, nodes = result.graph, list[onnx.NodeProto]()
+    dtypes = {tensor.name: graphs.dtype_name(tensor.data_type) for tensor in graph.initializer}
+
+    def emit(op_type: str, *inputs: str | Array) -> str:
+        names = [i if isinstance(i, str) else emit_constant(i) for i in inputs]
+        nodes.append(onnx.helper.make_node(op_type, names, [f"deploykit.nudge{len(nodes)}"]))
+        return nodes[-1].output[0]
+
+    def emit_constant(value: Array) -> str:
+        name = emit("Constant")
+        nodes[-1].attribute.append(
+            onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(value))
+        )
+        return name
+
+    for node in graph.node:
+        index = _RESULT_SCALES.get(node.op_type, 3)
+        if node.op_type == "DynamicQuantizeLinear":
+            # Its scale follows the data, so each value needs a nudge of its own.
+            wobble = emit("Sin", emit("Mul", node.input[0], np.array(1000, np.float32)))
+            share = emit("Mul", wobble, np.array(sign * _NUDGES["float32"], np.float32))
+            node.input[0] = emit("Add", node.input[0], emit("Mul", node.input[0], share))
+        elif rounds(node) and index < len(node.input) and node.input[index]:
+            dtype = dtypes.get(node.input[index], "float32")
+            factor = np.array(1 + sign * _NUDGES.get(dtype, 0)).astype(dtype)
+            node.input[index] = emit("Mul", node.input[index], factor)
+        nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))
+    del graph.node[:]
+    graph.node.extend(nodes)
+    return result

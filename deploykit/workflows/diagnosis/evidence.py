@@ -1,0 +1,85 @@
+"""What a diagnosis leaves on disk: a reproducer and, if asked for, every kernel's results."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from deploykit.errors import InputError
+from deploykit.model.array_files import write_npz
+from deploykit.model.pieces import Cutter, Piece, specs_of
+from deploykit.model.tensors import Tensors, is_float
+from deploykit.profile.writing import profile_yaml
+from deploykit.support.files import replacing
+from deploykit.workflows.diagnosis.scene import Scene
+from deploykit.workflows.diagnosis.walk import Step
+
+INDEX = "kernels.jsonl"
+IR = "scheduled-ir.txt"
+REPRODUCER = "reproducer"
+_TENSORS = "tensors"
+
+
+@contextmanager
+def dumping(path: Path) -> Iterator[Path]:
+    """Yields a folder that then takes the place of `path`, which may only be an earlier dump."""
+    names = {entry.name for entry in path.iterdir()} if path.is_dir() else set()
+    is_ours = INDEX in names and names <= {INDEX, IR, REPRODUCER, _TENSORS}
+    if path.is_file() or (names and not is_ours):
+        raise InputError(f"{path}: it holds other files", "Give --dump a new or empty folder.")
+    with replacing(path) as draft:
+        (draft / _TENSORS).mkdir(parents=True)
+        (draft / INDEX).touch()
+        yield draft
+
+
+def dump_step(folder: Path, number: int, step: Step) -> None:
+    """Results are in the kernel's own axis order, which the index gives."""
+    name = f"{_TENSORS}/{number:04}.npz"
+    sides = {"device": step.on_device, "host": step.on_host}
+    write_npz(
+        folder / name,
+        {f"{side}_{i}": a for side, arrays in sides.items() for i, a in enumerate(arrays)},
+    )
+    values = [v and {"name": v.spec.name, "axis_order": v.order} for v in step.origin.results]
+    entry = {"file": name, "kernel": step.kernel.name, "nodes": step.kernel.nodes, "values": values}
+    with (folder / INDEX).open("a") as index:
+        print(json.dumps(entry), file=index)
+
+
+def write_reproducer(scene: Scene, piece: Piece, inputs: Tensors, folder: Path) -> str:
+    """Returns the command, which runs in `folder`. A bundle's has seeded stand-ins for weights."""
+    random, manifest = np.random.default_rng(0), scene.bundle.manifest
+    weights = (
+        scene.model.weights
+        if scene.model
+        else {
+            w.name: (
+                random.uniform(0.05, 0.95, shape) if is_float(w.dtype) else np.ones(shape)
+            ).astype(w.dtype)
+            for w in scene.graph.weights
+            if w.name in piece.stored and (shape := tuple(map(int, w.shape)))
+        }
+    )
+    words = ["deploykit", "verify", "model.onnx", "--profile", "profile.yaml"]
+    words += ["--inputs", "test_data_set_0"] * bool(inputs)
+    words += [
+        word for name in manifest.options.disabled_passes for word in ("--disable-pass", name)
+    ]
+    words += ["--device", scene.device_option] if scene.device_option else []
+    with replacing(folder) as draft:
+        (draft / "test_data_set_0").mkdir(parents=True)
+        model = Cutter(scene.graph).model(piece, specs_of(inputs), weights)
+        (draft / "model.onnx").write_bytes(model.SerializeToString())
+        for index, (name, array) in enumerate(inputs.items()):
+            tensor = onnx.numpy_helper.from_array(array, name)
+            (draft / f"test_data_set_0/input_{index}.pb").write_bytes(tensor.SerializeToString())
+        (draft / "profile.yaml").write_text(profile_yaml(manifest.profile), encoding="utf-8")
+        script = f'#!/bin/sh\ncd "$(dirname "$0")" && exec {shlex.join(words)} "$@"\n'
+        (draft / "run.sh").write_text(script, encoding="utf-8")
+        (draft / "run.sh").chmod(0o755)
+    return shlex.join(words)

@@ -1,0 +1,82 @@
+"""Compiles other programs to test a suspicion: a probe of the float ABI, and passes left out."""
+
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+
+from deploykit.compiler.driver import Job, attempt
+from deploykit.compiler.optimisations import suspects
+from deploykit.device.session import Program
+from deploykit.errors import InputError
+from deploykit.model.params import write_params
+from deploykit.model.preparation import Model, prepare_model
+from deploykit.model.tensors import Tensors
+from deploykit.model.transform import apply_transform
+from deploykit.support import progress
+from deploykit.support.bisection import culprits
+from deploykit.support.files import sha256
+from deploykit.workflows.cases import Case
+from deploykit.workflows.diagnosis.scene import Scene
+from deploykit.workflows.verdict import check_case, failed_pairs
+
+_ABI_PROBE = """
+    <ir_version: 8, opset_import: ["": 18]>
+    probe (float[3] x) => (float[3] inline, float[3] called) { inline = Mul(x, x) called = Atan(x) }
+"""
+
+
+def has_wrong_float_abi(scene: Scene) -> bool:
+    """If so, arithmetic in a kernel is right, and what passes through libm is not."""
+    with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
+        (path := Path(scratch, "probe.onnx")).write_bytes(
+            onnx.parser.parse_model(_ABI_PROBE).SerializeToString()
+        )
+        x = np.array([0.25, 1.5, -3], np.float32)
+        found = _outputs(scene, prepare_model(path, {}), {"x": x}, frozenset(), True)
+    return np.allclose(found["inline"], x * x) and not np.allclose(found["called"], np.arctan(x))
+
+
+def workaround(
+    scene: Scene, on_device: bool, whole: tuple[Model, Case], small: tuple[Model, Case] | None
+) -> str | None:
+    """Flags with which the whole model passes. The search runs on `small` if that fails too."""
+    already = frozenset(scene.bundle.manifest.options.disabled_passes)
+
+    def passes(subject: tuple[Model, Case], names: Iterable[str]) -> bool:
+        model, case = subject
+        try:
+            outputs = _outputs(scene, model, case.inputs, already.union(names), on_device)
+        except InputError:
+            return False
+        precisions = scene.bundle.manifest.precisions
+        return not failed_pairs(check_case(case, outputs, {}, scene.tolerance, precisions))
+
+    with progress.step("Looking for a pass that changes the result"):
+        subject = small if small and not passes(small, ()) else whole
+        if subject is whole and passes(whole, ()):
+            return None
+        found = culprits(suspects(already), lambda names: passes(subject, names))
+        if not found or not (subject is whole or passes(whole, found)):
+            return None
+    return " ".join(f"--disable-pass {name}" for name in found)
+
+
+def _outputs(
+    scene: Scene, model: Model, inputs: Tensors, disabled: frozenset[str], on_device: bool
+) -> Tensors:
+    with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
+        library, params = Path(scratch, "model.so"), Path(scratch, "model.params")
+        places = (library, None) if on_device else (None, library)
+        found = attempt(Job(model.graph, scene.bundle.manifest.profile, disabled, *places))
+        write_params(params, apply_transform(found.transform, model.weights))
+        names = [spec.name for spec in model.graph.inputs], model.graph.output_names
+        loaded = (scene.device if on_device else scene.host).load(
+            Program(library, params, sha256(params), *names)
+        )
+        outputs = loaded.run(inputs)
+        loaded.release()
+        return outputs

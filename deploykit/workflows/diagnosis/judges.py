@@ -1,0 +1,153 @@
+"""Judges a kernel's results against the host twin's or the reference's, given the same inputs."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from deploykit.model.analysis import coarsest, is_quantized
+from deploykit.model.pieces import Cutter, Piece, specs_of
+from deploykit.model.reference import Reference, ReferenceFailure
+from deploykit.model.rounding import rounding_noise, rounds
+from deploykit.model.tensors import Array, Noise, Tensors, is_float
+from deploykit.workflows.comparison import Tolerance, compare_within_noise, excess
+from deploykit.workflows.diagnosis.scene import Scene
+from deploykit.workflows.diagnosis.walk import Step, running
+
+# Where a kernel rounds to integers, this share of its results may go either way.
+_RARE_FLIPS = 0.001
+# More may, by one step, where ties are the rule, as in an average of four integers.
+_FLIPS_OF_TIES = 0.15
+
+
+@dataclass(frozen=True)
+class Finding:
+    actual: list[Array]
+    expected: list[Array]
+    severity: float
+    """The worst error, as a multiple of what rounding explains."""
+    error: float
+    own_error: float
+
+
+class Values:
+    """Follows the ONNX values that a side's kernels make, and the piece of graph behind each."""
+
+    def __init__(self, scene: Scene, inputs: Tensors) -> None:
+        self.cutter, self.known = Cutter(scene.graph), dict(inputs)
+        self._pieces: list[Piece | None] = []
+        names = set(inputs)
+        for _, origin in running(scene):
+            fresh = [v.spec.name for v in origin.results if v and v.spec.name not in names]
+            self._pieces.append(self.cutter.cut(fresh, names) if fresh else None)
+            names.update(fresh)
+        self._last_use = {n: i for i, p in enumerate(self._pieces) if p for n in p.inputs}
+        self._position = 0
+
+    def advance(
+        self, step: Step, results: Sequence[Array]
+    ) -> tuple[Piece | None, Tensors, Tensors]:
+        """The step's piece, with its inputs and outputs in ONNX's axis order."""
+        piece = self._pieces[self._position]
+        given = {name: self.known[name] for name in piece.inputs} if piece else {}
+        made = {
+            value.spec.name: np.asarray(array.transpose(np.argsort(value.order)), order="C")
+            for value, array in zip(step.origin.results, results, strict=True)
+            if value and piece and value.spec.name in piece.outputs
+        }
+        self._position += 1
+        merged = self.known | made
+        self.known = {
+            n: a for n, a in merged.items() if self._last_use.get(n, -1) >= self._position
+        }
+        return piece, given, made
+
+
+class TwinJudge:
+    def __init__(self, scene: Scene) -> None:
+        self._precision, self._quantized = _precision(scene), is_quantized(scene.graph)
+
+    def __call__(self, step: Step) -> Finding:
+        same = all(np.array_equal(o.on_device, o.on_host) for o in step.operands)
+        expected = (
+            step.on_host if same else step.on_host_given([o.on_device for o in step.operands])
+        )
+        reads_floats = any(is_float(o.on_host.dtype.name) for o in step.operands)
+        severities = [
+            _severity(
+                a,
+                e,
+                self._precision,
+                self._quantized or (reads_floats and not is_float(e.dtype.name)),
+            )
+            for a, e in zip(step.on_device, expected, strict=True)
+        ]
+        errors = (largest_share(step.on_device, other) for other in (step.on_host, expected))
+        return Finding(step.on_device, expected, max(severities), *errors)
+
+
+class ReferenceJudge:
+    """Needs the source weights."""
+
+    def __init__(self, scene: Scene, inputs: Tensors) -> None:
+        assert scene.model is not None
+        self._weights, self._precision = scene.model.weights, _precision(scene)
+        self._own = dict(inputs)
+
+    def __call__(
+        self, values: Values, piece: Piece, given: Tensors, made: Tensors
+    ) -> Finding | None:
+        """None if the reference cannot run this piece."""
+        specs = [s.with_free_sizes() for s in specs_of(given)]
+        model = values.cutter.model(piece, specs, self._weights)
+        try:
+            reference = Reference(model, piece.outputs)
+            expected = reference.run(given)
+            untouched = reference.run({name: self._own.get(name, a) for name, a in given.items()})
+        except ReferenceFailure:
+            return None
+        self._own = {n: a for n, a in (self._own | untouched).items() if n in values.known}
+        actual, wanted, alone = (
+            [side[n] for n in piece.outputs] for side in (made, expected, untouched)
+        )
+        pairs = list(zip(piece.outputs, actual, wanted, strict=True))
+        severities = {n: _severity(a, e, self._precision, False) for n, a, e in pairs}
+        if max(severities.values()) > 1 and any(map(rounds, piece.nodes)):
+            (noises,) = rounding_noise(model, [(given, expected)])
+            for name, a, e in pairs:
+                limits, noise = (
+                    Tolerance().resolve(e, self._precision),
+                    noises.get(name, Noise(0, 0)),
+                )
+                if compare_within_noise(("", ""), a, e, limits, noise).passed:
+                    severities[name] = 0
+        errors = (largest_share(actual, other) for other in (alone, wanted))
+        return Finding(actual, wanted, max(severities.values()), *errors)
+
+
+def _precision(scene: Scene) -> str:
+    return coarsest("float64", *scene.bundle.manifest.precisions.values())
+
+
+def _severity(actual: Array, expected: Array, precision: str, may_flip: bool) -> float:
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return math.inf
+    multiples = excess(actual, expected, *Tolerance().resolve(expected, precision))
+    worst, wrong = float(multiples.max(initial=0)), int(np.count_nonzero(multiples > 1))
+    if not (may_flip and wrong) or (is_float(expected.dtype.name) and worst == math.inf):
+        return worst
+    step = np.diff(np.unique(expected).astype(float)).min(initial=math.inf)
+    by_one_step = np.abs(actual.astype(float) - expected.astype(float)).max() <= 1.01 * step
+    allowed = max(1, (_FLIPS_OF_TIES if by_one_step else _RARE_FLIPS) * expected.size)
+    return 0 if wrong <= allowed else worst
+
+
+def largest_share(actual: Sequence[Array], expected: Sequence[Array]) -> float:
+    def share(a: Array, e: Array) -> float:
+        if (a.shape, a.dtype) != (e.shape, e.dtype):
+            return math.inf
+        sizes = np.abs(e.astype(float))
+        return float(excess(a, e, 0, sizes[np.isfinite(sizes)].max(initial=0) or 1).max(initial=0))
+
+    return max(map(share, actual, expected))

@@ -1,0 +1,23 @@
+"""All that a diagnosis can look at."""
+
+from dataclasses import dataclass
+
+from deploykit.bundle.folder import Bundle
+from deploykit.compiler.pipeline import Description
+from deploykit.device.session import Program, Session
+from deploykit.model.preparation import Graph, Model
+from deploykit.workflows.comparison import Tolerance
+
+
+@dataclass(frozen=True)
+class Scene:
+    bundle: Bundle
+    graph: Graph
+    model: Model | None
+    """None for a bundle, which lacks the source weights."""
+    description: Description
+    device: Session
+    host: Session
+    twin: Program
+    tolerance: Tolerance
+    device_option: str | None

@@ -1,0 +1,84 @@
+"""One walk through the model, which notes the first kernel that departs and the first NaN."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from deploykit.bundle.manifest import KernelCall
+from deploykit.model.pieces import Piece
+from deploykit.model.tensors import Tensors
+from deploykit.support import progress
+from deploykit.workflows.diagnosis import causes
+from deploykit.workflows.diagnosis.evidence import dump_step
+from deploykit.workflows.diagnosis.judges import ReferenceJudge, TwinJudge, Values
+from deploykit.workflows.diagnosis.scene import Scene
+from deploykit.workflows.diagnosis.walk import running, steps
+from deploykit.workflows.results import Layer
+
+# Multiples of the tolerance. A sum that cancels can pass the first by rounding alone, so such a
+# kernel is blamed only if none passes the second.
+_SUSPECT, _GUILTY = 3, 10
+
+
+@dataclass
+class Site:
+    kernel: KernelCall
+    explained: causes.Explained
+    severity: float = float("inf")
+    reads_nan: bool = False
+    piece: tuple[Piece, Tensors] | None = None
+    """The part of the graph that holds the kernel, and its inputs."""
+
+
+@dataclass
+class Survey:
+    departure: Site | None = None
+    births: list[Site] = field(default_factory=list)
+    """Where infinities appear, up to the first NaN."""
+    layers: list[Layer] = field(default_factory=list)
+    unjudged: int = 0
+
+
+def survey(
+    scene: Scene, inputs: Tensors, on_device: bool, by_reference: bool, dump: Path | None = None
+) -> Survey:
+    """Judges the device's kernels or the host's, by the reference or else by the host twin."""
+    found, values, by_twin = Survey(), Values(scene, inputs), TwinJudge(scene)
+    reference = ReferenceJudge(scene, inputs) if by_reference else None
+    with progress.step("Checking each kernel", len(running(scene))) as advance:
+        for number, step in enumerate(steps(scene, inputs)):
+            operands = [o.on_device if on_device else o.on_host for o in step.operands]
+            results = step.on_device if on_device else step.on_host
+            piece, given, made = values.advance(step, results)
+            finding = (
+                by_twin(step) if not reference else piece and reference(values, piece, given, made)
+            )
+            found.unjudged += bool(piece and not finding)
+            if finding:
+                found.layers.append(
+                    Layer(step.kernel.name, step.kernel.nodes, finding.error, finding.own_error)
+                )
+            worst = found.departure.severity if found.departure else _SUSPECT
+            damaged = [operand for operand in step.operands if on_device and not operand.intact]
+            if worst < _GUILTY and damaged:
+                found.departure = Site(step.kernel, causes.of_arrival(damaged[0]))
+            elif worst < _GUILTY and finding and finding.severity > worst:
+                explained = causes.of_departure(
+                    step, finding, operands, on_device and not reference
+                )
+                found.departure = Site(
+                    step.kernel, explained, finding.severity, causes.has_nan(operands)
+                )
+            settled = found.births and found.births[-1].explained[0] != "overflow"
+            if not settled and (birth := causes.of_birth(step, operands, results)):
+                found.births.append(Site(step.kernel, birth))
+            for site in filter(None, (found.departure, *found.births)):
+                if (
+                    piece
+                    and not site.piece
+                    and {n.name for n in piece.nodes} & set(site.kernel.nodes)
+                ):
+                    site.piece = piece, given
+            if dump:
+                dump_step(dump, number, step)
+            advance(1)
+    return found

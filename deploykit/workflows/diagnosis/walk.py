@@ -1,0 +1,93 @@
+"""Steps the device and the host twin together, and has each kernel judged on equal inputs."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from deploykit.bundle.manifest import KernelCall
+from deploykit.compiler.provenance import Origin
+from deploykit.device.session import LoadedModel
+from deploykit.device.stepping import Call, can_step, replayed, stepped
+from deploykit.model.params import read_params
+from deploykit.model.tensors import Array, Tensors, raw_bytes
+from deploykit.workflows.diagnosis.scene import Scene
+from deploykit.workflows.subjects import program_of
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An input of a kernel, as each side saw it."""
+
+    on_device: Array
+    on_host: Array
+    source: str | None
+    """Such as "weight 'w'". None if an earlier kernel made it."""
+    intact: bool
+    """Whether the device holds what it was sent, or what it computed."""
+
+
+@dataclass(frozen=True)
+class Step:
+    kernel: KernelCall
+    origin: Origin
+    operands: list[Operand]
+    on_device: list[Array]
+    on_host: list[Array]
+    on_host_given: Callable[[Sequence[Array]], list[Array]] = field(repr=False)
+    """The twin's results for other operands."""
+
+
+def fingerprint(array: Array) -> bytes:
+    return hashlib.sha1(raw_bytes(array), usedforsecurity=False).digest()
+
+
+def running(scene: Scene) -> list[tuple[KernelCall, Origin]]:
+    pairs = zip(scene.description.kernels, scene.description.origins, strict=True)
+    return [(kernel, origin) for kernel, origin in pairs if kernel.schedule != "view"]
+
+
+def steps(scene: Scene, inputs: Tensors) -> Iterator[Step]:
+    """A stock server cannot pause, so there each kernel is called with the host's operands."""
+    device, host = scene.device.load(program_of(scene.bundle)), scene.host.load(scene.twin)
+    sources = {
+        fingerprint(array): f"weight '{name.partition('#')[0]}'"
+        for name, array in read_params(scene.twin.params).items()
+    }
+    sources |= {fingerprint(array): f"input '{name}'" for name, array in inputs.items()}
+    made: dict[bytes, set[bytes]] = defaultdict(set)
+    live = stepped(device, inputs) if can_step(device) else None
+    for (kernel, origin), call in zip(running(scene), stepped(host, inputs), strict=True):
+        count = len(origin.results)
+        there = next(live) if live else replayed(device, call, count)
+        operands = []
+        for theirs, ours in zip(_tensors(there)[:-count], _tensors(call)[:-count], strict=True):
+            key, found = fingerprint(ours), fingerprint(theirs)
+            source = sources.get(key, None if key in made else "a constant")
+            operands.append(
+                Operand(theirs, ours, source, found == key or found in made.get(key, ()))
+            )
+        results = _tensors(there)[-count:], _tensors(call)[-count:]
+        for theirs, ours in zip(*results, strict=True):
+            made[fingerprint(ours)].add(fingerprint(theirs))
+        yield Step(kernel, origin, operands, *results, _replayer(host, there, count))
+    if live:
+        next(live, None)
+    for model in (device, host):
+        model.release()
+
+
+def _tensors(call: Call) -> list[Array]:
+    return [value for value in call.arguments if isinstance(value, np.ndarray)]
+
+
+def _replayer(
+    host: LoadedModel, call: Call, count: int
+) -> Callable[[Sequence[Array]], list[Array]]:
+    def results_for(operands: Sequence[Array]) -> list[Array]:
+        changed = Call(call.kernel, [*operands, *call.arguments[len(operands) :]])
+        return _tensors(replayed(host, changed, count))[-count:]
+
+    return results_for
