@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from deploykit.workflows.profiles import profiles
     from deploykit.workflows.results import (
         BenchResult,
+        BenchTable,
         BuildResult,
         CiResult,
         DoctorResult,
@@ -26,9 +27,11 @@ if TYPE_CHECKING:
         ProbeResult,
         ProfileInfo,
         Service,
+        TuneResult,
         VerifyResult,
     )
     from deploykit.workflows.run import RunResult, run
+    from deploykit.workflows.tune import tune
     from deploykit.workflows.verify import verify
 else:
     # By default a verb is in the module of its name, and a class in results.
@@ -51,6 +54,7 @@ else:
 
 __all__ = [
     "BenchResult",
+    "BenchTable",
     "BuildResult",
     "CiResult",
     "DeploykitError",
@@ -64,6 +68,7 @@ __all__ = [
     "Service",
     "SshOptions",
     "ToolError",
+    "TuneResult",
     "VerifyResult",
     "bench",
     "build",
@@ -75,5 +80,6 @@ __all__ = [
     "run",
     "serve",
     "tracker",
+    "tune",
     "verify",
 ]

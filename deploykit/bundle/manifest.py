@@ -21,17 +21,28 @@ class _Record(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(frozen=True)
 
 
+class Term(_Record):
+    """So many operations, times each of `sizes`, which are axes of a kernel's tensor arguments."""
+
+    factor: int
+    sizes: tuple[tuple[int, int], ...] = ()
+
+
 class KernelCall(_Record):
     name: str
     """The kernel's symbol in model.so. Layers of one shape share a kernel."""
     nodes: tuple[str, ...]
     """The ONNX nodes that this call computes."""
     schedule: str
+    tuned: bool = False
+    work: tuple[Term, ...] = ()
 
 
 class BuildOptions(_Record):
     shapes: dict[str, tuple[int, ...]] = {}
     disabled_passes: tuple[str, ...] = ()
+    choices: dict[str, dict[str, int]] = {}
+    """From the tuning records, by site."""
 
 
 class Manifest(_Record):

@@ -1,20 +1,60 @@
 """deploykit bench"""
 
-from typing import Any
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
 
 import deploykit
 from deploykit.cli import options
-from deploykit.cli.console import command
-from deploykit.report.as_text import bench_text
+from deploykit.cli.console import Shown, command
+from deploykit.errors import InputError
+from deploykit.report.as_files import write_html, write_trace
+from deploykit.report.timings import bench_text, results_of
 
 
-@command(bench_text, options.compiling, options.executing)
+@command(bench_text, options.compiling, options.connecting)
 def bench(
-    source: options.Source,
+    sources: Annotated[
+        list[Path], typer.Argument(metavar="MODEL.onnx|BUNDLE...", help="Several are compared.")
+    ],
     profile: options.OptionalProfile = None,
     inputs: options.Inputs = None,
-    threads: options.Threads = None,
+    threads: Annotated[
+        list[str] | None, options.text("N[,N...]", "Default: the device's cores.")
+    ] = None,
+    device: Annotated[
+        list[str] | None, options.text("D", f"{options.DEVICE_HELP} Repeatable.")
+    ] = None,
+    per_op: Annotated[bool, options.flag("--per-op", "Show a table by kernel.")] = False,
+    trace: Annotated[Path | None, options.text("FILE.json", "Write a trace for Perfetto.")] = None,
+    baseline: Annotated[
+        Path | None, options.text("FILE.json", "Fail if slower than this earlier --json.")
+    ] = None,
+    threshold: Annotated[
+        float | None, options.text("PERCENT", "Default: 10 for times, 2 for instructions.")
+    ] = None,
+    html: options.Html = None,
     **shared: Any,
 ) -> object:
     """Measure latency by the device's own clock."""
-    return deploykit.bench(source, profile=profile, inputs=inputs, threads=threads, **shared)
+    words = [word.strip() for option in threads or [] for word in option.split(",")]
+    if not all(word.removeprefix("-").isdecimal() for word in words):
+        raise InputError("--threads takes numbers", "Write it as 2, or as 1,2,4.")
+    counts, places = list(map(int, words)), device or []
+    result = deploykit.bench(
+        sources if sources[1:] else sources[0],
+        profile=profile,
+        inputs=inputs,
+        threads=counts if counts[1:] else next(iter(counts), None),
+        devices=places if places[1:] else None,
+        device=next(iter(places), None),
+        baseline=baseline,
+        threshold=threshold,
+        **shared,
+    )
+    if trace:
+        write_trace(results_of(result), trace)
+    if html:
+        write_html("bench", results_of(result), html)
+    return Shown(result, per_op=per_op)

@@ -21,8 +21,15 @@ from deploykit.support import progress
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+class Shown:
+    """A result, with options for its text."""
+
+    def __init__(self, result: object, **style: object) -> None:
+        self.result, self.style = result, style
+
+
 def command(
-    as_text: Callable[[Any], str],
+    as_text: Callable[..., str],
     *groups: Callable[..., dict[str, Any]],
     failure: int = CHECK_FAILED,
 ) -> Callable[[Callable[..., Any]], Callable[..., None]]:
@@ -41,9 +48,12 @@ def command(
                 keywords = {name: given[name] for name in own}
                 for group, names in zip(groups, shared, strict=True):
                     keywords |= group(**{name: given[name] for name in names})
-                return call(**keywords)
+                result = call(**keywords)
+                style.update(result.style if isinstance(result, Shown) else {})
+                return result.result if isinstance(result, Shown) else result
 
-            result = _execute(verb, to_json if json else as_text, json, debug)
+            style: dict[str, Any] = {}
+            result = _execute(verb, to_json if json else lambda r: as_text(r, **style), json, debug)
             sys.exit(0 if getattr(result, "passed", True) else failure)
 
         every = [p for part in (own, *shared, _parameters(_output_options)) for p in part.values()]

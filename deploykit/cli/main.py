@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-_COMMANDS = "build verify run bench probe tracker serve devices ci profiles doctor"
+_COMMANDS = "build verify run bench tune probe tracker serve devices ci profiles doctor"
 
 # Plain help: rendering it with rich would double the time that --help takes.
 app = typer.Typer(

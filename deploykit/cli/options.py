@@ -13,6 +13,11 @@ from deploykit.support.ssh_options import SshOptions
 _PROFILE = typer.Option("--profile", "-p", metavar="P", help="A shipped profile, or a YAML file.")
 _INPUTS = typer.Option(metavar="IN", help=".npz, .npy, .safetensors or a test_data_set folder.")
 
+DEVICE_HELP = (
+    "qemu, local, ssh://[USER@]HOST[:PORT], rpc://HOST:PORT, tracker://HOST:PORT/KEY, or a name "
+    "from "
+    "deploykit.yaml. Default: local if it can run the code, else qemu."
+)
 Source = Annotated[Path, typer.Argument(metavar="MODEL.onnx|BUNDLE", help="What to run.")]
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="Made by 'deploykit build'.")]
 OptionalProfile = Annotated[str | None, _PROFILE]
@@ -43,6 +48,7 @@ def compiling(
         list[str] | None, text("NAME=FILE", "Freeze an input to the array in a file. Repeatable.")
     ] = None,
     params: Params = None,
+    records: Annotated[Path | None, text("FILE", "Tuning records, as 'tune' writes them.")] = None,
     opt_level: Annotated[int | None, text("N", "From 0 to 3, which is the default.")] = None,
     disable_pass: Annotated[list[str] | None, text("NAME", "Leave a pass out. Repeatable.")] = None,
 ) -> dict[str, Any]:
@@ -53,20 +59,17 @@ def compiling(
         "shapes": parse_shapes(shape),
         "constants": dict(frozen),
         "params": params,
+        "records": records,
         "opt_level": opt_level,
         "disabled_passes": disable_pass,
     }
 
 
-def executing(
-    device: Annotated[
-        str | None,
-        text(
-            "D",
-            "qemu, local, ssh://[USER@]HOST[:PORT], rpc://HOST:PORT, tracker://HOST:PORT/KEY, or a "
-            "name from deploykit.yaml. Default: local if it can run the code, else qemu.",
-        ),
-    ] = None,
+def choosing_device(device: Annotated[str | None, text("D", DEVICE_HELP)] = None) -> dict[str, Any]:
+    return {"device": device}
+
+
+def connecting(
     tracker: Annotated[str | None, text("HOST:PORT", "The tracker to register with.")] = None,
     timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="Longest wait for the device.")
@@ -85,7 +88,10 @@ def executing(
     ssh = SshOptions(
         identity, known_hosts, accept_new_host_key, ssh_config, system_ssh, remote_folder
     )
-    return {"device": device, "tracker": tracker, "timeout": timeout, "ssh": ssh}
+    return {"tracker": tracker, "timeout": timeout, "ssh": ssh}
+
+
+executing = choosing_device, connecting
 
 
 def parse_shapes(options: list[str] | None) -> dict[str, tuple[int, ...]]:

@@ -9,7 +9,7 @@ from deploykit.cli.console import command
 from deploykit.report.as_text import probe_text
 
 
-@command(probe_text, options.executing)
+@command(probe_text, *options.executing)
 def probe(
     output: Annotated[
         Path | None, options.text("FILE.yaml", "Write the profile here.", "--output", "-o")

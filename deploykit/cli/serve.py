@@ -8,7 +8,7 @@ from deploykit.cli.console import command
 from deploykit.report.as_text import service_text
 
 
-@command(service_text, options.executing)
+@command(service_text, *options.executing)
 def serve(
     profile: options.OptionalProfile = None,
     port: Annotated[

@@ -1,9 +1,11 @@
 """Compiles a graph to libraries, in a process of its own."""
 
 import tempfile
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from deploykit.compiler.choices import Choices
 from deploykit.compiler.codegen import write_library
 from deploykit.compiler.failures import CompilerError, guarded
 from deploykit.compiler.optimisations import suspects
@@ -27,6 +29,7 @@ class Job:
     twin: Path | None = None
     """The target's own scheduled IR, compiled for this machine's CPU."""
     ir: Path | None = None
+    choices: Mapping[str, Choices] = field(default_factory=dict)
 
 
 def compile_graph(job: Job) -> Description:
@@ -51,23 +54,26 @@ def compile_graph(job: Job) -> Description:
 
 
 def attempt(job: Job) -> Description:
-    host = load_profile("host") if job.twin else job.profile
-    # Here, so that the forked process has nothing long to build, and nothing to leave behind.
-    for profile in (job.profile, host) if job.library else (host,):
+    prepare_tools(job)
+    with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
+        return guarded(lambda: compile_here(job, Path(scratch)))
+
+
+def prepare_tools(job: Job) -> None:
+    """Before forking, so that the forked process has nothing long to build or to leave behind."""
+    for profile in [job.profile] * bool(job.library) + [load_profile("host")] * bool(job.twin):
         select_toolchain(profile)
         build_helpers(profile)
 
-    def run(scratch: Path) -> Description:
-        lowered = lower(job.graph, job.profile, job.disabled)
-        if job.ir:
-            job.ir.write_text(lowered.module.script(), encoding="utf-8")
-        if job.library:
-            write_library(lowered.module, job.profile, job.library, scratch)
-        if job.twin and job.library and host == job.profile:
-            job.twin.write_bytes(job.library.read_bytes())
-        elif job.twin:
-            write_library(lowered.portable_module, host, job.twin, scratch)
-        return lowered.description
 
-    with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
-        return guarded(lambda: run(Path(scratch)))
+def compile_here(job: Job, scratch: Path) -> Description:
+    lowered = lower(job.graph, job.profile, job.disabled, job.choices)
+    if job.ir:
+        job.ir.write_text(lowered.module.script(), encoding="utf-8")
+    if job.library:
+        write_library(lowered.module, job.profile, job.library, scratch)
+    if job.twin and job.library and load_profile("host") == job.profile:
+        job.twin.write_bytes(job.library.read_bytes())
+    elif job.twin:
+        write_library(lowered.portable_module(), load_profile("host"), job.twin, scratch)
+    return lowered.description

@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,10 +13,12 @@ import tvm
 from tvm import relax, tirx
 
 from deploykit.compiler import dims, provenance
+from deploykit.compiler.choices import EVERY_SITE, Choices
 from deploykit.compiler.emitter import Emitter
 from deploykit.compiler.operators import registry
 from deploykit.compiler.operators.context import NeedsValue, Node
 from deploykit.compiler.provenance import HeldValue, Mark
+from deploykit.compiler.sites import Site, site_of
 from deploykit.compiler.symbolic import evaluate_symbolic
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.values import (
@@ -49,15 +51,18 @@ class Imported:
     outputs: list[TensorSpec]
     max_sizes: dict[str, int]
     marks: list[Mark]
+    sites: dict[str, Site]
+    """By node."""
 
 
-def import_graph(graph: Graph, cpu: Cpu) -> Imported:
+def import_graph(graph: Graph, cpu: Cpu, choices: Mapping[str, Choices]) -> Imported:
     registry.check_supported(graph)
-    return _Importer(graph, cpu).run()
+    return _Importer(graph, cpu, choices).run()
 
 
 class _Importer:
-    def __init__(self, graph: Graph, cpu: Cpu) -> None:
+    def __init__(self, graph: Graph, cpu: Cpu, choices: Mapping[str, Choices]) -> None:
+        self._choices, self._sites = choices, dict[str, Site]()
         self._graph = graph
         self._opsets = graphs.opsets(graph.proto)
         self._values = ChainMap[str, Any](
@@ -93,7 +98,7 @@ class _Importer:
         main = relax.Function([*inputs, *(var for _, var in packed)], module["main"].body)
         module["main"] = main.with_attr("global_symbol", "main")
         transform = self.emit.transform.finish([weight for weight, _ in packed])
-        return Imported(module, transform, outputs, self.max_sizes, self._marks)
+        return Imported(module, transform, outputs, self.max_sizes, self._marks, self._sites)
 
     def convert_graph(self, graph: onnx.GraphProto, inputs: Sequence[Value] = ()) -> list[Value]:
         own: dict[str, Any] = {
@@ -175,9 +180,14 @@ class _Importer:
 
     def _convert_node(self, node: onnx.NodeProto) -> None:
         inputs = [self._values[name] if name else None for name in node.input]
-        results = self._results(node, inputs)
+        whole, usual = Node(node, inputs, graphs.attributes(node)), self.cpu
+        if not self._in_function and (site := site_of(whole, self.dequantized)):
+            self._sites[node.name] = site
+            chosen = self._choices.get(site.key) or self._choices.get(EVERY_SITE, Choices())
+            self.cpu = replace(usual, choices=chosen)
+        results, self.cpu = self._results(node, inputs), usual
         if node.op_type == "DequantizeLinear":
-            self.dequantized[node.output[0]] = Node(node, inputs, graphs.attributes(node))
+            self.dequantized[node.output[0]] = whole
         if any(node.output[len(results) :]):
             raise ValueError(f"only its first {len(results)} outputs are supported")
         if self._in_function:

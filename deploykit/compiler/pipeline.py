@@ -1,7 +1,7 @@
 """From a prepared graph to scheduled IR, which any CPU's code generator can take."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import onnx
 import tvm
@@ -9,11 +9,14 @@ from tvm import relax, tirx
 
 from deploykit.bundle.manifest import KernelCall
 from deploykit.compiler import provenance
+from deploykit.compiler.choices import Choices
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.importer import import_graph
 from deploykit.compiler.ordering import in_fixed_order, sizes_before_uses
-from deploykit.compiler.schedules.kernel import names_instructions, schedule_kernel
+from deploykit.compiler.schedules.kernel import Scheduled, schedule_kernel
+from deploykit.compiler.sites import Site
 from deploykit.compiler.target import Cpu, llvm_target
+from deploykit.model.pieces import Cutter, Piece
 from deploykit.model.preparation import Graph
 from deploykit.model.tensors import TensorSpec
 from deploykit.profile.schema import Profile
@@ -40,24 +43,46 @@ class Description:
     kernels: list[KernelCall]
     origins: list[provenance.Origin]
     """One for each of `kernels`."""
+    sites: dict[str, Site]
+
+    @property
+    def running(self) -> list[tuple[KernelCall, provenance.Origin]]:
+        pairs = zip(self.kernels, self.origins, strict=True)
+        return [(kernel, origin) for kernel, origin in pairs if kernel.schedule != "view"]
+
+    def pieces(self, graph: Graph) -> list[Piece | None]:
+        """For each running kernel that makes new ONNX values, the graph that leads to those."""
+        cutter, known, pieces = Cutter(graph), {spec.name for spec in graph.inputs}, []
+        for _, origin in self.running:
+            fresh = [v.spec.name for v in origin.results if v and v.spec.name not in known]
+            pieces.append(cutter.cut(fresh, known) if fresh else None)
+            known.update(fresh)
+        return pieces
 
 
 @dataclass(frozen=True)
 class Lowered:
     module: tvm.IRModule
     description: Description
-    portable_bodies: dict[str, Any]
+    unportable: dict[str, tirx.PrimFunc]
+    """Before scheduling, the kernels that name instructions which only the target has."""
+    cpu: Cpu
 
-    @property
     def portable_module(self) -> tvm.IRModule:
-        """The same, with arithmetic in place of the instructions that only the target has."""
+        """The same, with arithmetic in place of those instructions."""
         module = self.module.clone()
-        for name, body in self.portable_bodies.items():
-            module[name] = module[name].with_body(body)
+        for name, function in self.unportable.items():
+            plain = schedule_kernel(function, replace(self.cpu, portable=True)).function
+            module[name] = module[name].with_body(plain.body)
         return module
 
 
-def lower(graph: Graph, profile: Profile, disabled: frozenset[str] = frozenset()) -> Lowered:
+def lower(
+    graph: Graph,
+    profile: Profile,
+    disabled: frozenset[str] = frozenset(),
+    choices: Mapping[str, Choices] | None = None,
+) -> Lowered:
     def run(module: tvm.IRModule, names: tuple[str, ...]) -> tvm.IRModule:
         for name in (name for name in names if name not in disabled):
             with compiler_step(f"the pass {name}"):
@@ -67,7 +92,7 @@ def lower(graph: Graph, profile: Profile, disabled: frozenset[str] = frozenset()
     cpu = Cpu.of(profile, disabled)
     with llvm_target(profile), tvm.transform.PassContext(opt_level=3, config=_FUSION):
         with compiler_step("importing the graph"):
-            imported = import_graph(graph, cpu)
+            imported = import_graph(graph, cpu, choices or {})
             module = relax.backend.DispatchSortScan()(imported.module)
         marked = run(module, _TO_KERNELS)
         module = run(marked, _GROUP)
@@ -76,24 +101,36 @@ def lower(graph: Graph, profile: Profile, disabled: frozenset[str] = frozenset()
         calls = list(provenance.kernel_calls(marked, module, imported.marks))
         module = run(module, _MERGE)
         views = provenance.views(module, calls)
-        schedules, portable = {}, {}
-        for name, function in module.functions_items():
+        done, unportable = {}, dict[str, tirx.PrimFunc]()
+        for var, function in module.functions_items():
             if isinstance(function, tirx.PrimFunc):
-                schedules[name.name_hint] = "plain"
-            if isinstance(function, tirx.PrimFunc) and "Schedule" not in disabled:
-                with compiler_step(f"the pass Schedule, on {name.name_hint},"):
-                    module[name], schedules[name.name_hint] = schedule_kernel(function, cpu)
-                    if names_instructions(function):
-                        plain = schedule_kernel(function, replace(cpu, portable=True))[0]
-                        portable[name.name_hint] = plain.body
+                name = var.name_hint
+                with compiler_step(f"the pass Schedule, on {name},"):
+                    done[name] = (
+                        Scheduled(function)
+                        if "Schedule" in disabled
+                        else schedule_kernel(function, cpu)
+                    )
+                module[var] = done[name].function
+                unportable |= {name: function} if done[name].names_instructions else {}
         module = in_fixed_order(run(module, _TO_VM))
     kernels = [
-        KernelCall(
-            name=c.kernel, nodes=c.nodes, schedule="view" if is_view else schedules[c.kernel]
-        )
+        _call(c, None if is_view else done[c.kernel])
         for c, is_view in zip(calls, views, strict=True)
     ]
     description = Description(
-        imported.transform, imported.outputs, imported.max_sizes, kernels, calls
+        imported.transform, imported.outputs, imported.max_sizes, kernels, calls, imported.sites
     )
-    return Lowered(module, description, portable)
+    return Lowered(module, description, unportable, cpu)
+
+
+def _call(origin: provenance.Origin, kernel: Scheduled | None) -> KernelCall:
+    if kernel is None:
+        return KernelCall(name=origin.kernel, nodes=origin.nodes, schedule="view")
+    return KernelCall(
+        name=origin.kernel,
+        nodes=origin.nodes,
+        schedule=kernel.kind,
+        tuned=kernel.tuned,
+        work=kernel.work,
+    )

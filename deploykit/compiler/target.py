@@ -1,10 +1,11 @@
 """What the compiler needs to know about a CPU. All of it comes from the profile."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import tvm
 
+from deploykit.compiler.choices import Choices
 from deploykit.profile.architectures import WordProduct
 from deploykit.profile.cpus import enabled_features, has_fpu, vector_unit
 from deploykit.profile.schema import SOFT_FLOAT, Profile
@@ -24,6 +25,8 @@ class Cpu:
     word_product: WordProduct | None
     winograd: bool = True
     approximate: bool = True
+    choices: Choices = field(default_factory=Choices)
+    """For the node or kernel at hand."""
     portable: bool = False
     """Keeps every layout and tile, but names no instruction, so that any CPU can run the code."""
 

@@ -22,11 +22,13 @@ class RemoteDevice(Device):
     """If so, the address is a tracker's."""
     profile: Profile | None
     timeout: float
+    patience: float | None = None
+    """How long to queue for a device of the pool, if not for `timeout`."""
 
     @contextmanager
     def connect(self) -> Iterator[Link]:
         if self.pooled:
-            with leased(self.address, self.key, self.name, self.timeout) as link:
+            with leased(self.address, self.key, self.name, self.timeout, self.patience) as link:
                 yield link
         else:
             with connected(self.address, self.name, self.timeout) as link:

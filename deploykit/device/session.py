@@ -33,13 +33,15 @@ class Program:
 
     library: Path
     params: Path
-    params_hash: str
+    params_hash: str | None
+    """None for weights that a device is not to keep."""
     input_names: Sequence[str]
     output_names: Sequence[str]
 
 
 class Session:
     def __init__(self, link: Link, device: str) -> None:
+        self.link = link
         self.client = client = RpcClient(link)
         self.device = device
         ours = client.has_function("deploykit.extensions")
@@ -110,7 +112,8 @@ class Session:
         set_input, extra = client.lookup(machine, "set_input"), []
         weights, start = list(read_params(program.params).values()), time.perf_counter()
         held = [library, machine, set_input]
-        if weights and "weights" in self.extensions and (arch := self.facts.architecture):
+        arch = self.facts.architecture
+        if weights and program.params_hash and "weights" in self.extensions and arch:
             content = weights, program.params_hash, arch.byte_order
             held.append(set_input := bind_weights(client, set_input, *content, self.device))
         else:
@@ -184,10 +187,13 @@ class LoadedModel:
             self._client.release(tensor)
         return outputs
 
-    def time(self, runs_per_sample: int, samples: int) -> list[float]:
-        """Seconds per run on the inputs last set, by the device's clock, after one untimed run."""
-        # No least duration, no retry of zero times, no cooling down, no cache flush, no set-up.
-        plain = (0, 0, 0, 1, 0, "")
+    def time(self, runs_per_sample: int, samples: int, flush_bytes: int = 0) -> list[float]:
+        """Seconds per run on the inputs last set, by the device's clock, after one untimed run.
+
+        Before each sample, so many bytes are copied to push the model out of the nearer caches.
+        """
+        # No least duration, no retry of zero times, no cooling down, and no set-up.
+        plain = (0, 0, 0, 1, flush_bytes, "")
         timer = self._client.call(
             "runtime.RPCTimeEvaluator",
             *(self.machine, "invoke_stateful", CPU.kind, CPU.index, runs_per_sample, samples),

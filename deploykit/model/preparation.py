@@ -73,12 +73,12 @@ def prepare_model(
     if constants:
         freeze_inputs(source, constants)
     try:
-        return Model(path, *_split(source, shapes), source if params or constants else path)
+        return Model(path, *split_model(source, shapes), source if params or constants else path)
     except InputError as error:
         raise InputError(f"{path}: {error.message}", error.hint) from error
 
 
-def _split(source: onnx.ModelProto, shapes: Shapes) -> tuple[Graph, dict[str, Array]]:
+def split_model(source: onnx.ModelProto, shapes: Shapes) -> tuple[Graph, dict[str, Array]]:
     source = _normalised(source)
     if source.graph.sparse_initializer:
         raise InputError("sparse initializers are not supported")

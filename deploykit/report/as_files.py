@@ -1,13 +1,17 @@
-"""Results as JUnit XML, and as HTML pages that need no other file."""
+"""Results as JUnit XML, as traces, and as HTML pages that need no other file."""
 
+import json
 import math
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
+from deploykit.report import layout
 from deploykit.report.as_text import SIDES
+from deploykit.report.timings import label
 from deploykit.support.files import replacing
-from deploykit.workflows.results import CiResult
+from deploykit.workflows.results import BenchResult, CiResult
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
@@ -42,6 +46,35 @@ def write_junit(result: CiResult, path: Path) -> None:
     _write(path, ElementTree.tostring(root, "unicode"))
 
 
+def write_trace(results: Sequence[BenchResult], path: Path) -> None:
+    """In Chrome's trace format, which Perfetto opens: one typical run of each result."""
+    events: list[dict[str, object]] = []
+    for pid, result in enumerate(results, 1):
+        events.append(
+            {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": label(result)}}
+        )
+        for k in result.kernels:
+            start, length = (1000 * ms for ms in k.span_ms)
+            details = {
+                "kernel": k.name,
+                "schedule": f"{k.origin} {k.schedule}",
+                "GFLOP/s": k.gflops,
+            }
+            name = ", ".join(k.nodes) or k.name
+            events.append(
+                {
+                    "ph": "X",
+                    "pid": pid,
+                    "tid": 1,
+                    "name": name,
+                    "ts": start,
+                    "dur": length,
+                    "args": details,
+                }
+            )
+    _write(path, json.dumps({"traceEvents": events}))
+
+
 def write_html(template: str, result: object, path: Path) -> None:
     import jinja2
 
@@ -52,7 +85,7 @@ def write_html(template: str, result: object, path: Path) -> None:
     _write(
         path,
         environment.get_template(f"{template}.html").render(
-            result=result, sides=SIDES, decades=_decades
+            result=result, sides=SIDES, decades=_decades, label=label, layout=layout
         ),
     )
 

@@ -1,13 +1,13 @@
-"""Results as plain text. Lines are never wrapped or cut, so that logs can be searched."""
+"""Results as plain text."""
 
 import decimal
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from deploykit.report import layout
 from deploykit.workflows.results import (
-    BenchResult,
     BuildResult,
     CiResult,
     Comparison,
@@ -37,8 +37,8 @@ def build_text(result: BuildResult) -> str:
     rows = [("toolchain", result.toolchain), ("agent", str(result.agent))]
     if result.bundle:
         rows.append(("bundle", str(result.bundle)))
-        rows += [("input", _tensor(tensor)) for tensor in result.inputs]
-        rows += [("output", _tensor(tensor)) for tensor in result.outputs]
+        rows += [("input", layout.tensor(tensor)) for tensor in result.inputs]
+        rows += [("output", layout.tensor(tensor)) for tensor in result.outputs]
         rows += _schedule_rows(result.kernels)
         rows.append(
             (
@@ -46,12 +46,18 @@ def build_text(result: BuildResult) -> str:
                 f"recorded from {result.reference}" if result.reference else "inputs only",
             )
         )
-    return _lines(f"Built for {result.profile}.", *_table(rows), *_notes(result.notes))
+    return layout.lines(
+        f"Built for {result.profile}.", *layout.table(rows), *layout.notes(result.notes)
+    )
 
 
 def _schedule_rows(kernels: Sequence[Kernel]) -> list[tuple[str, str]]:
     counts = Counter(kernel.schedule for kernel in kernels if kernel.schedule != "view")
     rows = [("kernels", ", ".join(f"{count} {kind}" for kind, count in counts.items()) or "none")]
+    tuned = list(
+        dict.fromkeys(kernel.nodes[0] for kernel in kernels if kernel.tuned and kernel.nodes)
+    )
+    rows += [("tuned", layout.few(tuned, _MOST_NAMES))] * bool(tuned)
     for kind in ("generic", "plain"):
         nodes = list(dict.fromkeys(n for k in kernels if k.schedule == kind for n in k.nodes))
         more = f" and {len(nodes) - _MOST_NAMES} more (see --json)" * (len(nodes) > _MOST_NAMES)
@@ -62,12 +68,12 @@ def _schedule_rows(kernels: Sequence[Kernel]) -> list[tuple[str, str]]:
 def run_text(result: "RunResult") -> str:
     import numpy as np
 
-    lines = [f"Ran on {_place(result.profile, result.device, result.emulated)}."]
+    lines = [f"Ran on {layout.place(result.profile, result.device, result.emulated)}."]
     for name, array in result.outputs.items():
-        lines.append(_tensor(Tensor(name, array.dtype.name, array.shape)))
+        lines.append(layout.tensor(Tensor(name, array.dtype.name, array.shape)))
         if not result.saved_to:
             lines.append(np.array2string(array, threshold=40, precision=6))
-    return _lines(*lines, *([f"Saved to {result.saved_to}"] if result.saved_to else []))
+    return layout.lines(*lines, *([f"Saved to {result.saved_to}"] if result.saved_to else []))
 
 
 def verify_text(result: VerifyResult) -> str:
@@ -80,12 +86,14 @@ def verify_text(result: VerifyResult) -> str:
             for c in check.comparisons
         ]
         limits = "".join(f", rtol {c.rtol:g}, atol {c.atol:.2g}" for c in check.comparisons[:1])
-        lines += [f"{check.case}: {_tensor(check.output)}{limits}", *_table(rows), ""]
+        lines += [f"{check.case}: {layout.tensor(check.output)}{limits}", *layout.table(rows), ""]
     lines += [f"Instructions: {result.instructions:,}"] if result.instructions else []
     verdict = "PASSED" if result.passed else "FAILED"
-    place = _place(result.profile, result.device, result.emulated)
+    place = layout.place(result.profile, result.device, result.emulated)
     ending = _diagnosis_lines(result.diagnosis) if result.diagnosis else []
-    return _lines(*lines, *_notes(result.notes), f"{verdict} on {place}. {result.summary}", *ending)
+    return layout.lines(
+        *lines, *layout.notes(result.notes), f"{verdict} on {place}. {result.summary}", *ending
+    )
 
 
 def _diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
@@ -98,21 +106,7 @@ def _diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
     rows += [("reproducer", f"cd {shlex.quote(str(d.reproducer))} && {d.command}")] * bool(
         d.command
     )
-    return _table(rows)
-
-
-def bench_text(result: BenchResult) -> str:
-    latency, label = result.latency_ms, " (emulated)" if result.emulated else ""
-    rows = [
-        ("latency", f"{_figure(latency.median)} ms median{label}"),
-        ("range", f"{_figure(latency.min)} to {_figure(latency.max)} ms"),
-        ("samples", f"{result.samples}, of {result.runs_per_sample} run(s) each"),
-        ("threads", str(result.threads)),
-        *(("input", _tensor(tensor)) for tensor in result.inputs),
-    ]
-    warning = ["Emulated times measure QEMU on this machine, not the target's hardware."]
-    place = _place(result.profile, result.device, result.emulated)
-    return _lines(f"Timed on {place}.", *_table(rows), *_notes(warning * result.emulated))
+    return layout.table(rows)
 
 
 def doctor_text(result: DoctorResult) -> str:
@@ -120,13 +114,13 @@ def doctor_text(result: DoctorResult) -> str:
     for check in result.checks:
         rows.append(("ok" if check.passed else "FAIL", check.name, check.detail))
         rows += [("", "", check.hint)] if check.hint else []
-    return _lines(*_table(rows))
+    return layout.lines(*layout.table(rows))
 
 
 def profiles_text(profiles: Sequence[ProfileInfo] | ProfileInfo) -> str:
     if isinstance(profiles, ProfileInfo):
         return profiles.yaml.rstrip()
-    return _lines(*_table([(p.name, p.triple, p.cpu, p.description) for p in profiles]))
+    return layout.lines(*layout.table([(p.name, p.triple, p.cpu, p.description) for p in profiles]))
 
 
 def probe_text(result: ProbeResult) -> str:
@@ -142,7 +136,9 @@ def probe_text(result: ProbeResult) -> str:
         ("kernel", result.kernel),
     ]
     ending = f"Wrote {result.saved_to}" if result.saved_to else f"\n{result.profile.rstrip()}"
-    return _lines(f"Probed {result.device}.", *_table(rows), *_notes(result.notes), ending)
+    return layout.lines(
+        f"Probed {result.device}.", *layout.table(rows), *layout.notes(result.notes), ending
+    )
 
 
 def service_text(service: Service) -> str:
@@ -152,8 +148,8 @@ def service_text(service: Service) -> str:
 
 def pool_text(status: PoolStatus) -> str:
     rows = [(d.key, str(d.free), str(d.busy), str(d.queued)) for d in status.devices]
-    table = _table([("key", "free", "busy", "queued"), *rows])
-    return _lines(*table) if rows else f"The tracker at {status.tracker} has no devices."
+    table = layout.table([("key", "free", "busy", "queued"), *rows])
+    return layout.lines(*table) if rows else f"The tracker at {status.tracker} has no devices."
 
 
 def ci_text(result: CiResult) -> str:
@@ -167,7 +163,7 @@ def ci_text(result: CiResult) -> str:
     ]
     notes = dict.fromkeys(note for cell in result.cells for note in cell.notes)
     verdict = f"{len(result.cells) - len(faults)} of {len(result.cells)} cells passed."
-    return _lines(*_table(rows), *faults, *_notes(notes), verdict)
+    return layout.lines(*layout.table(rows), *faults, *layout.notes(notes), verdict)
 
 
 def _errors(comparison: Comparison) -> tuple[str, str, str, str]:
@@ -183,28 +179,3 @@ def _errors(comparison: Comparison) -> tuple[str, str, str, str]:
 def _rounded_up(value: float) -> float:
     """So that the printed tolerance really passes."""
     return float(decimal.Context(prec=2, rounding=decimal.ROUND_CEILING).create_decimal(value))
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
-
-
-def _place(profile: str, device: str, emulated: bool) -> str:
-    return f"{profile} ({device}{', emulated' if emulated else ''})"
-
-
-def _tensor(tensor: Tensor) -> str:
-    return f"{tensor.name} {tensor.dtype} [{', '.join(map(str, tensor.shape))}]"
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
-
-
-def _notes(notes: Iterable[str]) -> list[str]:
-    return [f"Note: {note}" for note in notes]
-
-
-def _lines(*lines: str) -> str:
-    return "\n".join(lines)

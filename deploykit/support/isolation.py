@@ -11,8 +11,8 @@ import signal
 import tempfile
 import traceback
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, NoReturn, TypeVar
 
 from deploykit.errors import DeploykitError, ToolError
@@ -38,27 +38,40 @@ def is_isolated() -> bool:
 
 def isolated(function: Callable[[], Result]) -> Result:
     """What it prints is dropped, unless it crashes. Its result must be picklable."""
+    with forked(function) as result:
+        return result()
+
+
+@contextmanager
+def forked(function: Callable[[], Result]) -> Iterator[Callable[[], Result]]:
+    """Starts it, and yields a function that waits for its result. Leaving the block ends it."""
     with tempfile.TemporaryFile() as answer, tempfile.TemporaryFile() as log:
         with warnings.catch_warnings(action="ignore"):
             child = os.fork()
         if child == 0:
             _answer(function, answer, log)
+        ended = False
+
+        def result() -> Result:
+            nonlocal ended
+            status, ended = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), True
+            if status:
+                cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+                log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+                raise ChildCrash(cause, log.read().decode(errors="replace").strip())
+            answer.seek(0)
+            value, error, trace = pickle.load(answer)
+            if error:
+                raise error from RuntimeError(f"in the forked process:\n{trace}")
+            return value  # type: ignore[no-any-return]
+
         try:
-            status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        except BaseException:
-            with suppress(ChildProcessError, ProcessLookupError):
-                os.kill(child, signal.SIGTERM)
-                os.waitpid(child, 0)
-            raise
-        if status:
-            cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
-            raise ChildCrash(cause, log.read().decode(errors="replace").strip())
-        answer.seek(0)
-        result, error, trace = pickle.load(answer)
-    if error:
-        raise error from RuntimeError(f"in the forked process:\n{trace}")
-    return result  # type: ignore[no-any-return]
+            yield result
+        finally:
+            if not ended:
+                with suppress(ChildProcessError, ProcessLookupError):
+                    os.kill(child, signal.SIGTERM)
+                    os.waitpid(child, 0)
 
 
 def _answer(function: Callable[[], object], answer: IO[bytes], log: IO[bytes]) -> NoReturn:

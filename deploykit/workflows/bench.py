@@ -1,67 +1,197 @@
 """The bench verb."""
 
+import functools
+import math
 import statistics
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Unpack
+from dataclasses import replace
+from pathlib import Path
+from typing import Unpack, overload
 
+from deploykit.bundle import folder
+from deploykit.bundle.folder import Bundle
+from deploykit.device.base import Device
+from deploykit.device.counting import counting_session
 from deploykit.device.selection import reached
-from deploykit.device.session import LoadedModel
+from deploykit.device.tracing import Trace, can_trace, traced_runs
+from deploykit.errors import InputError, ToolError
 from deploykit.support import progress
 from deploykit.support.files import PathLike
-from deploykit.workflows.cases import Inputs, given_cases, recorded_case
+from deploykit.workflows.cases import Case, Inputs, given_cases, recorded_case
 from deploykit.workflows.options import Options
-from deploykit.workflows.results import BenchResult, Latency
+from deploykit.workflows.results import BenchResult, BenchTable
 from deploykit.workflows.subjects import (
     check_threads,
     describe_tensors,
     program_of,
     resolve_subject,
 )
+from deploykit.workflows.timing import baselines, noise, sampling
+from deploykit.workflows.timing.kernels import kernel_times
 
-_SECONDS_TO_SPEND = 2.0
-# Long enough that the clock's resolution does not matter.
-_LEAST_SAMPLE_SECONDS = 0.005
-_FEWEST_SAMPLES, _MOST_SAMPLES = 3, 200
+# More rounds of samples, while times are unsteady or slower than the baseline's.
+_SECOND_LOOKS = 5
+_STEADY = 0.03
+_TRACING_SECONDS = 1.0
+_MOST_TRACES = 100
 
 
+@overload
 def bench(
     source: PathLike,
     *,
     profile: PathLike | None = None,
     inputs: Inputs | None = None,
     threads: int | None = None,
+    baseline: PathLike | None = None,
+    threshold: float | None = None,
     **options: Unpack[Options],
+) -> BenchResult: ...
+
+
+@overload
+def bench(
+    source: PathLike | Sequence[PathLike],
+    *,
+    profile: PathLike | None = None,
+    inputs: Inputs | None = None,
+    threads: int | Sequence[int] | None = None,
+    devices: Sequence[str] | None = None,
+    baseline: PathLike | None = None,
+    threshold: float | None = None,
+    **options: Unpack[Options],
+) -> BenchResult | BenchTable: ...
+
+
+def bench(
+    source: PathLike | Sequence[PathLike],
+    *,
+    profile: PathLike | None = None,
+    inputs: Inputs | None = None,
+    threads: int | Sequence[int] | None = None,
+    devices: Sequence[str] | None = None,
+    baseline: PathLike | None = None,
+    threshold: float | None = None,
+    **options: Unpack[Options],
+) -> BenchResult | BenchTable:
+    """Measures an ONNX model or a bundle, in all and by kernel, by the device's own clock.
+
+    A list of sources or of threads, or `devices`, gives a table of every combination. `baseline`
+    is an earlier result as JSON, and `threshold` the slowdown in percent that fails.
+    """
+    sources = [source] if isinstance(source, str) or not isinstance(source, Sequence) else source
+    counts: Sequence[int | None] = threads if isinstance(threads, Sequence) else [threads]
+    for count in counts:
+        check_threads(count)
+    if not sources or not counts:
+        raise InputError("there is nothing to measure: a list is empty")
+    if threshold is not None and not (baseline and 0 <= threshold < math.inf):
+        raise InputError("--threshold is a percentage, and needs --baseline")
+    earlier = baselines.read_baseline(Path(baseline)) if baseline else []
+
+    def judged(result: BenchResult) -> BenchResult:
+        if not baseline:
+            return result
+        check = baselines.compared(
+            result, baselines.counterpart(result, earlier, Path(baseline)), threshold
+        )
+        return replace(result, baseline=check, passed=not check.slower)
+
+    places: Sequence[str | None] = devices or [options.get("device")]
+    subjects = [
+        resolve_subject(s, profile, {**options, "device": d}) for s in sources for d in places
+    ]
+    results = []
+    for subject in subjects:
+        with ExitStack() as stack:
+            device = stack.enter_context(reached(subject.profile, subject.request))
+            bundle = stack.enter_context(subject.as_bundle(inputs))
+            case = (
+                recorded_case(bundle) if inputs is None else given_cases(inputs, bundle.manifest)[0]
+            )
+            name = str(
+                subject.source.path if isinstance(subject.source, Bundle) else subject.source
+            )
+            counter = functools.cache(
+                functools.partial(_counts, bundle, case, subject.request.timeout)
+            )
+            for count in counts:
+                results.append(_measure(device, bundle, case, count, name, counter, judged))
+    if sources is not source and counts is not threads and not devices:
+        return results[0]
+    return BenchTable(tuple(results), all(result.passed for result in results))
+
+
+def _measure(
+    device: Device,
+    bundle: Bundle,
+    case: Case,
+    threads: int | None,
+    source: str,
+    counter: Callable[[], tuple[int, Trace] | str],
+    judged: Callable[[BenchResult], BenchResult],
 ) -> BenchResult:
-    """Measures the latency of an ONNX model or a bundle, by the device's own clock."""
-    check_threads(threads)
-    subject = resolve_subject(source, profile, options)
-    with ExitStack() as stack:
-        device = stack.enter_context(reached(subject.profile, subject.request))
-        bundle = stack.enter_context(subject.as_bundle(inputs))
-        case = recorded_case(bundle) if inputs is None else given_cases(inputs, bundle.manifest)[0]
-        session = stack.enter_context(device.open())
-        thread_count = session.use_threads(threads)
-        model = session.load(program_of(bundle))
+    with device.open() as session:
+        thread_count, model = session.use_threads(threads), session.load(program_of(bundle))
         model.set_inputs(case.inputs)
         with progress.step(f"Timing on {session.device}"):
-            runs_per_sample, times = _measure(model)
-    return BenchResult(
-        profile=subject.profile.name,
-        device=session.device,
-        emulated=session.emulated,
-        threads=thread_count,
-        inputs=describe_tensors(case.inputs),
-        latency_ms=Latency(
-            statistics.median(times), statistics.fmean(times), min(times), max(times)
-        ),
-        samples=len(times),
-        runs_per_sample=runs_per_sample,
+            first = model.measure_run()
+            estimate, before = sampling.warmed_up(model, first), noise.read_state(session)
+            (runs, times), after = sampling.sampled(model, estimate), noise.read_state(session)
+        counted = counter() if session.emulated else None
+        warnings = [counted] if isinstance(counted, str) else []
+        instructions, counts = counted if isinstance(counted, tuple) else (None, None)
+        result = BenchResult(
+            profile=bundle.manifest.profile.name,
+            device=session.device,
+            emulated=session.emulated,
+            threads=thread_count,
+            inputs=describe_tensors(case.inputs),
+            latency_ms=sampling.summary(times),
+            samples=len(times),
+            runs_per_sample=runs,
+            source=source,
+            load_ms=1000 * model.load_seconds,
+            send_weights_ms=1000 * model.weight_seconds,
+            first_run_ms=1000 * first,
+            # Under emulation it would be QEMU's.
+            peak_memory_bytes=None if session.emulated else noise.peak_memory(after),
+            library_bytes=(bundle.path / folder.LIBRARY).stat().st_size,
+            weight_bytes=(bundle.path / folder.PARAMS).stat().st_size,
+            instructions=instructions,
+        )
+        for _ in range(
+            0 if session.emulated or estimate > sampling.SECONDS_TO_SPEND else _SECOND_LOOKS
+        ):
+            if judged(result).passed and result.latency_ms.quiet_noise < _STEADY:
+                break
+            with progress.step("Timing again, to tell the model's time from noise"):
+                times += sampling.sampled(model, estimate)[1]
+            result = replace(result, latency_ms=sampling.summary(times), samples=len(times))
+        if can_trace(model):
+            traces = traced_runs(model, min(max(1, int(_TRACING_SECONDS / estimate)), _MOST_TRACES))
+            kernels = kernel_times(traces, bundle.manifest.kernels, counts)
+            result = replace(
+                result, kernels=kernels, traced_ms=1000 * statistics.median(t.total for t in traces)
+            )
+    warnings += [] if session.emulated else noise.disturbances(before, after)
+    warnings += noise.spread_warning(result.latency_ms)
+    return judged(
+        replace(result, runs_per_second=1000 / result.latency_ms.mean, warnings=tuple(warnings))
     )
 
 
-def _measure(model: LoadedModel) -> tuple[int, list[float]]:
-    """How many runs each sample averages, and the samples in milliseconds."""
-    estimate = max(model.time(1, 1)[0], 1e-6)
-    runs = max(1, round(_LEAST_SAMPLE_SECONDS / estimate))
-    samples = min(max(round(_SECONDS_TO_SPEND / (runs * estimate)), _FEWEST_SAMPLES), _MOST_SAMPLES)
-    return runs, [1000 * seconds for seconds in model.time(runs, samples)]
+def _counts(bundle: Bundle, case: Case, timeout: float) -> tuple[int, Trace] | str:
+    """The instructions of a run and its kernels, by this machine's QEMU, or why there are none."""
+    try:
+        with (
+            counting_session(bundle.manifest.profile, timeout) as session,
+            progress.step("Counting instructions"),
+        ):
+            model = session.load(program_of(bundle))
+            model.set_inputs(case.inputs)
+            model.invoke()
+            return int(model.measure_run()), traced_runs(model, 1)[0]
+    except ToolError as error:
+        return f"Instructions were not counted: {error.message}."

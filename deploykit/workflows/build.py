@@ -77,7 +77,7 @@ def _result(bundle: "Bundle", notes: Sequence[str]) -> BuildResult:
         bundle=bundle.path.absolute(),
         inputs=tuple(Tensor(s.name, s.dtype, s.shape) for s in manifest.inputs),
         outputs=tuple(Tensor(s.name, s.dtype, s.shape) for s in manifest.outputs),
-        kernels=tuple(Kernel(k.name, k.nodes, k.schedule) for k in manifest.kernels),
+        kernels=tuple(Kernel(k.name, k.nodes, k.schedule, k.tuned) for k in manifest.kernels),
         reference=manifest.reference,
         notes=tuple(notes),
     )

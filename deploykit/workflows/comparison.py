@@ -19,6 +19,12 @@ _DEFAULTS = {
 }
 # How many times the measured rounding noise a quantized model's errors may be.
 _RMS_MARGIN, _LARGEST_MARGIN = 2, 3
+ROUNDING_ROOM = 3
+"""Within a model, rounding alone can put a sum that cancels so many tolerances off."""
+# Where a kernel rounds to integers, this share of its results may go either way.
+_RARE_FLIPS = 0.001
+# More may, by one step, where ties are the rule, as in an average of four integers.
+_FLIPS_OF_TIES = 0.15
 
 
 @dataclass(frozen=True)
@@ -107,6 +113,20 @@ def excess(actual: Array, expected: Array, rtol: float, atol: float) -> Array:
     with np.errstate(all="ignore"):
         errors, sizes, strays = _differences(actual.ravel(), expected.ravel())
         return np.append(np.where(errors > 0, errors / (atol + rtol * sizes), 0), [np.inf] * strays)
+
+
+def severity(actual: Array, expected: Array, precision: str, may_flip: bool) -> float:
+    """A kernel's worst error, as a multiple of the tolerance. `may_flip` if it rounds to steps."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        return math.inf
+    multiples = excess(actual, expected, *Tolerance().resolve(expected, precision))
+    worst, wrong = float(multiples.max(initial=0)), int(np.count_nonzero(multiples > 1))
+    if not (may_flip and wrong) or (is_float(expected.dtype.name) and worst == math.inf):
+        return worst
+    step = np.diff(np.unique(expected).astype(float)).min(initial=math.inf)
+    by_one_step = np.abs(actual.astype(float) - expected.astype(float)).max() <= 1.01 * step
+    allowed = max(1, (_FLIPS_OF_TIES if by_one_step else _RARE_FLIPS) * expected.size)
+    return 0 if wrong <= allowed else worst
 
 
 def _differences(actual: Array, expected: Array) -> tuple[Array, Array, int]:

@@ -13,10 +13,12 @@ import onnx
 from deploykit.bundle import folder
 from deploykit.bundle.folder import Bundle
 from deploykit.bundle.manifest import BuildOptions, Manifest
+from deploykit.compiler.choices import Choices
 from deploykit.compiler.driver import Job, compile_graph
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.optimisations import HIGHEST_LEVEL, disabled_passes
 from deploykit.compiler.pipeline import Description
+from deploykit.compiler.records import Records, current_versions, read_records
 from deploykit.errors import InputError
 from deploykit.model.analysis import coarsest_floats, index_limits, is_quantized
 from deploykit.model.loading import load_model
@@ -52,23 +54,33 @@ def compile_model(
     ir: Path | None = None,
 ) -> Compilation:
     """`options` are CompileOptions. The host twin's library goes to `twin`, and the IR to `ir`."""
-    shapes = {name: tuple(shape) for name, shape in options.get("shapes", {}).items()}
-    level, names = options.get("opt_level", HIGHEST_LEVEL), options.get("disabled_passes", ())
-    disabled = disabled_passes(level, [names] if isinstance(names, str) else names)
     with (
         progress.step(f"Compiling {path.name} for {profile.name}"),
         folder.drafting(output) as draft,
     ):
-        model = prepare_model(path, shapes, options.get("params"), options.get("constants"))
+        records = (
+            read_records(Path(options["records"]), profile) if options.get("records") else None
+        )
+        model, recorded = prepared(path, options)
+        recorded = recorded.model_copy(update={"choices": records.chosen if records else {}})
+        job = Job(
+            model.graph,
+            profile,
+            frozenset(recorded.disabled_passes),
+            draft / folder.LIBRARY,
+            twin,
+            ir,
+            choices_of(recorded),
+        )
         with _naming(path):
-            found = compile_graph(
-                Job(model.graph, profile, disabled, draft / folder.LIBRARY, twin, ir)
-            )
+            found = compile_graph(job)
             with compiler_step("packing the weights"):
                 write_params(draft / folder.PARAMS, apply_transform(found.transform, model.weights))
-        recorded = BuildOptions(shapes=shapes, disabled_passes=tuple(sorted(disabled)))
-        manifest = _describe(model, found, profile, recorded)
+        keys = {site.key for site in found.sites.values()}
+        used = {key: choices for key, choices in recorded.choices.items() if key in keys}
+        manifest = describe(model, found, profile, recorded.model_copy(update={"choices": used}))
         cases, reference, notes = _make_cases(model.source, manifest, inputs)
+        notes += _coverage(records, found) if records else []
         if reference and is_quantized(model.graph):
             source = load_model(model.source) if isinstance(model.source, Path) else model.source
             noises = rounding_noise(source, [(case.inputs, case.reference) for case in cases])
@@ -81,6 +93,35 @@ def compile_model(
         answers = {"reference": reference, "rounding_noise": cases[0].noise}
         manifest = folder.seal(draft, manifest.model_copy(update=answers))
     return Compilation(Bundle(output, manifest), model, found, cases, notes)
+
+
+def prepared(path: Path, options: Mapping[str, Any]) -> tuple[Model, BuildOptions]:
+    shapes = {name: tuple(shape) for name, shape in options.get("shapes", {}).items()}
+    level, names = options.get("opt_level", HIGHEST_LEVEL), options.get("disabled_passes", ())
+    disabled = disabled_passes(level, [names] if isinstance(names, str) else names)
+    model = prepare_model(path, shapes, options.get("params"), options.get("constants"))
+    return model, BuildOptions(shapes=shapes, disabled_passes=tuple(sorted(disabled)))
+
+
+def choices_of(options: BuildOptions) -> dict[str, Choices]:
+    return {key: Choices(**choices) for key, choices in options.choices.items()}
+
+
+def _coverage(records: Records, found: Description) -> list[str]:
+    entries = [records.sites.get(site.key) for site in found.sites.values()]
+    tuned = sum(bool(entry and entry.choices) for entry in entries)
+    tried = sum(bool(entry and entry.trials and not entry.choices) for entry in entries)
+    notes = [
+        f"Of {len(entries)} layers that can be tuned, the records improve {tuned}, keep the "
+        "default "
+        f"for {tried}, and do not cover {len(entries) - tuned - tried}."
+    ]
+    if records.versions != current_versions():
+        made_by = ", ".join(f"{name} {number}" for name, number in records.versions.items())
+        notes.append(
+            f"The records are from {made_by}. They still apply, but may no longer be best."
+        )
+    return notes
 
 
 @contextmanager
@@ -99,7 +140,12 @@ def compiled_for_now(
 def job_of(bundle: Bundle) -> Job:
     """What compiles the bundle's graph again, as it was. It needs the host part."""
     graph, manifest = Graph(bundle.read_onnx(folder.GRAPH)), bundle.manifest
-    return Job(graph, manifest.profile, frozenset(manifest.options.disabled_passes))
+    return Job(
+        graph,
+        manifest.profile,
+        frozenset(manifest.options.disabled_passes),
+        choices=choices_of(manifest.options),
+    )
 
 
 def packs_alike(bundle: Bundle, found: Description) -> bool:
@@ -115,9 +161,7 @@ def compile_twin(bundle: Bundle, twin: Path, ir: Path | None) -> Description | N
     return found if packs_alike(bundle, found) else None
 
 
-def _describe(
-    model: Model, found: Description, profile: Profile, options: BuildOptions
-) -> Manifest:
+def describe(model: Model, found: Description, profile: Profile, options: BuildOptions) -> Manifest:
     return Manifest(
         model=model.path.name.encode(errors="replace").decode(),
         profile=profile,

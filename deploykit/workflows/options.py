@@ -12,6 +12,7 @@ class CompileOptions(TypedDict, total=False):
     constants: Mapping[str, PathLike] | None
     params: PathLike | None
     opt_level: int | None
+    records: PathLike | None
     disabled_passes: Sequence[str] | None
 
 

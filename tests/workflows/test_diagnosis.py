@@ -141,9 +141,11 @@ def test_a_model_that_passes_floats_otherwise_than_the_runtime(tmp_path, monkeyp
         path.write_bytes(content)
 
     monkeypatch.setattr(driver, "write_library", hard_calls)
-    body = "[first] a = MatMul(x, w) [soft] b = Softmax(a) [wave] c = Sin(b) y = MatMul(c, v)"
-    path = saved(model_of(body, X, w=WEIGHTS["w1"], v=WEIGHTS["w2"]), tmp_path / "m.onnx")
-    assert diagnosed(path)[1] == ("device", "float ABI", ("wave",))
+    body = "[first] a = MatMul(x, w) [second] b = MatMul(a, u) [wave] c = Sin(b) y = MatMul(c, v)"
+    path = saved(
+        model_of(body, X, w=WEIGHTS["w1"], u=WEIGHTS["w2"], v=WEIGHTS["w3"]), tmp_path / "m.onnx"
+    )
+    assert diagnosed(path)[1] == ("device", "float ABI", ("second", "wave"))
 
 
 def test_rounding_that_only_accumulates(tmp_path):

@@ -65,7 +65,13 @@ def _depthwise(
             )
             return functools.reduce(tirx.Add, lines).astype(source.dtype)
 
-        return define([*rows, source.shape[1]], element, "depthwise_conv", **{WINDOW: 1})
+        return define(
+            [*rows, source.shape[1]],
+            element,
+            "depthwise_conv",
+            **{WINDOW: 1},
+            **context.cpu.choices.notes,
+        )
 
     return context.emit.kernel(
         "depthwise_conv",
@@ -115,6 +121,7 @@ def direct(
             term=term,
             finish=lambda total, _: total.astype(product.dtype),
             **product.notes,
+            **context.cpu.choices.notes,
         )
 
     return context.emit.kernel(

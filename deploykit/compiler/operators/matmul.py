@@ -8,7 +8,7 @@ from deploykit.compiler.emitter import View
 from deploykit.compiler.operators import panels
 from deploykit.compiler.operators.context import Context, Converter, Node, reshaped
 from deploykit.compiler.operators.elementwise import broadcast_shape, fitted
-from deploykit.compiler.values import Value, scalar
+from deploykit.compiler.values import Value, from_dims, scalar
 
 
 def _matmul(context: Context, node: Node) -> Value:
@@ -27,6 +27,9 @@ def matmul(context: Context, left: Value, right: Value, product: panels.Product)
 
     depth = left.shape[-1] if dims.is_static(left.shape[-1]) else right.shape[-2]
     batch = broadcast_shape([left.shape[:-2], right.shape[:-2]])
+    if dims.is_value(depth, 0) or dims.is_value(right.shape[-1], 0):
+        shape = from_dims([*batch, left.shape[-2], right.shape[-1]])
+        return context.apply("Expand", scalar(0, product.dtype), shape)
     left = context.emit.assume_shape(left, (*left.shape[:-1], depth))
     left = fitted(context, left, (*batch, *left.shape[-2:]))
     right = context.emit.assume_shape(right, (*right.shape[:-2], depth, right.shape[-1]))
@@ -52,6 +55,7 @@ def matmul(context: Context, left: Value, right: Value, product: panels.Product)
             term=term,
             finish=lambda total, _: total.astype(product.dtype),
             **product.notes,
+            **context.cpu.choices.notes,
         )
 
     operands = (left, panels.packed(context, right, width), list(outer), right.shape[-1])

@@ -59,7 +59,13 @@ def _pool(context: Context, node: Node) -> Value | list[Value]:
             return finish(functools.reduce(tirx.Add if average else tirx.Max, values), index[:-1])
 
         if small:
-            return define([*rows, source.shape[1]], element, "pool", **{WINDOW: 1})
+            return define(
+                [*rows, source.shape[1]],
+                element,
+                "pool",
+                **{WINDOW: 1},
+                **context.cpu.choices.notes,
+            )
         return panels.panel_reduction(
             "pool",
             rows=rows,
@@ -69,6 +75,7 @@ def _pool(context: Context, node: Node) -> Value | list[Value]:
             term=term,
             reducer=te.sum if average else largest,
             finish=finish,
+            **context.cpu.choices.notes,
         )
 
     return context.emit.kernel(

@@ -92,16 +92,33 @@ def _global_pool(kind: str) -> Converter:
     return lambda context, node: reduced(context, kind, node[0], range(2, len(node[0].shape)))
 
 
+def _log_softmax(context: Context, data: Value, axis: int) -> Value:
+    """The largest term, a 1, is left out of the sum, which would otherwise swallow a small loss."""
+    apply, zero = context.apply, scalar(0, data.dtype)
+    shifted = apply("Sub", data, reduced(context, "Max", data, [axis]))
+    is_top = apply("Equal", shifted, zero)
+    others = reduced(context, "Sum", apply("Where", is_top, zero, apply("Exp", shifted)), [axis])
+    ties = apply(
+        "Sub", reduced(context, "Sum", cast(context, is_top, "int32"), [axis]), scalar(1, "int32")
+    )
+    return apply(
+        "Sub", shifted, apply("Log1p", apply("Add", others, cast(context, ties, data.dtype)))
+    )
+
+
 def _softmax(context: Context, node: Node) -> Value:
     data, shape = node[0], node[0].shape
     axis = node.axis(-1 if context.opset >= 13 else 1, len(shape))
     if context.opset < 13:
         # It used to run over `axis` and all that follow, as one.
         data = reshaped(context, data, [*shape[:axis], dims.product(shape[axis:])])
-    order = order_of(data)
-    wide = context.emit.expr(cast(context, data, accumulator_type(data.dtype)), order)
-    operation = relax.op.nn.softmax if node.proto.op_type == "Softmax" else relax.op.nn.log_softmax
-    result = context.emit.value(operation(wide, order.index(axis)), order)
+    wide, order = cast(context, data, accumulator_type(data.dtype)), order_of(data)
+    if node.proto.op_type == "Softmax":
+        result = context.emit.value(
+            relax.op.nn.softmax(context.emit.expr(wide, order), order.index(axis)), order
+        )
+    else:
+        result = _log_softmax(context, wide, axis)
     return reshaped(context, cast(context, result, data.dtype), shape)
 
 

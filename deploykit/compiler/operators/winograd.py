@@ -7,6 +7,7 @@ import numpy as np
 from tvm import te
 
 from deploykit.compiler import dims
+from deploykit.compiler.choices import decided
 from deploykit.compiler.emitter import View, define
 from deploykit.compiler.operators import panels, windows
 from deploykit.compiler.operators.context import Context, reshaped
@@ -24,15 +25,15 @@ def suits_winograd(
     context: Context, data: Value, filters: Value, window: Sequence[windows.WindowAxis]
 ) -> bool:
     plain = [(a.kernel, a.stride, a.dilation, a.spread, dims.is_static(a.before)) for a in window]
-    return (
-        context.cpu.winograd
-        and plain == [(3, 1, 1, 1, True)] * 2
-        and data.dtype == "float32"
-        and isinstance(filters, Weight | Constant)
-        and min(filters.shape[2:]) >= _LEAST_CHANNELS
+    possible = plain == [(3, 1, 1, 1, True)] * 2 and data.dtype == "float32"
+    if not (context.cpu.winograd and possible and isinstance(filters, Weight | Constant)):
+        return False
+    pays = (
+        min(filters.shape[2:]) >= _LEAST_CHANNELS
         and typical(dims.product(_tile_grid(data, window))) >= _LEAST_TILES
         and min(typical(axis.outputs) for axis in window) >= 6
     )
+    return decided(context.cpu.choices.winograd, pays)
 
 
 def winograd_convolution(
@@ -64,7 +65,11 @@ def winograd_convolution(
             return te.sum(weight * value * signs(y % 2 * 2 + x % 2, point, place), steps)
 
         shape = [source.shape[0], *sizes, columns]
-        return define(shape, define(shape, total, "totals", **{winograd.WINOGRAD: 1}), "conv")
+        return define(
+            shape,
+            define(shape, total, "totals", **{winograd.WINOGRAD: 1}, **context.cpu.choices.notes),
+            "conv",
+        )
 
     return context.emit.kernel(
         "conv",

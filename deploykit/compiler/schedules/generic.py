@@ -41,7 +41,7 @@ def elementwise(stage: Stage, cpu: Cpu) -> loops.Stmt:
     if inner is None:
         return store([dims.as_expr(0)] * len(stage.axes))
     lanes = (
-        vector_lanes(stage, cpu.lanes(stage.dtype)) if _is_strided(stage, stage.axes[inner]) else 1
+        vector_lanes(stage, cpu.lanes(stage.dtype)) if is_strided(stage, stage.axes[inner]) else 1
     )
 
     def line(outer: list[Expr], first: Expr, count: dims.Dim) -> loops.Stmt:
@@ -112,7 +112,7 @@ def _segment(
         index = _padded([*outer, start + position], stage)
         return loops.store(stage.buffer, index, stage.value_at(index))
 
-    strided = _is_strided(stage, stage.axes[inner])
+    strided = is_strided(stage, stage.axes[inner])
     return loops.in_vectors(
         end - start, vector_lanes(stage, cpu.lanes(stage.dtype)) if strided else 1, store
     )
@@ -264,7 +264,7 @@ def _padded(index: list[Expr], stage: Stage) -> list[Expr]:
     return index + [dims.as_expr(0)] * (len(stage.axes) - len(index))
 
 
-def _is_strided(stage: Stage, axis: Axis) -> bool:
+def is_strided(stage: Stage, axis: Axis) -> bool:
     """Whether every address moves evenly along the axis, and no branch depends on it."""
     branches = [
         c.args[0] for c in find(stage.value, tvm.ir.Call) if c.op.name.endswith("if_then_else")
@@ -286,5 +286,5 @@ def _is_contiguous(stage: Stage, axis: Axis) -> bool:
             if not dims.is_value(dims.plain(d), 1)
         ]
         if sized and uses(sized[-1], axis.var):
-            return _is_strided(stage, axis)
+            return is_strided(stage, axis)
     return False

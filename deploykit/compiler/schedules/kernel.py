@@ -1,10 +1,12 @@
 """Schedules one fused kernel, stage by stage."""
 
 from collections.abc import Collection
+from dataclasses import dataclass, replace
 
 from tvm import tirx
 
-from deploykit.compiler import dims
+from deploykit.bundle.manifest import Term
+from deploykit.compiler import choices, dims
 from deploykit.compiler.schedules import generic, loops
 from deploykit.compiler.schedules.approximations import approximated
 from deploykit.compiler.schedules.inlining import (
@@ -14,18 +16,32 @@ from deploykit.compiler.schedules.inlining import (
     reads_in_place,
 )
 from deploykit.compiler.schedules.stages import Buffer, Stage, read_stages
+from deploykit.compiler.schedules.strips import strips, suits_strips
 from deploykit.compiler.schedules.temporaries import without_lets
 from deploykit.compiler.schedules.tiled import ROW_AXES, tiled
 from deploykit.compiler.schedules.winograd import PATCHES, WINOGRAD, winograd
 from deploykit.compiler.schedules.words import WORD_PARTS
+from deploykit.compiler.schedules.work import count_operations
 from deploykit.compiler.target import Cpu
 
 
-def schedule_kernel(function: tirx.PrimFunc, cpu: Cpu) -> tuple[tirx.PrimFunc, str]:
-    """The scheduled kernel, and the kind of schedule: winograd, tiled, window, generic or plain."""
+@dataclass(frozen=True)
+class Scheduled:
+    function: tirx.PrimFunc
+    kind: str = "plain"
+    """winograd, tiled, window, generic or plain."""
+    tuned: bool = False
+    names_instructions: bool = False
+    work: tuple[Term, ...] = ()
+
+
+def schedule_kernel(function: tirx.PrimFunc, cpu: Cpu) -> Scheduled:
     stages = read_stages(function)
     if stages is None:
-        return function, "plain"
+        return Scheduled(function)
+    chosen, has_words = _noted(stages, choices.NOTE), bool(_noted(stages, WORD_PARTS))
+    cpu = replace(cpu, choices=choices.Choices.from_notes(chosen.notes if chosen else {}))
+    work = count_operations(function, stages)
     outputs, kind = set(function.params), "window" if _noted(stages, generic.WINDOW) else "generic"
     patches, totals = (_noted(stages, *notes) for notes in ([PATCHES], [ROW_AXES, WINOGRAD]))
     result = readers_of(totals, stages)[0] if totals else None
@@ -41,15 +57,15 @@ def schedule_kernel(function: tirx.PrimFunc, cpu: Cpu) -> tuple[tirx.PrimFunc, s
             body.append(
                 winograd(patches, totals, stage, cpu) if patches else tiled(totals, stage, cpu)
             )
+        elif kind == "window" and suits_strips(stage, cpu):
+            body.append(strips(stage, cpu))
         else:
             body.append((generic.reduction if stage.steps else generic.elementwise)(stage, cpu))
     kind = "winograd" if patches else "tiled" if totals else kind
     statement = approximated(loops.sequence(body)) if cpu.approximate else loops.sequence(body)
-    return function.with_body(without_lets(statement)), kind
-
-
-def names_instructions(function: tirx.PrimFunc) -> bool:
-    return _noted(read_stages(function) or [], WORD_PARTS) is not None
+    return Scheduled(
+        function.with_body(without_lets(statement)), kind, bool(chosen), has_words, work
+    )
 
 
 def _noted(stages: list[Stage], *notes: str) -> Stage | None:

@@ -30,6 +30,16 @@ def loop(extent: dims.Dim, body: Callable[[Expr], Stmt], kind: int = tirx.ForKin
     return tirx.For(var, dims.as_expr(0), dims.as_expr(extent), kind, body(var))
 
 
+def unrolled(extent: dims.Dim, factor: int, body: Callable[[Expr], Stmt]) -> Stmt:
+    if factor < 2 or not dims.is_static(extent):
+        return loop(extent, body)
+    whole = extent // factor
+    parts = [loop(whole, lambda i: sequence(body(i * factor + k) for k in range(factor)))] * bool(
+        whole
+    )
+    return sequence([*parts, *(body(dims.as_expr(k)) for k in range(whole * factor, extent))])
+
+
 def vector(lanes: int, body: Callable[[Expr], Stmt]) -> Stmt:
     return loop(lanes, body, tirx.ForKind.VECTORIZED)
 

@@ -17,6 +17,7 @@ class RegisterTile:
     width: int
     lanes: int
     dtype: str
+    unroll: int = 0
 
     @property
     def slots(self) -> list[tuple[int, int]]:
@@ -42,16 +43,18 @@ class RegisterTile:
         start: Callable[[Buffer], loops.Stmt],
         extents: Sequence[dims.Dim],
         step: Callable[[Buffer, list[Expr]], loops.Stmt],
-        target: Buffer,
-        offset: Expr = 0,
+        end: Callable[[Buffer], loops.Stmt],
     ) -> loops.Stmt:
-        """The result is copied to `target`: a variable index would keep the tile in memory."""
+        """`end` must copy the result out: a variable index would keep the tile in memory."""
 
         def run(registers: Buffer) -> loops.Stmt:
-            steps = loops.nest(extents, lambda index: step(registers, index))
-            return loops.sequence(
-                [start(registers), steps, self.fill(target, self.read(registers), offset)]
+            steps = loops.nest(
+                extents[:-1],
+                lambda outer: loops.unrolled(
+                    extents[-1], self.unroll, lambda i: step(registers, [*outer, i])
+                ),
             )
+            return loops.sequence([start(registers), steps, end(registers)])
 
         return loops.with_scratch(self.height * self.width, self.dtype, run)
 

@@ -15,6 +15,9 @@ def choose_panel_width(cpu: Cpu, dtype: str, rows: dims.Dim, columns: dims.Dim) 
     lanes = cpu.lanes(dtype)
     needed = dims.ceil_div(typical(columns), lanes)
 
+    if cpu.choices.vectors:
+        return lanes * int(min(cpu.choices.vectors, needed, (cpu.registers - 1) // 2))
+
     def cost(vectors: int) -> float:
         height = choose_tile_height(cpu, vectors, rows)
         whole, rest = divmod(needed, vectors)
@@ -29,6 +32,10 @@ def choose_tile_height(cpu: Cpu, vectors: int, rows: dims.Dim) -> int:
 
 
 def heights(cpu: Cpu, vectors: int, rows: dims.Dim) -> range:
+    if chosen := cpu.choices.height:
+        # An instruction that broadcasts from memory needs no register for the input.
+        height = min(chosen, max(1, (cpu.registers - vectors) // vectors), typical(rows))
+        return range(height, height + 1)
     # Beside the tile, registers hold one row of weights and one broadcast input.
     return range(1, min(_MOST_ROWS, (cpu.registers - vectors - 1) // vectors, typical(rows)) + 1)
 

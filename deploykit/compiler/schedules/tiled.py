@@ -11,6 +11,7 @@ from operator import floordiv, mod
 from tvm import tirx
 
 from deploykit.compiler import dims
+from deploykit.compiler.choices import YES, decided
 from deploykit.compiler.schedules import loops, tile_size
 from deploykit.compiler.schedules.generic import vector_lanes
 from deploykit.compiler.schedules.registers import RegisterTile, prefetch_next
@@ -24,6 +25,7 @@ _LEAST_BLOCK_ROWS = 48
 # With a long reduction, the totals of this many rows wait in a buffer between its pieces.
 _MOST_WAITING_ROWS = 256
 _LEAST_TASKS = 16
+_LONGEST_RUNNING_SUM = 256
 # Tiles that cross the end of a line need more address arithmetic.
 _CROSSING_COST = 1.03
 
@@ -58,7 +60,9 @@ class _Tiler:
                 * (1 if split else _CROSSING_COST)
             )
 
-        splits = (len(rows) - 1, 0) if dims.is_static(rows[-1]) else (0,)
+        splits = [len(rows) - 1, 0] if dims.is_static(rows[-1]) else [0]
+        if cpu.choices.crosses_lines:
+            splits = splits[-1:] if cpu.choices.crosses_lines == YES else splits[:1]
         options = [
             (split, height)
             for split in splits
@@ -75,7 +79,8 @@ class _Tiler:
         self.per_block = self._tiles_per_block(tiles)
 
         def task(index: list[Expr]) -> loops.Stmt:
-            *batch, group, block, panel = index
+            *batch, group = index[:-2]
+            block, panel = index[-2:][::order]
             first = block * self.per_block
             count = tirx.min(dims.as_expr(self.per_block), tiles - first)
 
@@ -89,7 +94,12 @@ class _Tiler:
                 return run(dims.as_expr(0), rest)
             return loops.when(panel < whole, run(panel, self.width), run(dims.as_expr(whole), rest))
 
-        grid = [*self.batch, self.groups, dims.ceil_div(tiles, self.per_block), self.panels]
+        order = -1 if self.cpu.choices.panels_outside else 1
+        grid = [
+            *self.batch,
+            self.groups,
+            *[dims.ceil_div(tiles, self.per_block), self.panels][::order],
+        ]
         return loops.tasks(grid, self.totals.work, task)
 
     def _choose_pieces(self) -> None:
@@ -98,7 +108,9 @@ class _Tiler:
         packed = (x for x in loads(self.totals.value) if x.indices and x.indices[-1].same_as(lane))
         self.weights = next(packed, None) if dims.is_static(*extents) else None
         self.cut, self.piece = 0, extents[0]
-        most = self.cpu.l1_bytes // (4 * self.width)
+        most = (1024 * self.cpu.choices.piece_kb or self.cpu.l1_bytes) // (4 * self.width)
+        if "float" in self.totals.dtype:
+            most = min(most, _LONGEST_RUNNING_SUM)
         if self.weights is not None and dims.product(extents) > 1.5 * most:
             self.cut = next(
                 i for i in range(len(extents)) if dims.product(extents[i + 1 :]) <= most
@@ -116,10 +128,10 @@ class _Tiler:
         """The inputs of a block should stay in the second-level cache for every panel."""
         depth, columns = map(tile_size.typical, (self.totals.steps[-1].extent, self.per_group))
         rows = self.cpu.l2_bytes // 2 // (4 * max(depth, min(columns, 4 * depth)))
-        rows = min(max(_LEAST_BLOCK_ROWS, rows), _MOST_WAITING_ROWS)
-        most = rows // self.height
+        chosen = self.cpu.choices.block_rows
+        most = int(chosen or min(max(_LEAST_BLOCK_ROWS, rows), _MOST_WAITING_ROWS)) // self.height
         if not dims.is_static(tiles):
-            return min(most, 128 // self.height + 1)
+            return most if chosen else min(most, 128 // self.height + 1)
         others = tile_size.typical(dims.product([*self.batch, self.groups, self.panels]))
         # Threads take equal numbers of tasks, so an odd handful leaves one of them idle.
         blocks = dims.ceil_div(tiles, most)
@@ -144,15 +156,25 @@ class _Tiler:
         """`outer` is the batch, the group and the panel."""
         lanes, dtype = self.lanes, self.totals.dtype
         width = dims.ceil_div(columns, lanes) * lanes if dims.is_static(columns) else self.width
-        tile, pieces = RegisterTile(self.height, width, lanes, dtype), dims.product(self.pieces)
+        tile, pieces = (
+            RegisterTile(self.height, width, lanes, dtype, self.cpu.choices.unroll),
+            dims.product(self.pieces),
+        )
 
         def run(waiting: Buffer, piece: Expr, number: Expr) -> loops.Stmt:
             offset = number * (self.height * width) if self.is_cut else 0
 
             def start(registers: Buffer) -> loops.Stmt:
-                fresh = tile.fill(registers, lambda row, column: self.totals.start)
-                resumed = tile.fill(registers, tile.read(waiting, offset))
-                return loops.when(piece > 0, resumed, fresh) if self.is_cut else fresh
+                return tile.fill(registers, lambda row, column: self.totals.start)
+
+            def end(registers: Buffer) -> loops.Stmt:
+                # Each piece is summed apart, which rounds far less than one running total.
+                held, earlier = tile.read(registers), tile.read(waiting, offset)
+                first = tile.fill(waiting, held, offset)
+                later = tile.fill(
+                    waiting, lambda *at: self.totals.combine(earlier(*at), held(*at)), offset
+                )
+                return loops.when(piece > 0, later, first) if self.is_cut else first
 
             *before, part = loops.unflatten(piece, self.pieces)
             extent, *after = (axis.extent for axis in self.totals.steps[self.cut :])
@@ -173,7 +195,7 @@ class _Tiler:
             finish = self._store(tile, waiting, offset, outer, first + number, columns)
             return loops.sequence(
                 [
-                    tile.accumulate(start, [length, *after], step, waiting, offset),
+                    tile.accumulate(start, [length, *after], step, end),
                     loops.when(piece >= pieces - 1, finish) if self.is_cut else finish,
                 ]
             )
@@ -219,7 +241,8 @@ class _Tiler:
         number: Expr,
     ) -> list[loops.Stmt]:
         streams = self.is_cut or not dims.is_value(self.panels, 1)
-        if self.weights is None or not streams or not self.cpu.vector_bits or self.per_block < 2:
+        pays = streams and bool(self.cpu.vector_bits) and self.per_block > 1
+        if self.weights is None or not decided(self.cpu.choices.prefetch, pays):
             return []
         zeros = [0] * (len(self.totals.axes) - len(outer))
         first = replace(self.totals, value=self.weights).value_at([*outer, *zeros], origin)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from deploykit.compiler import dims
+from deploykit.compiler.choices import decided
 from deploykit.compiler.schedules import loops, tile_size
 from deploykit.compiler.schedules.generic import vector_lanes, with_interior
 from deploykit.compiler.schedules.registers import RegisterTile, prefetch_next
@@ -58,10 +59,13 @@ class _Winograd:
         self.panels, *_, self.width = map(dims.plain, self.weights.shape)
         self.tiles, self.lanes = dims.product(self.grid), cpu.lanes(totals.dtype)
         height = tile_size.choose_tile_height(cpu, self.width // self.lanes, self.tiles)
-        self.tile = RegisterTile(height, self.width, self.lanes, totals.dtype)
+        self.tile = RegisterTile(height, self.width, self.lanes, totals.dtype, cpu.choices.unroll)
         tile_bytes = 4 * _POINTS * self.depth
-        self.all_at_once = dims.is_static(self.tiles) and self.tiles <= _MOST_BLOCK_TILES
-        fitting = min(max(cpu.l2_bytes // 3 // tile_bytes, 24), _MOST_BLOCK_TILES)
+        chosen = cpu.choices.block_rows
+        self.all_at_once = dims.is_static(self.tiles) and self.tiles <= (
+            chosen or _MOST_BLOCK_TILES
+        )
+        fitting = chosen or min(max(cpu.l2_bytes // 3 // tile_bytes, 24), _MOST_BLOCK_TILES)
         self.groups = dims.ceil_div(self.tiles, height) if self.all_at_once else fitting // height
         self.block = self.groups * height
 
@@ -142,15 +146,17 @@ class _Winograd:
                 origin = loops.load(self.weights, panel, point, 0, 0)
                 ahead = prefetch_next(origin, self.depth, self.width, index[0], group, self.groups)
                 return loops.sequence(
-                    [ahead] * bool(self.cpu.vector_bits) + [tile.fill(registers, updated)]
+                    [ahead] * decided(self.cpu.choices.prefetch, bool(self.cpu.vector_bits))
+                    + [tile.fill(registers, updated)]
                 )
 
             return tile.accumulate(
                 lambda registers: tile.fill(registers, lambda *_: self.totals.start),
                 [self.depth],
                 step,
-                products,
-                self._at(point, group * tile.height, self.width),
+                lambda registers: tile.fill(
+                    products, tile.read(registers), self._at(point, group * tile.height, self.width)
+                ),
             )
 
         def run(products: Buffer) -> loops.Stmt:

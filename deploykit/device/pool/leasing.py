@@ -19,10 +19,12 @@ _POLL_SECONDS = 1.0
 
 
 @contextmanager
-def leased(tracker: Address, key: str, peer: str, timeout: float) -> Iterator[Link]:
+def leased(
+    tracker: Address, key: str, peer: str, timeout: float, patience: float | None = None
+) -> Iterator[Link]:
     """A greeted link. The device is free again as soon as the block ends."""
     summary(tracker)
-    queue = _Queue(tracker, key, timeout)
+    queue = _Queue(tracker, key, patience or timeout)
     while True:
         with ExitStack() as stack:
             try:

@@ -19,6 +19,8 @@ from deploykit.workflows.results import Diagnosis, Kernel, OutputCheck
 from deploykit.workflows.verdict import DEVICE, HOST, REFERENCE, failed_pairs
 
 Side = Literal["device", "compiler", "model"]
+# Leaving passes out may move a rounding error under the tolerance, but only by luck.
+_NOT_OF_A_PASS = ("swapped bytes", "float ABI", "damaged data", "rounding")
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def diagnose(scene: Scene, outcome: Outcome, dump: Path | None) -> Diagnosis:
         command = write_reproducer(scene, *site.piece, folder)
         diagnosis = replace(diagnosis, reproducer=folder, command=command)
         small = _as_subject(folder / "model.onnx", site.piece[1]) if can_cut else None
-    if scene.model and can_cut and side != "model" and cause not in ("swapped bytes", "float ABI"):
+    if scene.model and can_cut and side != "model" and cause not in _NOT_OF_A_PASS:
         flags = experiments.workaround(scene, on_device, (scene.model, case), small)
         diagnosis = replace(diagnosis, workaround=flags)
     return diagnosis

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from deploykit.compiler.records import SiteRecord, new_records, write_records
 from deploykit.errors import InputError
 from deploykit.model.array_files import write_npz
 from deploykit.model.pieces import Cutter, Piece, specs_of
@@ -71,6 +72,7 @@ def write_reproducer(scene: Scene, piece: Piece, inputs: Tensors, folder: Path) 
         word for name in manifest.options.disabled_passes for word in ("--disable-pass", name)
     ]
     words += ["--device", scene.device_option] if scene.device_option else []
+    words += ["--records", "records.json"] * bool(manifest.options.choices)
     with replacing(folder) as draft:
         (draft / "test_data_set_0").mkdir(parents=True)
         model = Cutter(scene.graph).model(piece, specs_of(inputs), weights)
@@ -79,6 +81,12 @@ def write_reproducer(scene: Scene, piece: Piece, inputs: Tensors, folder: Path) 
             tensor = onnx.numpy_helper.from_array(array, name)
             (draft / f"test_data_set_0/input_{index}.pb").write_bytes(tensor.SerializeToString())
         (draft / "profile.yaml").write_text(profile_yaml(manifest.profile), encoding="utf-8")
+        if chosen := manifest.options.choices:
+            sites = {key: SiteRecord(choices=choices) for key, choices in chosen.items()}
+            write_records(
+                draft / "records.json",
+                new_records(manifest.profile, 1, "seconds").model_copy(update={"sites": sites}),
+            )
         script = f'#!/bin/sh\ncd "$(dirname "$0")" && exec {shlex.join(words)} "$@"\n'
         (draft / "run.sh").write_text(script, encoding="utf-8")
         (draft / "run.sh").chmod(0o755)

@@ -2,13 +2,14 @@
 
 import tempfile
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 import onnx.parser
 
-from deploykit.compiler.driver import Job, attempt
+from deploykit.compiler.driver import attempt
 from deploykit.compiler.optimisations import suspects
 from deploykit.device.session import Program
 from deploykit.errors import InputError
@@ -20,6 +21,7 @@ from deploykit.support import progress
 from deploykit.support.bisection import culprits
 from deploykit.support.files import sha256
 from deploykit.workflows.cases import Case
+from deploykit.workflows.compilation import job_of
 from deploykit.workflows.diagnosis.scene import Scene
 from deploykit.workflows.verdict import check_case, failed_pairs
 
@@ -70,8 +72,8 @@ def _outputs(
 ) -> Tensors:
     with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
         library, params = Path(scratch, "model.so"), Path(scratch, "model.params")
-        places = (library, None) if on_device else (None, library)
-        found = attempt(Job(model.graph, scene.bundle.manifest.profile, disabled, *places))
+        job = replace(job_of(scene.bundle), graph=model.graph, disabled=disabled)
+        found = attempt(replace(job, library=library) if on_device else replace(job, twin=library))
         write_params(params, apply_transform(found.transform, model.weights))
         names = [spec.name for spec in model.graph.inputs], model.graph.output_names
         loaded = (scene.device if on_device else scene.host).load(

@@ -11,14 +11,9 @@ from deploykit.model.pieces import Cutter, Piece, specs_of
 from deploykit.model.reference import Reference, ReferenceFailure
 from deploykit.model.rounding import rounding_noise, rounds
 from deploykit.model.tensors import Array, Noise, Tensors, is_float
-from deploykit.workflows.comparison import Tolerance, compare_within_noise, excess
+from deploykit.workflows.comparison import Tolerance, compare_within_noise, excess, severity
 from deploykit.workflows.diagnosis.scene import Scene
-from deploykit.workflows.diagnosis.walk import Step, running
-
-# Where a kernel rounds to integers, this share of its results may go either way.
-_RARE_FLIPS = 0.001
-# More may, by one step, where ties are the rule, as in an average of four integers.
-_FLIPS_OF_TIES = 0.15
+from deploykit.workflows.diagnosis.walk import Step
 
 
 @dataclass(frozen=True)
@@ -36,12 +31,7 @@ class Values:
 
     def __init__(self, scene: Scene, inputs: Tensors) -> None:
         self.cutter, self.known = Cutter(scene.graph), dict(inputs)
-        self._pieces: list[Piece | None] = []
-        names = set(inputs)
-        for _, origin in running(scene):
-            fresh = [v.spec.name for v in origin.results if v and v.spec.name not in names]
-            self._pieces.append(self.cutter.cut(fresh, names) if fresh else None)
-            names.update(fresh)
+        self._pieces = scene.description.pieces(scene.graph)
         self._last_use = {n: i for i, p in enumerate(self._pieces) if p for n in p.inputs}
         self._position = 0
 
@@ -75,7 +65,7 @@ class TwinJudge:
         )
         reads_floats = any(is_float(o.on_host.dtype.name) for o in step.operands)
         severities = [
-            _severity(
+            severity(
                 a,
                 e,
                 self._precision,
@@ -112,7 +102,7 @@ class ReferenceJudge:
             [side[n] for n in piece.outputs] for side in (made, expected, untouched)
         )
         pairs = list(zip(piece.outputs, actual, wanted, strict=True))
-        severities = {n: _severity(a, e, self._precision, False) for n, a, e in pairs}
+        severities = {n: severity(a, e, self._precision, False) for n, a, e in pairs}
         if max(severities.values()) > 1 and any(map(rounds, piece.nodes)):
             (noises,) = rounding_noise(model, [(given, expected)])
             for name, a, e in pairs:
@@ -128,19 +118,6 @@ class ReferenceJudge:
 
 def _precision(scene: Scene) -> str:
     return coarsest("float64", *scene.bundle.manifest.precisions.values())
-
-
-def _severity(actual: Array, expected: Array, precision: str, may_flip: bool) -> float:
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return math.inf
-    multiples = excess(actual, expected, *Tolerance().resolve(expected, precision))
-    worst, wrong = float(multiples.max(initial=0)), int(np.count_nonzero(multiples > 1))
-    if not (may_flip and wrong) or (is_float(expected.dtype.name) and worst == math.inf):
-        return worst
-    step = np.diff(np.unique(expected).astype(float)).min(initial=math.inf)
-    by_one_step = np.abs(actual.astype(float) - expected.astype(float)).max() <= 1.01 * step
-    allowed = max(1, (_FLIPS_OF_TIES if by_one_step else _RARE_FLIPS) * expected.size)
-    return 0 if wrong <= allowed else worst
 
 
 def largest_share(actual: Sequence[Array], expected: Sequence[Array]) -> float:

@@ -7,16 +7,16 @@ from deploykit.bundle.manifest import KernelCall
 from deploykit.model.pieces import Piece
 from deploykit.model.tensors import Tensors
 from deploykit.support import progress
+from deploykit.workflows.comparison import ROUNDING_ROOM
 from deploykit.workflows.diagnosis import causes
 from deploykit.workflows.diagnosis.evidence import dump_step
 from deploykit.workflows.diagnosis.judges import ReferenceJudge, TwinJudge, Values
 from deploykit.workflows.diagnosis.scene import Scene
-from deploykit.workflows.diagnosis.walk import running, steps
+from deploykit.workflows.diagnosis.walk import steps
 from deploykit.workflows.results import Layer
 
-# Multiples of the tolerance. A sum that cancels can pass the first by rounding alone, so such a
-# kernel is blamed only if none passes the second.
-_SUSPECT, _GUILTY = 3, 10
+# The first kernel past this multiple of the tolerance is blamed or, if there is none, the worst.
+_GUILTY = 10
 
 
 @dataclass
@@ -44,7 +44,7 @@ def survey(
     """Judges the device's kernels or the host's, by the reference or else by the host twin."""
     found, values, by_twin = Survey(), Values(scene, inputs), TwinJudge(scene)
     reference = ReferenceJudge(scene, inputs) if by_reference else None
-    with progress.step("Checking each kernel", len(running(scene))) as advance:
+    with progress.step("Checking each kernel", len(scene.description.running)) as advance:
         for number, step in enumerate(steps(scene, inputs)):
             operands = [o.on_device if on_device else o.on_host for o in step.operands]
             results = step.on_device if on_device else step.on_host
@@ -57,7 +57,7 @@ def survey(
                 found.layers.append(
                     Layer(step.kernel.name, step.kernel.nodes, finding.error, finding.own_error)
                 )
-            worst = found.departure.severity if found.departure else _SUSPECT
+            worst = found.departure.severity if found.departure else ROUNDING_ROOM
             damaged = [operand for operand in step.operands if on_device and not operand.intact]
             if worst < _GUILTY and damaged:
                 found.departure = Site(step.kernel, causes.of_arrival(damaged[0]))

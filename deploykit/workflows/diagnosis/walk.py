@@ -44,11 +44,6 @@ def fingerprint(array: Array) -> bytes:
     return hashlib.sha1(raw_bytes(array), usedforsecurity=False).digest()
 
 
-def running(scene: Scene) -> list[tuple[KernelCall, Origin]]:
-    pairs = zip(scene.description.kernels, scene.description.origins, strict=True)
-    return [(kernel, origin) for kernel, origin in pairs if kernel.schedule != "view"]
-
-
 def steps(scene: Scene, inputs: Tensors) -> Iterator[Step]:
     """A stock server cannot pause, so there each kernel is called with the host's operands."""
     device, host = scene.device.load(program_of(scene.bundle)), scene.host.load(scene.twin)
@@ -59,7 +54,9 @@ def steps(scene: Scene, inputs: Tensors) -> Iterator[Step]:
     sources |= {fingerprint(array): f"input '{name}'" for name, array in inputs.items()}
     made: dict[bytes, set[bytes]] = defaultdict(set)
     live = stepped(device, inputs) if can_step(device) else None
-    for (kernel, origin), call in zip(running(scene), stepped(host, inputs), strict=True):
+    for (kernel, origin), call in zip(
+        scene.description.running, stepped(host, inputs), strict=True
+    ):
         count = len(origin.results)
         there = next(live) if live else replayed(device, call, count)
         operands = []

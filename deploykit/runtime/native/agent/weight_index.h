@@ -1,6 +1,7 @@
 // Says where each tensor lies in a block of weights.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <stdexcept>
 #include <string_view>
@@ -35,11 +36,12 @@ inline std::vector<WeightEntry> ParseWeightIndex(std::string_view index, uint64_
     WeightEntry entry = {
         next(block_size), static_cast<uint8_t>(next(255)), static_cast<uint8_t>(next(64)), {}};
     require(entry.offset % kWeightAlignment == 0 && entry.bits > 0 && entry.bits % 8 == 0);
-    uint64_t bytes = entry.bits / 8;
-    for (uint64_t rank = next(64); rank > 0; --rank) {
-      entry.shape.push_back(next(INT32_MAX));
-      require(entry.shape.back() == 0 || bytes <= block_size / entry.shape.back());
-      bytes *= entry.shape.back();
+    for (uint64_t rank = next(64); rank > 0; --rank) entry.shape.push_back(next(INT32_MAX));
+    const bool is_empty = std::count(entry.shape.begin(), entry.shape.end(), 0) > 0;
+    uint64_t bytes = is_empty ? 0 : entry.bits / 8;
+    for (uint64_t size : entry.shape) {
+      require(is_empty || bytes <= block_size / size);
+      bytes *= size;
     }
     require(bytes <= block_size - entry.offset);
     entries.push_back(entry);

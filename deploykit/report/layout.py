@@ -1,0 +1,38 @@
+"""Plain-text layout. Lines are never wrapped or cut, so that logs can be searched."""
+
+from collections.abc import Iterable, Sequence
+
+from deploykit.workflows.results import Tensor
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
+
+
+def size(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} KB"
+
+
+def place(profile: str, device: str, emulated: bool) -> str:
+    return f"{profile} ({device}{', emulated' if emulated else ''})"
+
+
+def tensor(described: Tensor) -> str:
+    return f"{described.name} {described.dtype} [{', '.join(map(str, described.shape))}]"
+
+
+def few(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
+
+
+def notes(texts: Iterable[str]) -> list[str]:
+    return [f"Note: {text}" for text in texts]
+
+
+def lines(*texts: str) -> str:
+    return "\n".join(texts)

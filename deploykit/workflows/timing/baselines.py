@@ -1,0 +1,80 @@
+"""Compares a result with an earlier one, as `bench --json` printed it."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+
+from deploykit.errors import InputError
+from deploykit.support.files import check_readable
+from deploykit.workflows.results import BaselineCheck, BenchResult, Change
+
+FORMAT_VERSION = 1
+MAX_BYTES = 64 * 2**20
+_DEFAULT_PERCENT = {"ms": 10.0, "instructions": 2.0}
+
+
+def read_baseline(path: Path) -> list[BenchResult]:
+    check_readable(path, "baseline", MAX_BYTES)
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields.get("format_version", 1) > FORMAT_VERSION:
+            raise InputError(
+                f"{path}: its format is newer than this deploykit's", "Upgrade deploykit."
+            )
+        results = pydantic.TypeAdapter(list[BenchResult]).validate_python(
+            fields.get("results", [fields])
+        )
+        if not all(0 < result.latency_ms.min < float("inf") for result in results):
+            raise ValueError
+        return results
+    except (ValueError, AttributeError, TypeError, RecursionError) as error:
+        raise InputError(f"{path}: not the output of 'deploykit bench --json'") from error
+
+
+def counterpart(result: BenchResult, earlier: Sequence[BenchResult], path: Path) -> BenchResult:
+    """Times compare only on like terms. Among several, the same device and source come first."""
+
+    def terms(r: BenchResult) -> str:
+        shapes = ", ".join(f"{t.name} {list(t.shape)}" for t in r.inputs)
+        return f"{r.threads} thread(s){', emulated' * r.emulated}, with {shapes or 'no inputs'}"
+
+    alike = [other for other in earlier if terms(other) == terms(result)]
+    if not alike:
+        has = "; ".join(dict.fromkeys(map(terms, earlier))) or "nothing"
+        raise InputError(f"{path}: it has no result for {terms(result)}", f"It has {has}.")
+    return max(
+        alike, key=lambda other: (other.device == result.device, other.source == result.source)
+    )
+
+
+def compared(result: BenchResult, earlier: BenchResult, percent: float | None) -> BaselineCheck:
+    """Noise only ever adds time, so it is the quiet times that are compared."""
+    counts = bool(result.instructions and earlier.instructions)
+    unit: Literal["ms", "instructions"] = "instructions" if counts else "ms"
+    before, after = (
+        float(r.instructions or 0) if counts else r.latency_ms.quiet or r.latency_ms.min
+        for r in (earlier, result)
+    )
+    noise = 0 if counts else 100 * max(r.latency_ms.quiet_noise for r in (earlier, result))
+    allowed = max(_DEFAULT_PERCENT[unit] if percent is None else percent, noise)
+    old, new = (_by_nodes(r, counts) for r in (earlier, result))
+    changes = (
+        [Change(nodes, old.get(nodes), new.get(nodes)) for nodes in new | old]
+        if old and new
+        else []
+    )
+    changes.sort(key=lambda change: -abs((change.after or 0) - (change.before or 0)))
+    return BaselineCheck(
+        after > before * (1 + allowed / 100), unit, before, after, allowed, tuple(changes)
+    )
+
+
+def _by_nodes(result: BenchResult, counts: bool) -> dict[tuple[str, ...], float]:
+    totals: dict[tuple[str, ...], float] = defaultdict(float)
+    for kernel in result.kernels:
+        totals[kernel.nodes] += kernel.instructions or 0 if counts else kernel.ms
+    return dict(totals)

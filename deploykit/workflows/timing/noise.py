@@ -1,0 +1,73 @@
+"""Signs, in what a device says of itself before and after, that its times are disturbed."""
+
+import re
+from collections.abc import Mapping
+
+from deploykit.device.session import Session
+from deploykit.workflows.results import Latency
+
+State = Mapping[str, str]
+_FACTS = "stat own_stat status governor frequency top_frequency temperature throttles"
+_WIDE_SPREAD = 0.2
+_BUSY_CORES = 0.25
+_STOLEN_SHARE = 0.02
+_HOT_MILLIDEGREES = 85_000
+
+
+def read_state(session: Session) -> State:
+    values = session.read_facts(*_FACTS.split())
+    return {
+        n: v.decode(errors="replace").strip() for n, v in zip(_FACTS.split(), values, strict=True)
+    }
+
+
+def peak_memory(state: State) -> int | None:
+    found = re.search(r"^VmHWM:\s*(\d+) kB", state["status"], re.M)
+    return 1024 * int(found[1]) if found else None
+
+
+def disturbances(before: State, after: State) -> list[str]:
+    found = _load(before, after)
+    if after["governor"] not in ("", "performance"):
+        found.append(
+            f"The CPU's governor is '{after['governor']}', so its clock varies. Set 'performance'."
+        )
+    now, top = _number(after["frequency"]), _number(after["top_frequency"])
+    if after["governor"] == "performance" and 0 < now < 0.7 * top:
+        found.append(f"The CPU runs at {now // 1000} of {top // 1000} MHz: it may be throttled.")
+    if _number(after["throttles"]) > _number(before["throttles"]):
+        found.append("The CPU was throttled for heat during the run.")
+    elif (heat := _number(after["temperature"])) >= _HOT_MILLIDEGREES:
+        found.append(f"The CPU is at {heat // 1000} °C, where most throttle.")
+    return found
+
+
+def spread_warning(latency: Latency) -> list[str]:
+    text = f"The samples spread over {latency.spread:.0%} of their median."
+    return [text] * (latency.spread > _WIDE_SPREAD)
+
+
+def _load(before: State, after: State) -> list[str]:
+    try:
+        ticks = [
+            int(b) - int(a)
+            for a, b in zip(*(s["stat"].split()[1:9] for s in (before, after)), strict=True)
+        ]
+        own = [
+            sum(map(int, s["own_stat"].rpartition(")")[2].split()[11:13])) for s in (before, after)
+        ]
+        total, idle, stolen = sum(ticks), ticks[3] + ticks[4], ticks[7]
+        cores = len(re.findall(r"^cpu\d", after["stat"], re.M))
+        others = cores * (total - idle - stolen - (own[1] - own[0])) / total
+    except (ValueError, IndexError, ZeroDivisionError):
+        return []
+    found = [f"Other programs kept {others:.1f} of its {cores} cores busy."] * (
+        others > _BUSY_CORES
+    )
+    return found + [f"Other virtual machines took {stolen / total:.0%} of its time."] * (
+        stolen > _STOLEN_SHARE * total
+    )
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isdecimal() else 0

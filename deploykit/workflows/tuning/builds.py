@@ -1,0 +1,72 @@
+"""Cross-compiles candidates on this machine, several at a time."""
+
+import itertools
+import shutil
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from deploykit.compiler.choices import Choices
+from deploykit.compiler.driver import Job, compile_here, prepare_tools
+from deploykit.compiler.pipeline import Description
+from deploykit.device.session import Program
+from deploykit.errors import DeploykitError
+from deploykit.model.params import write_params
+from deploykit.model.preparation import Model
+from deploykit.model.transform import apply_transform
+from deploykit.profile.schema import Profile
+from deploykit.support.isolation import forked
+from deploykit.support.processes import usable_cores
+
+ChoicesBySite = Mapping[str, Mapping[str, int]]
+
+
+@dataclass(frozen=True, eq=False)
+class Build:
+    program: Program
+    description: Description
+
+    def delete(self) -> None:
+        shutil.rmtree(self.program.library.parent)
+
+
+class Builder:
+    def __init__(self, profile: Profile, disabled: frozenset[str], folder: Path) -> None:
+        self._profile, self._disabled, self._folder = profile, disabled, folder
+        self._numbers = itertools.count()
+
+    def build_all(self, wanted: Sequence[tuple[Model, ChoicesBySite]]) -> list[Build | Exception]:
+        running, built = deque[Callable[[], Build]](), list[Build | Exception]()
+
+        def finish_oldest() -> None:
+            try:
+                built.append(running.popleft()())
+            except (DeploykitError, RuntimeError) as error:
+                built.append(error)
+
+        with ExitStack() as stack:
+            for model, choices in wanted:
+                if len(running) >= usable_cores():
+                    finish_oldest()
+                running.append(stack.enter_context(forked(self._recipe(model, choices))))
+            while running:
+                finish_oldest()
+        return built
+
+    def _recipe(self, model: Model, choices: ChoicesBySite) -> Callable[[], Build]:
+        (folder := self._folder / str(next(self._numbers))).mkdir()
+        library, params = folder / "model.so", folder / "model.params"
+        by_site = {key: Choices(**chosen) for key, chosen in choices.items()}
+        prepare_tools(
+            job := Job(model.graph, self._profile, self._disabled, library, choices=by_site)
+        )
+
+        def build() -> Build:
+            found = compile_here(job, folder)
+            write_params(params, apply_transform(found.transform, model.weights))
+            names = [spec.name for spec in model.graph.inputs], model.graph.output_names
+            return Build(Program(library, params, None, *names), found)
+
+        return build

@@ -1,0 +1,241 @@
+"""One run of `tune`: profile the model, try candidates until the budget nears its end, choose."""
+
+import functools
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from deploykit.compiler.records import (
+    Records,
+    SiteRecord,
+    new_records,
+    read_records,
+    write_records,
+)
+from deploykit.compiler.target import Cpu
+from deploykit.device.selection import reached
+from deploykit.errors import DeviceError, InputError
+from deploykit.model.analysis import coarsest, is_quantized
+from deploykit.model.preparation import Model
+from deploykit.model.reference import ReferenceFailure
+from deploykit.model.tensors import Tensors
+from deploykit.support import progress
+from deploykit.support.processes import usable_cores
+from deploykit.workflows.cases import Inputs, generated_cases, given_cases
+from deploykit.workflows.compilation import describe, prepared
+from deploykit.workflows.results import TunedLayer, TuneResult
+from deploykit.workflows.subjects import Subject
+from deploykit.workflows.tuning.builds import Build, Builder, ChoicesBySite
+from deploykit.workflows.tuning.contests import Rules, Standing, standings, worst_severity
+from deploykit.workflows.tuning.farm import Farm
+from deploykit.workflows.tuning.tasks import Task, cost_by_site, make_tasks
+from deploykit.workflows.tuning.trials import Trials
+
+_FINAL_SHARE, _MOST_FINAL_SECONDS = 0.05, 10.0
+# A timed build must beat the default in this share of their turns.
+_LEAST_WINS = 0.65
+_HOPELESS_TRIALS = 24
+
+
+@dataclass(frozen=True)
+class _Arena:
+    """Where whole builds of the model meet the default."""
+
+    model: Model
+    inputs: Tensors
+    default: Build
+    builder: Builder
+    farm: Farm
+    rules: Rules
+    seconds: float
+
+    def contest(
+        self, entries: Sequence[ChoicesBySite]
+    ) -> tuple[Standing, list[tuple[ChoicesBySite, Build, Standing]]]:
+        """The default's standing, and those of the entries that compile and compute the same."""
+        built = self.builder.build_all([(self.model, entry) for entry in entries])
+        pairs = [
+            (entry, b) for entry, b in zip(entries, built, strict=True) if isinstance(b, Build)
+        ]
+        builds = [self.default, *(build for _, build in pairs)]
+        first, *others = self.farm.run(
+            functools.partial(standings, builds=builds, inputs=self.inputs, seconds=self.seconds)
+        )
+        return first, [
+            (*pair, standing)
+            for pair, standing in zip(pairs, others, strict=True)
+            # Last bits grow through a quantized model, whose layers were each checked alone.
+            if self.rules.may_flip
+            or worst_severity(standing.outputs, first.outputs, self.rules) <= 1
+        ]
+
+
+def run_campaign(
+    path: Path,
+    subject: Subject,
+    inputs: Inputs | None,
+    threads: int | None,
+    start: float,
+    budget: float,
+) -> TuneResult:
+    profile, file = subject.profile, Path(subject.compile_options["records"]).absolute()
+    earlier = read_records(file, profile) if file.exists() else None
+    model, options = prepared(path, subject.compile_options)
+    if "Schedule" in options.disabled_passes:
+        raise InputError("without the pass Schedule there is nothing to tune")
+    with ExitStack() as stack:
+        device = stack.enter_context(reached(profile, subject.request, to_count=True))
+        farm = stack.enter_context(closing(Farm(device, threads)))
+        records = _resumed(
+            earlier,
+            file,
+            new_records(profile, farm.threads, "instructions" if farm.counting else "seconds"),
+        )
+        save = functools.partial(write_records, file, records)
+        save()
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="deploykit-")))
+        builder, began = (
+            Builder(profile, frozenset(options.disabled_passes), scratch),
+            time.monotonic(),
+        )
+        with progress.step(f"Profiling {path.name} with the default schedules"):
+            (default,) = builder.build_all([(model, {})])
+            if isinstance(default, Exception):
+                raise default
+            building = time.monotonic() - began
+            manifest = describe(model, default.description, profile, options)
+            case = (
+                given_cases(inputs, manifest)[0]
+                if inputs is not None
+                else generated_cases(manifest, None, 1)[0]
+            )
+            (first,) = farm.run(
+                functools.partial(standings, builds=[default], inputs=case.inputs, seconds=0.3)
+            )
+            measuring = time.monotonic() - began - building
+            tasks = _tasks(model, default, first, case.inputs)
+        precision = coarsest("float64", *manifest.precisions.values())
+        rules = Rules(precision, is_quantized(model.graph), Cpu.of(profile).l2_bytes)
+        final_seconds = min(_FINAL_SHARE * budget, _MOST_FINAL_SECONDS)
+        arena = _Arena(model, case.inputs, default, builder, farm, rules, final_seconds)
+        contest = 1.1 * building + (
+            2 * measuring if farm.counting else max(2 * measuring, measuring + final_seconds)
+        )
+        contests = 2 if 8 * contest < budget and not farm.counting else 1
+        trials = Trials(tasks, records, save, builder, farm, rules)
+        _search(trials, farm, start + 0.98 * budget - contests * contest)
+        with progress.step("Measuring the whole model"):
+            cost, ratio = _choose(arena, tasks, trials, records, contests, first.cost)
+        save()
+    elapsed, scale = time.monotonic() - start, 1 if farm.counting else 1000
+    return TuneResult(
+        profile=profile.name,
+        device=device.name,
+        emulated=farm.emulated,
+        records=file,
+        threads=farm.threads,
+        unit="instructions" if farm.counting else "ms",
+        default=scale * cost,
+        tuned=scale * cost * ratio,
+        trials=len(trials.made),
+        failed_trials=sum(trial.ratio is None for trial in trials.made),
+        devices=farm.most_at_once,
+        seconds=elapsed,
+        layers=tuple(_layer(task, records) for task in tasks),
+        notes=tuple(_notes(farm, elapsed > 1.1 * budget)),
+    )
+
+
+def _resumed(earlier: Records | None, file: Path, fresh: Records) -> Records:
+    if earlier and (earlier.threads, earlier.metric) != (fresh.threads, fresh.metric):
+        raise InputError(
+            f"{file}: its trials were measured in {earlier.metric} on {earlier.threads} thread(s), "
+            f"and this run's would be in {fresh.metric} on {fresh.threads}",
+            "Give the same --threads and kind of device, or another file.",
+        )
+    return fresh.model_copy(update={"sites": earlier.sites}) if earlier else fresh
+
+
+def _tasks(model: Model, default: Build, standing: Standing, inputs: Tensors) -> list[Task]:
+    try:
+        tasks = make_tasks(model, default.description, standing.by_kernel, inputs)
+    except ReferenceFailure as failure:
+        raise InputError(
+            f"{model.path}: no reference can compute its layers' inputs: {failure}",
+            "Real inputs may help: use --inputs.",
+        ) from failure
+    if not tasks:
+        raise InputError(f"{model.path}: it has no convolution, matmul or pooling to tune")
+    return tasks
+
+
+def _search(trials: Trials, farm: Farm, deadline: float) -> None:
+    """At least one round runs, however small the budget."""
+    last, usual = time.monotonic(), 0.0
+    with progress.step("Trying candidates", max(1, int(10 * (deadline - last)))) as advance:
+        while trials.run_round(max(usable_cores(), len(farm)) * (2 if deadline - last > 30 else 1)):
+            now = time.monotonic()
+            advance(int(10 * now) - int(10 * last))
+            last, usual = now, (now - last + (usual or now - last)) / 2
+            errors = [trial.error for trial in trials.made if trial.error]
+            if now + 0.7 * usual > deadline or len(errors) == len(trials.made) >= _HOPELESS_TRIALS:
+                break
+    if trials.made and all(trial.error for trial in trials.made):
+        cause, count = Counter(trial.error for trial in trials.made).most_common(1)[0]
+        raise DeviceError(f"all {len(trials.made)} trials failed, {count} of them thus: {cause}")
+
+
+def _choose(
+    arena: _Arena,
+    tasks: Sequence[Task],
+    trials: Trials,
+    records: Records,
+    contests: int,
+    profiled: float,
+) -> tuple[float, float]:
+    """Keeps the fastest whole build's choices. Gives the default's cost, and that one's ratio."""
+    earlier = {task.key: chosen for task in tasks if (chosen := records.chosen.get(task.key))}
+    winners = earlier | {
+        task.key: trial.choices for task in tasks if (trial := trials.winner(task))
+    }
+    if not winners:
+        return profiled, 1
+    first, entries = arena.contest([winners, *[earlier] * bool(earlier and earlier != winners)])
+    if contests > 1 and entries:
+        # A layer that wins alone may lose among its neighbours, whose caches it shares.
+        choices, build, standing = entries[0]
+        before = cost_by_site(arena.default.description, first.by_kernel)
+        after = cost_by_site(build.description, standing.by_kernel)
+        kept = {key: chosen for key, chosen in choices.items() if after[key] < before[key]}
+        entries += arena.contest([kept])[1] if kept and kept != choices else []
+    ranked = sorted(
+        (e for e in entries if e[2].ratio < 1 and e[2].wins >= _LEAST_WINS),
+        key=lambda e: e[2].ratio,
+    )
+    for task in tasks:
+        if task.key in records.sites:
+            records.sites[task.key].choices = dict(ranked[0][0].get(task.key, {})) if ranked else {}
+    return first.cost, ranked[0][2].ratio if ranked else 1
+
+
+def _layer(task: Task, records: Records) -> TunedLayer:
+    site = records.sites.get(task.key) or SiteRecord()
+    ratio = next((trial.ratio for trial in site.trials if trial.choices == site.choices), None)
+    return TunedLayer(task.key, task.nodes, task.share, len(site.trials), site.choices, ratio)
+
+
+def _notes(farm: Farm, overran: bool) -> list[str]:
+    notes = {
+        "The device is emulated, so this optimised the instruction count on one thread, not "
+        "time.": farm.counting,
+        "The device is emulated and cannot count instructions, so this optimised QEMU's time, "
+        "which says "
+        "little about hardware. Use --device qemu.": farm.emulated and not farm.counting,
+        f"{farm.lost} session(s) ended midway, and their trials were measured again.": farm.lost,
+        "The budget was too small to build the runtime or the model, and to measure it.": overran,
+    }
+    return [text for text, applies in notes.items() if applies]

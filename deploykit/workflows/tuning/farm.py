@@ -1,0 +1,121 @@
+"""The devices that measure: one, or every free one of a pool. They may leave and join."""
+
+import queue
+import socket
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from deploykit.device.base import Device
+from deploykit.device.link import LinkError
+from deploykit.device.pool.protocol import summary
+from deploykit.device.remote import RemoteDevice
+from deploykit.device.rpc import CrashError, RemoteError
+from deploykit.device.session import Session
+from deploykit.errors import DeviceError
+
+Result = TypeVar("Result")
+# Work that has taken down so many sessions is at fault itself.
+_MOST_TRIES = 3
+
+
+@dataclass(frozen=True, eq=False)
+class _Lease:
+    session: Session
+    stack: ExitStack
+
+
+class Farm:
+    def __init__(self, device: Device, threads: int | None) -> None:
+        self._device, self._leases, self._wanted_threads = device, list[_Lease](), threads
+        self.lost = self.most_at_once = 0
+        self.counting: bool | None = None
+        """Whether costs are instructions. The first device decides."""
+        self._add()
+
+    def __len__(self) -> int:
+        return max(1, len(self._leases))
+
+    def close(self) -> None:
+        for lease in list(self._leases):
+            self._drop(lease)
+
+    def run(self, work: Callable[[Session], Result]) -> Result:
+        (result,) = self.run_all([work])
+        if isinstance(result, DeviceError):
+            raise result
+        return result
+
+    def run_all(self, works: Sequence[Callable[[Session], Result]]) -> list[Result | DeviceError]:
+        results: dict[int, Result | DeviceError] = {}
+        waiting, tries = queue.SimpleQueue[int](), [0] * len(works)
+        for index in range(len(works)):
+            waiting.put(index)
+
+        def serve(lease: _Lease) -> bool:
+            """False if the session has ended."""
+            while True:
+                try:
+                    index = waiting.get_nowait()
+                except queue.Empty:
+                    return True
+                try:
+                    results[index] = works[index](lease.session)
+                except (LinkError, CrashError) as error:
+                    tries[index] += 1
+                    if tries[index] < _MOST_TRIES:
+                        waiting.put(index)
+                    else:
+                        results[index] = error
+                    return False
+                except RemoteError as error:
+                    results[index] = error
+
+        while not waiting.empty():
+            self._top_up()
+            leases = list(self._leases)
+            with ThreadPoolExecutor(len(leases)) as threads:
+                try:
+                    alive = list(threads.map(serve, leases))
+                except BaseException:
+                    # On Ctrl-C, so that no thread waits on for its device.
+                    for lease in leases:
+                        with suppress(OSError, EOFError):
+                            lease.session.link.stream.shutdown(socket.SHUT_RDWR)
+                    raise
+            for lease in (
+                lease for lease, is_alive in zip(leases, alive, strict=True) if not is_alive
+            ):
+                self.lost += 1
+                self._drop(lease)
+        return [results[index] for index in range(len(works))]
+
+    def _top_up(self) -> None:
+        if not self._leases:
+            self._add()
+        if isinstance(device := self._device, RemoteDevice) and device.pooled:
+            with suppress(DeviceError):
+                pools = (status for status in summary(device.address) if status.key == device.key)
+                for _ in range(sum(status.free for status in pools)):
+                    self._add(replace(device, patience=2))
+
+    def _add(self, device: Device | None = None) -> None:
+        with ExitStack() as stack:
+            session = stack.enter_context((device or self._device).open())
+            counts = session.emulated and session.can_count
+            if self.counting is None:
+                self.counting, self.emulated = counts, session.emulated
+            if (counts, session.emulated) != (self.counting, self.emulated):
+                raise DeviceError(f"{session.device} mixes real and emulated devices")
+            if counts:
+                session.start_counting()
+            self.threads = session.use_threads(1 if counts else self._wanted_threads)
+            self._leases.append(_Lease(session, stack.pop_all()))
+        self.most_at_once = max(self.most_at_once, len(self._leases))
+
+    def _drop(self, lease: _Lease) -> None:
+        self._leases.remove(lease)
+        with suppress(DeviceError):
+            lease.stack.close()

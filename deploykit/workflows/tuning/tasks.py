@@ -1,0 +1,99 @@
+"""Cuts a model into tasks: for each site, one layer as a small model with its real inputs."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import onnx
+
+from deploykit.bundle.manifest import KernelCall
+from deploykit.compiler.pipeline import Description
+from deploykit.compiler.provenance import HeldValue
+from deploykit.model.pieces import Cutter, Piece
+from deploykit.model.preparation import Model, split_model
+from deploykit.model.reference import Reference
+from deploykit.model.tensors import Tensors, TensorSpec
+
+_TILE_KNOBS = ("vectors", "height", "block_rows", "prefetch", "unroll")
+_DIRECT_KNOBS = ("crosses_lines", "piece_kb", "panels_outside")
+_WINDOW_KNOBS = ("strip", "strip_rows")
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    key: str
+    nodes: tuple[str, ...]
+    share: float
+    knobs: tuple[str, ...]
+    model: Model
+    inputs: Tensors
+
+
+def cost_by_site(found: Description, costs: Sequence[float]) -> dict[str, float]:
+    """`costs` has an entry for each running kernel."""
+    totals: dict[str, float] = defaultdict(float)
+    for (kernel, _), cost in zip(found.running, costs, strict=True):
+        if key := _site_of(kernel, found):
+            totals[key] += cost
+    return totals
+
+
+def make_tasks(
+    model: Model, found: Description, costs: Sequence[float], inputs: Tensors
+) -> list[Task]:
+    """The costliest first. Raises ReferenceFailure if the layers' inputs cannot be computed."""
+    cutter, pieces = Cutter(model.graph), list(filter(None, found.pieces(model.graph)))
+    held = {s.name: HeldValue(s, tuple(range(len(s.shape)))) for s in model.graph.inputs}
+    for value in (value for _, origin in found.running for value in origin.results if value):
+        held.setdefault(value.spec.name, value)
+    chosen: dict[str, tuple[Piece, tuple[str, ...]]] = {}
+    for kernel, _ in found.running:
+        key = _site_of(kernel, found)
+        if key and key not in chosen and kernel.schedule in ("tiled", "winograd", "window"):
+            node = next(name for name in kernel.nodes if name in found.sites)
+            knobs = ("winograd",) * found.sites[node].may_be_winograd + _TILE_KNOBS + _DIRECT_KNOBS
+            if piece := next((p for p in pieces if node in (n.name for n in p.nodes)), None):
+                chosen[key] = piece, _WINDOW_KNOBS if kernel.schedule == "window" else knobs
+    wanted = list(
+        {name: None for piece, _ in chosen.values() for name in piece.inputs if name not in inputs}
+    )
+    values = dict(inputs)
+    if wanted:
+        whole = cutter.cut(wanted, inputs)
+        specs = [held[name].spec for name in whole.inputs]
+        reference = Reference(cutter.model(whole, specs, model.weights), wanted)
+        values |= reference.run({name: inputs[name] for name in whole.inputs})
+    totals, tasks = cost_by_site(found, costs), []
+    for key, (piece, knobs) in chosen.items():
+        layer, given = _as_stored(cutter, piece, held, model, values)
+        nodes = tuple(name for name, site in found.sites.items() if site.key == key)
+        tasks.append(Task(key, nodes, totals[key] / (sum(costs) or 1), knobs, layer, given))
+    return sorted(tasks, key=lambda task: -task.share)
+
+
+def _site_of(kernel: KernelCall, found: Description) -> str | None:
+    return next((found.sites[name].key for name in kernel.nodes if name in found.sites), None)
+
+
+def _as_stored(
+    cutter: Cutter, piece: Piece, held: dict[str, HeldValue], model: Model, values: Tensors
+) -> tuple[Model, Tensors]:
+    """With inputs and outputs laid out as in the whole model, so that no kernel moves them."""
+
+    def transpose(source: str, result: str, perm: Sequence[int]) -> onnx.NodeProto:
+        if not perm:
+            return onnx.helper.make_node("Identity", [source], [result])
+        return onnx.helper.make_node("Transpose", [source], [result], perm=perm)
+
+    specs, given, nodes = [], {}, list(piece.nodes)
+    for name in piece.inputs:
+        spec, order, stored = held[name].spec, held[name].order, f"{name} as stored"
+        shape = tuple(f"{name}[{a}]" if spec.shape[a] == "?" else spec.shape[a] for a in order)
+        specs.append(TensorSpec(stored, spec.dtype, shape))
+        given[stored] = np.asarray(values[name].transpose(order), order="C")
+        nodes.insert(0, transpose(stored, name, np.argsort(order).tolist()))
+    nodes += [transpose(name, f"{name} as stored", held[name].order) for name in piece.outputs]
+    wrapped = replace(piece, nodes=nodes, outputs=[f"{name} as stored" for name in piece.outputs])
+    proto = cutter.model(wrapped, specs, model.weights)
+    return Model(model.path, *split_model(proto, {}), model.path), given
