@@ -14,11 +14,13 @@ import numpy as np
 import tvm
 import xgboost
 from tvm import s_tir, te
+from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule import _ffi_api
 
 from deploykit.compiler.choices import VALUES
 from deploykit.compiler.records import Trial
+from deploykit.workflows.tuning.tasks import Task
 
 Chosen = dict[str, int]
 # With several parameters, a sample then differs from the default in two or three.
@@ -28,15 +30,20 @@ _LEAST_TO_LEARN_FROM = 8
 
 
 class Search:
-    def __init__(self, key: str, knobs: Sequence[str], trials: Sequence[Trial]) -> None:
+    def __init__(self, task: Task, trials: Sequence[Trial]) -> None:
         """`trials` is read again whenever candidates are asked for."""
-        self._knobs, self._trials, self._committed = knobs, trials, set[str]()
+        self._task, self._knobs, self._trials, self._committed = (
+            task,
+            task.knobs,
+            trials,
+            set[str](),
+        )
         source = te.placeholder((1,), "float32")
         function = te.create_prim_func([source, te.compute((1,), lambda i: source[i], "site")])
         self._module = tvm.IRModule({"main": function.with_attr("global_symbol", "main")})
         self._target, self._database = tvm.target.Target("llvm"), ms.database.MemoryDatabase()
         self._workload = self._database.commit_workload(self._module)
-        seed = 1 + (zlib.crc32(key.encode()) + len(trials)) % 2**30
+        seed = 1 + (zlib.crc32(task.key.encode()) + len(trials)) % 2**30
         self._random = random.Random(seed)
         self._model: xgboost.Booster | None = None
         self._context = self._new_context(seed)
@@ -72,7 +79,7 @@ class Search:
     def _read(self, trace: Any) -> Chosen:
         decisions = (int(trace.decisions[inst]) for inst in _samples(trace))
         values = {knob: VALUES[knob][i] for knob, i in zip(self._knobs, decisions, strict=True)}
-        return {knob: value for knob, value in values.items() if value}
+        return self._task.in_effect({knob: value for knob, value in values.items() if value})
 
     def _mutated(self, trace: Any) -> Any:
         knob, sample = self._random.choice(list(zip(self._knobs, _samples(trace), strict=True)))
@@ -114,7 +121,7 @@ class Search:
     def _new_context(self, seed: int) -> Any:
         mutate, score = self._mutated, self._scores
 
-        @ms.derived_object
+        @derived_object
         class Mutator(ms.mutator.PyMutator):  # type: ignore[misc]
             def _initialize_with_tune_context(self, context: Any) -> None: ...
 
@@ -124,7 +131,7 @@ class Search:
             def clone(self) -> Any:
                 return Mutator()
 
-        @ms.derived_object
+        @derived_object
         class Model(ms.cost_model.PyCostModel):  # type: ignore[misc]
             def predict(self, context: Any, candidates: Any) -> Any:
                 return score(candidates)

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 
 from deploykit.bundle.manifest import KernelCall
+from deploykit.compiler.choices import decided
 from deploykit.compiler.pipeline import Description
 from deploykit.compiler.provenance import HeldValue
 from deploykit.model.pieces import Cutter, Piece
@@ -26,8 +27,16 @@ class Task:
     nodes: tuple[str, ...]
     share: float
     knobs: tuple[str, ...]
+    is_winograd: bool
+    """By default."""
     model: Model
     inputs: Tensors
+
+    def in_effect(self, choices: dict[str, int]) -> dict[str, int]:
+        """Without those that the method in use ignores."""
+        is_winograd = decided(choices.get("winograd", 0), self.is_winograd)
+        ignored = _DIRECT_KNOBS * is_winograd + ("winograd",) * (is_winograd == self.is_winograd)
+        return {knob: value for knob, value in choices.items() if knob not in ignored}
 
 
 def cost_by_site(found: Description, costs: Sequence[float]) -> dict[str, float]:
@@ -47,16 +56,20 @@ def make_tasks(
     held = {s.name: HeldValue(s, tuple(range(len(s.shape)))) for s in model.graph.inputs}
     for value in (value for _, origin in found.running for value in origin.results if value):
         held.setdefault(value.spec.name, value)
-    chosen: dict[str, tuple[Piece, tuple[str, ...]]] = {}
+    chosen: dict[str, tuple[Piece, tuple[str, ...], str]] = {}
     for kernel, _ in found.running:
         key = _site_of(kernel, found)
         if key and key not in chosen and kernel.schedule in ("tiled", "winograd", "window"):
             node = next(name for name in kernel.nodes if name in found.sites)
             knobs = ("winograd",) * found.sites[node].may_be_winograd + _TILE_KNOBS + _DIRECT_KNOBS
             if piece := next((p for p in pieces if node in (n.name for n in p.nodes)), None):
-                chosen[key] = piece, _WINDOW_KNOBS if kernel.schedule == "window" else knobs
+                chosen[key] = (
+                    piece,
+                    _WINDOW_KNOBS if kernel.schedule == "window" else knobs,
+                    kernel.schedule,
+                )
     wanted = list(
-        {name: None for piece, _ in chosen.values() for name in piece.inputs if name not in inputs}
+        {name: None for piece, *_ in chosen.values() for name in piece.inputs if name not in inputs}
     )
     values = dict(inputs)
     if wanted:
@@ -65,10 +78,14 @@ def make_tasks(
         reference = Reference(cutter.model(whole, specs, model.weights), wanted)
         values |= reference.run({name: inputs[name] for name in whole.inputs})
     totals, tasks = cost_by_site(found, costs), []
-    for key, (piece, knobs) in chosen.items():
+    for key, (piece, knobs, kind) in chosen.items():
         layer, given = _as_stored(cutter, piece, held, model, values)
         nodes = tuple(name for name, site in found.sites.items() if site.key == key)
-        tasks.append(Task(key, nodes, totals[key] / (sum(costs) or 1), knobs, layer, given))
+        tasks.append(
+            Task(
+                key, nodes, totals[key] / (sum(costs) or 1), knobs, kind == "winograd", layer, given
+            )
+        )
     return sorted(tasks, key=lambda task: -task.share)
 
 

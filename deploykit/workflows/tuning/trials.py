@@ -54,7 +54,7 @@ class Trials:
             )
             if not self._drawn[task]:
                 if task not in self._searches:
-                    self._searches[task] = Search(task.key, task.knobs, self.history(task))
+                    self._searches[task] = Search(task, self.history(task))
                 fresh = self._searches[task].candidates(_CANDIDATES_A_DRAW)
                 self._drawn[task] = [c for c in fresh if (task, Trial(choices=c)) not in batch]
             if self._drawn[task]:
