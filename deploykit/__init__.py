@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from deploykit.workflows.bench import bench
     from deploykit.workflows.build import build
     from deploykit.workflows.ci import ci
+    from deploykit.workflows.deploy import deploy
     from deploykit.workflows.doctor import doctor
+    from deploykit.workflows.export import export
+    from deploykit.workflows.params import params_convert, params_show
     from deploykit.workflows.pool import devices, serve, tracker
     from deploykit.workflows.probe import probe
     from deploykit.workflows.profiles import profiles
@@ -22,7 +25,10 @@ if TYPE_CHECKING:
         BenchTable,
         BuildResult,
         CiResult,
+        DeployResult,
         DoctorResult,
+        ExportResult,
+        ParamsResult,
         PoolStatus,
         ProbeResult,
         ProfileInfo,
@@ -37,6 +43,7 @@ else:
     # By default a verb is in the module of its name, and a class in results.
     _HOMES = {
         **dict.fromkeys(("devices", "serve", "tracker"), "workflows.pool"),
+        **dict.fromkeys(("params_convert", "params_show"), "workflows.params"),
         "RunResult": "workflows.run",
         "SshOptions": "support.ssh_options",
     }
@@ -57,10 +64,13 @@ __all__ = [
     "BenchTable",
     "BuildResult",
     "CiResult",
+    "DeployResult",
     "DeploykitError",
     "DeviceError",
     "DoctorResult",
+    "ExportResult",
     "InputError",
+    "ParamsResult",
     "PoolStatus",
     "ProbeResult",
     "ProfileInfo",
@@ -73,8 +83,12 @@ __all__ = [
     "bench",
     "build",
     "ci",
+    "deploy",
     "devices",
     "doctor",
+    "export",
+    "params_convert",
+    "params_show",
     "probe",
     "profiles",
     "run",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from deploykit.bundle.manifest import REBUILD_HINT, Manifest, read_manifest, write_manifest
 from deploykit.errors import InputError
+from deploykit.model.legacy import refuse_graph_executor_file
 from deploykit.support.files import check_readable, replacing, sha256
 from deploykit.toolchain.elf import expected_identity, read_identity
 
@@ -37,6 +38,13 @@ class Bundle:
     def has_host_part(self) -> bool:
         return (self.path / "host").exists()
 
+    @property
+    def device_files(self) -> list[str]:
+        return [
+            MANIFEST,
+            *(name for name in _FILES if name in self.manifest.files and name not in _HOST_FILES),
+        ]
+
     def read_onnx(self, name: str) -> "onnx.ModelProto":
         import onnx
 
@@ -46,6 +54,7 @@ class Bundle:
 def open_bundle(path: Path) -> Bundle:
     if not path.exists():
         raise InputError(f"{path}: no such bundle")
+    refuse_graph_executor_file(path)
     if not (path / MANIFEST).exists():
         raise InputError(
             f"{path}: not a bundle, which is a folder with a {MANIFEST}",

@@ -7,7 +7,11 @@ from typing import Annotated
 
 import typer
 
-_COMMANDS = "build verify run bench tune probe tracker serve devices ci profiles doctor"
+from deploykit.cli.params import params
+
+_COMMANDS = (
+    "build verify run bench tune export deploy probe tracker serve devices ci profiles doctor"
+)
 
 # Plain help: rendering it with rich would double the time that --help takes.
 app = typer.Typer(
@@ -18,6 +22,7 @@ app = typer.Typer(
 )
 for _name in _COMMANDS.split():
     app.command()(getattr(importlib.import_module(f"deploykit.cli.{_name}"), _name))
+app.add_typer(params, name="params")
 
 
 def _print_version(wanted: bool) -> None:

@@ -26,6 +26,12 @@ RequiredInputs = Annotated[Path, _INPUTS]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: the device's cores.")]
 Params = Annotated[Path | None, typer.Option(metavar="FILE", help="New weights, by ONNX name.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a self-contained page.")]
+Rtol = Annotated[
+    float | None, typer.Option(metavar="R", help="Relative tolerance. Default: by dtype.")
+]
+Atol = Annotated[
+    float | None, typer.Option(metavar="A", help="Absolute tolerance. Default: by scale.")
+]
 Listen = Annotated[
     str | None,
     typer.Option(metavar="[ADDRESS]", help="Listen beyond loopback. Only on a trusted network."),

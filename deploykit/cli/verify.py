@@ -15,12 +15,8 @@ def verify(
     source: options.Source,
     profile: options.OptionalProfile = None,
     inputs: options.Inputs = None,
-    rtol: Annotated[
-        float | None, options.text("R", "Relative tolerance. Default: by dtype.")
-    ] = None,
-    atol: Annotated[
-        float | None, options.text("A", "Absolute tolerance. Default: by scale.")
-    ] = None,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
     threads: options.Threads = None,
     instructions: Annotated[
         bool, options.flag("--instructions", "Also count instructions under QEMU.")

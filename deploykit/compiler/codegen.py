@@ -1,6 +1,8 @@
 """From scheduled IR to a shared library for one profile."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,22 +29,33 @@ def write_library(module: tvm.IRModule, profile: Profile, path: Path, scratch: P
     toolchain = select_toolchain(profile)
 
     def link(output: str, files: list[str]) -> None:
-        objects = [compile_with_widening(f, profile) if widens else f for f in map(Path, files)]
-        for file in objects:
-            mend_object(file)
+        objects = [finished_object(Path(file), profile) for file in files]
         # First, so that its definitions replace TVM's.
         run_commands([toolchain.link_library([build_helpers(profile), *objects], Path(output))])
 
-    if widens := profile.architecture.widens_arguments:
+    if profile.architecture.widens_arguments:
         link.object_format = "ll"  # type: ignore[attr-defined]
-    with (
-        compiler_step(f"generating code for {profile.name}"),
-        tvm.transform.PassContext(opt_level=3, config=_CONFIG, disabled_pass=_NEEDLESS_PASSES),
-    ):
+    with code_context(profile):
         executable = relax.build(_with_a_kernel(module), llvm_target(profile), relax_pipeline=None)
         _check_device_has_functions(executable)
         executable.export_library(str(path), fcompile=link, workspace_dir=str(scratch))
     check_artefact(path, toolchain)
+
+
+@contextmanager
+def code_context(profile: Profile) -> Iterator[None]:
+    with (
+        compiler_step(f"generating code for {profile.name}"),
+        tvm.transform.PassContext(opt_level=3, config=_CONFIG, disabled_pass=_NEEDLESS_PASSES),
+    ):
+        yield
+
+
+def finished_object(file: Path, profile: Profile) -> Path:
+    """From TVM's object or, where arguments must be widened, its LLVM IR."""
+    finished = compile_with_widening(file, profile) if file.suffix == ".ll" else file
+    mend_object(finished)
+    return finished
 
 
 def _with_a_kernel(module: tvm.IRModule) -> tvm.IRModule:

@@ -64,6 +64,8 @@ class Description:
 class Lowered:
     module: tvm.IRModule
     description: Description
+    before_vm: tvm.IRModule
+    """Scheduled kernels, and a main that only calls them."""
     unportable: dict[str, tirx.PrimFunc]
     """Before scheduling, the kernels that name instructions which only the target has."""
     cpu: Cpu
@@ -113,7 +115,7 @@ def lower(
                     )
                 module[var] = done[name].function
                 unportable |= {name: function} if done[name].names_instructions else {}
-        module = in_fixed_order(run(module, _TO_VM))
+        before_vm, module = module.clone(), in_fixed_order(run(module, _TO_VM))
     kernels = [
         _call(c, None if is_view else done[c.kernel])
         for c, is_view in zip(calls, views, strict=True)
@@ -121,7 +123,7 @@ def lower(
     description = Description(
         imported.transform, imported.outputs, imported.max_sizes, kernels, calls, imported.sites
     )
-    return Lowered(module, description, unportable, cpu)
+    return Lowered(module, description, before_vm, unportable, cpu)
 
 
 def _call(origin: provenance.Origin, kernel: Scheduled | None) -> KernelCall:

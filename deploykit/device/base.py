@@ -5,6 +5,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 from deploykit.device.link import Link
 from deploykit.device.session import Session
+from deploykit.profile.schema import Profile
+from deploykit.toolchain.base import Toolchain
+from deploykit.toolchain.selection import select_toolchain
 
 
 class Device:
@@ -13,6 +16,13 @@ class Device:
     name: str
     notes: tuple[str, ...] = ()
     """What a report should say about how code runs here."""
+
+    launcher: tuple[str, ...] = ()
+    """What must come before a program's name to run it here."""
+
+    def toolchain_for(self, profile: Profile) -> Toolchain:
+        """The one whose programs run here."""
+        return select_toolchain(profile)
 
     def connect(self) -> AbstractContextManager[Link]:
         """A greeted link to a new session, which ends with the block."""

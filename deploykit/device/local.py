@@ -10,6 +10,7 @@ from deploykit.device.emulator import Emulator
 from deploykit.device.greeting import greet
 from deploykit.device.link import Link
 from deploykit.errors import ToolError
+from deploykit.profile.schema import Profile
 from deploykit.runtime.agent import build_agent
 from deploykit.runtime.helpers import build_counter
 from deploykit.support.processes import Command, output_of
@@ -27,6 +28,15 @@ class LocalDevice(Device):
     emulator: Emulator | None = None
     agent_flags: Sequence[str] = ()
     notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.emulator:
+            self.launcher = tuple(
+                map(str, self.emulator.command([], self.toolchain.sysroot).arguments)
+            )
+
+    def toolchain_for(self, profile: Profile) -> Toolchain:
+        return self.toolchain
 
     @property
     def peer(self) -> str:

@@ -13,6 +13,8 @@ from deploykit.device.local import LocalDevice
 from deploykit.device.pool.leasing import leased
 from deploykit.device.pool.protocol import summary
 from deploykit.device.pool.tracker import running_tracker
+from deploykit.profile.schema import Profile
+from deploykit.toolchain.base import Toolchain
 
 
 @dataclass
@@ -22,7 +24,14 @@ class QemuDevice(Device):
     """None embeds one."""
 
     def __post_init__(self) -> None:
-        self.name, self.notes = self.local.name, self.local.notes
+        self.name, self.notes, self.launcher = (
+            self.local.name,
+            self.local.notes,
+            self.local.launcher,
+        )
+
+    def toolchain_for(self, profile: Profile) -> Toolchain:
+        return self.local.toolchain
 
     @contextmanager
     def connect(self) -> Iterator[Link]:

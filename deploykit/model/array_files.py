@@ -15,6 +15,16 @@ from deploykit.model.tensors import Array, Tensors, little_endian
 from deploykit.support.files import check_readable, replacing
 
 MAX_UNPACKED_BYTES = 8 * 2**30
+SAFETENSORS_TYPES = {
+    **{
+        f"{kind[0].upper()}{bits}": f"{kind}{bits}"
+        for kind in ("int", "uint")
+        for bits in (8, 16, 32, 64)
+    },
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"},
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"},
+}
 
 
 @dataclass(frozen=True)
@@ -42,14 +52,15 @@ def read_input_sets(
     ]
 
 
-def write_npz(path: Path, tensors: Tensors) -> None:
+def write_npz(path: Path, tensors: Tensors, exact: bool = False) -> None:
+    """The format has no bfloat16. That becomes float32 or, if `exact`, raw pairs as JAX writes."""
     # numpy.savez takes names as keywords, so it cannot save an output that is called "file".
     with replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
         for name, array in tensors.items():
+            if array.dtype.name == "bfloat16":
+                array = array.view("V2") if exact else array.astype(np.float32)
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                # The format has no bfloat16, and float32 holds every such value.
-                storable = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
-                np.lib.format.write_array(member, storable, allow_pickle=False)
+                np.lib.format.write_array(member, array, allow_pickle=False)
 
 
 def read_arrays(path: Path, names: Sequence[str] | None) -> dict[str, Array]:
@@ -69,17 +80,40 @@ def read_arrays(path: Path, names: Sequence[str] | None) -> dict[str, Array]:
         with path.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
-                return _name_only_input(path, loaded, names)
+                return _name_only_input(path, _typed(loaded), names)
             if sum(member.file_size for member in loaded.zip.infolist()) > MAX_UNPACKED_BYTES:
                 raise InputError(f"{path}: it unpacks to more than {MAX_UNPACKED_BYTES:,} bytes")
-            arrays = dict(loaded)
-    except (ValueError, EOFError, MemoryError, TokenError, zipfile.BadZipFile, zlib.error) as error:
+            arrays = {
+                m.removesuffix(".npy"): _typed(_read_member(loaded.zip, m))
+                for m in loaded.zip.namelist()
+            }
+    except (
+        ValueError,
+        OSError,
+        OverflowError,
+        RuntimeError,
+        SyntaxError,
+        EOFError,
+        MemoryError,
+        TokenError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         cause = "it is not plain arrays" if "pickle" in str(error) else str(error)
         raise InputError(f"{path}: not a readable NumPy file: {cause}") from error
     # What numpy.savez calls an array that was given no name.
     if list(arrays) == ["arr_0"] and names is not None and "arr_0" not in names:
         return _name_only_input(path, arrays["arr_0"], names)
     return arrays
+
+
+def _read_member(archive: zipfile.ZipFile, name: str) -> Array:
+    with archive.open(name) as member:
+        return np.lib.format.read_array(member, allow_pickle=False)
+
+
+def _typed(array: Array) -> Array:
+    return array.view("bfloat16") if array.dtype == np.dtype("V2") else array
 
 
 def _name_only_input(path: Path, array: Array, names: Sequence[str] | None) -> dict[str, Array]:
@@ -94,11 +128,17 @@ def _name_only_input(path: Path, array: Array, names: Sequence[str] | None) -> d
 
 
 def _read_safetensors(path: Path) -> dict[str, Array]:
-    import safetensors.numpy
+    import safetensors
 
+    # Its NumPy loader lacks the types that NumPy itself lacks.
     try:
-        return dict(safetensors.numpy.load_file(path))
-    except (safetensors.SafetensorError, TypeError, AttributeError) as error:
+        with safetensors.safe_open(path, "numpy"):
+            entries = sorted(safetensors.deserialize(path.read_bytes()), key=lambda entry: entry[0])
+        return {
+            name: np.frombuffer(e["data"], SAFETENSORS_TYPES[e["dtype"]]).reshape(e["shape"])
+            for name, e in entries
+        }
+    except (safetensors.SafetensorError, KeyError, ValueError) as error:
         raise InputError(f"{path}: not a readable safetensors file: {error}") from error
 
 

@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError
 
 from deploykit.errors import InputError
 from deploykit.model.graphs import all_graphs
+from deploykit.model.legacy import refuse_graph_executor_file
 from deploykit.model.tensors import Array
 from deploykit.support.files import check_readable
 
@@ -17,6 +18,7 @@ MAX_PROTOBUF_BYTES = 2**31 - 1
 def load_model(path: Path) -> onnx.ModelProto:
     """The model, with any external data read in."""
     check_readable(path, "model", MAX_PROTOBUF_BYTES)
+    refuse_graph_executor_file(path)
     hint = "Export or download it again."
     try:
         model = onnx.load_model_from_string(path.read_bytes())

@@ -10,6 +10,8 @@ _WILD = 128.0
 
 
 def swapped(array: Array) -> Array:
+    if array.dtype.kind == "c":
+        return array.byteswap()
     return array.view(f"u{array.itemsize}").byteswap().view(array.dtype)
 
 

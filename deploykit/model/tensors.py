@@ -19,6 +19,13 @@ DLPACK_CODES = {
     np.dtype(ml_dtypes.bfloat16).name: 4,
     "bool": 6,
 }
+_FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+# With those that only files hold.
+STORED_CODES = {
+    **DLPACK_CODES,
+    **dict.fromkeys(("complex64", "complex128"), 5),
+    **{f"float8_{name}": code for code, name in enumerate(_FLOAT8, 7)},
+}
 
 
 @dataclass(frozen=True)
@@ -64,11 +71,11 @@ def raw_bytes(array: Array) -> memoryview:
 
 def dlpack_type(dtype: np.dtype[Any]) -> tuple[int, int, int]:
     """Code, bits and lanes."""
-    return DLPACK_CODES[dtype.name], dtype.itemsize * 8, 1
+    return STORED_CODES[dtype.name], dtype.itemsize * 8, 1
 
 
 def numpy_type(code: int, bits: int, lanes: int) -> np.dtype[Any]:
-    for name in DLPACK_CODES:
+    for name in STORED_CODES:
         if dlpack_type(np.dtype(name)) == (code, bits, lanes):
             found: np.dtype[Any] = np.dtype(name)
             return found

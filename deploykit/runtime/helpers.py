@@ -1,6 +1,7 @@
 """Small pieces of C: the helpers that are linked into every model, and a plugin for QEMU."""
 
 import platform
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -16,10 +17,28 @@ _FLAGS = ["-O2", "-g0", "-fPIC", *OWN_CODE_WARNINGS]
 
 
 def build_helpers(profile: Profile) -> Path:
+    return _compiled("kernel/half.c", _beside_kernels(profile), "half.o")
+
+
+def compile_c(profile: Profile, source: Path, output: Path, includes: Sequence[Path]) -> None:
+    flags = [
+        *_FLAGS,
+        *_beside_kernels(profile),
+        *(f"-isystem{folder}" for folder in includes),
+        f"-I{source.parent}",
+    ]
+    run_commands([zig_command(f"compiling {source.name}", ["cc", *flags, source, "-o", output])])
+
+
+def _beside_kernels(profile: Profile) -> list[str]:
     """Always by zig, whose LLVM has the same calling conventions as TVM's."""
     flags = ["-c", "-fvisibility=hidden", "-ffunction-sections", "-fno-stack-protector"]
-    flags += ["-fno-unwind-tables", "-fno-asynchronous-unwind-tables"]
-    return _compiled("kernel/half.c", [*Zig(profile).target_flags, *flags], "half.o")
+    return [
+        *Zig(profile).target_flags,
+        *flags,
+        "-fno-unwind-tables",
+        "-fno-asynchronous-unwind-tables",
+    ]
 
 
 def build_counter(api_version: int) -> Path:

@@ -9,10 +9,11 @@ from pathlib import Path
 from deploykit.runtime.patches import Patch
 from deploykit.runtime.sources import NATIVE, TVM_UNITS, stage_sources
 from deploykit.support import progress
-from deploykit.support.cache import cache_path, content_key
+from deploykit.support.cache import cache_path, content_key, ensure_cached
 from deploykit.support.files import sha256
 from deploykit.support.processes import Command, run_commands
 from deploykit.toolchain.base import Arguments, Toolchain
+from deploykit.toolchain.checks import check_artefact
 
 OWN_CODE_WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 
@@ -47,6 +48,32 @@ def object_path(toolchain: Toolchain, unit: Unit, patches: Sequence[Patch]) -> P
         )
     key = content_key(_tvm_versions(), toolchain.identity, _compile_flags(toolchain), sources)
     return cache_path("objects", key, f"{name}.o")
+
+
+def product_path(
+    toolchain: Toolchain,
+    units: Sequence[Unit],
+    patches: Sequence[Patch],
+    name: str,
+    *inputs: object,
+) -> Path:
+    objects = [object_path(toolchain, unit, patches).parent.name for unit in units]
+    key = content_key(objects, link_flags(toolchain), *inputs)
+    return cache_path("products", f"{toolchain.profile.architecture.name}-{key}", name)
+
+
+def build_program(
+    toolchain: Toolchain, units: Sequence[Unit], patches: Sequence[Patch], name: str
+) -> Path:
+    def link(scratch: Path) -> Path:
+        objects, program = build_objects(toolchain, units, patches, scratch), scratch / name
+        run_commands(
+            [toolchain.cxx(f"linking {name}", [*objects, *link_flags(toolchain), "-o", program])]
+        )
+        check_artefact(program, toolchain)
+        return program
+
+    return ensure_cached(product_path(toolchain, units, patches, name), link)
 
 
 def build_objects(
@@ -89,7 +116,7 @@ def _tvm_versions() -> list[str]:
 
 @functools.cache
 def _header_hashes(folder: Path) -> dict[str, str]:
-    return {str(path.relative_to(folder)): sha256(path) for path in folder.rglob("*.h")}
+    return {str(path.relative_to(folder)): sha256(path) for path in folder.rglob("*.h*")}
 
 
 def _warm_up_libraries(toolchain: Toolchain, scratch: Path) -> Command:

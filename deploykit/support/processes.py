@@ -92,13 +92,19 @@ def run_commands(commands: Sequence[Command], advance: Advance = lambda _: None)
                 advance(1)
 
 
-def output_of(command: Command, timeout: float = 120) -> str:
+def output_of(command: Command, timeout: float = 120, with_errors: bool = False) -> str:
     """Runs a short command, and returns its standard output."""
-    with started(command, stdout=subprocess.PIPE) as child:
+    errors = {"stderr": subprocess.STDOUT} if with_errors else {}
+    with started(command, stdout=subprocess.PIPE, **errors) as child:
         try:
             output = child.process.communicate(timeout=timeout)[0]
         except subprocess.TimeoutExpired as error:
             raise ToolError(f"{command.purpose} took more than {timeout:g} s") from error
         if status := child.process.returncode:
-            raise ToolError(f"{command.purpose} failed (status {status}):\n{child.output()}")
+            printed = (
+                output[-_OUTPUT_TAIL_BYTES:].decode(errors="replace")
+                if with_errors
+                else child.output()
+            )
+            raise ToolError(f"{command.purpose} failed (status {status}):\n{printed}")
     return output.decode(errors="replace")

@@ -41,3 +41,10 @@ class Toolchain(Protocol):
     def cxx(self, purpose: str, arguments: Arguments) -> Command: ...
 
     def link_library(self, objects: Arguments, output: Path) -> Command: ...
+
+    def private_libraries(self, scratch: Path) -> list[Path]:
+        """The archives of its C++ library and helpers, which a sealed library takes inside."""
+
+    @property
+    def tools(self) -> dict[str, list[str]]:
+        """The commands for cc, c++, ar and ranlib, for a user's own build."""

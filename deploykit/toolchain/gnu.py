@@ -45,6 +45,22 @@ class Gnu:
     def cxx(self, purpose: str, arguments: Arguments) -> Command:
         return Command(purpose, [*self.compiler, *arguments], self.environment)
 
+    @property
+    def tools(self) -> dict[str, list[str]]:
+        program, *flags = self.compiler
+        prefix = program.removesuffix("g++")
+        archivers = {name: [f"{prefix}{name}"] for name in ("ar", "ranlib")}
+        return {"cc": [f"{prefix}gcc", *flags], "c++": [program, *flags], **archivers}
+
+    def private_libraries(self, scratch: Path) -> list[Path]:
+        archive = Path(_ask(self, "-print-file-name=libstdc++.a"))
+        if not archive.is_absolute():
+            raise ToolError(
+                f"{self.description} has no libstdc++.a",
+                "Add it to the SDK, or use 'toolchain: zig'.",
+            )
+        return [archive]
+
     def link_library(self, objects: Arguments, output: Path) -> Command:
         dynamic = replace(self, compiler=tuple(a for a in self.compiler if a != "-static"))
         flags = [

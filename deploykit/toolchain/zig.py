@@ -1,14 +1,17 @@
 """Command lines for zig, which brings clang, lld and a libc for every target."""
 
-from dataclasses import dataclass
+import re
+import time
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
+from deploykit.errors import ToolError
 from deploykit.profile.cpus import has_fpu
 from deploykit.profile.schema import SOFT_FLOAT, Profile
 from deploykit.support.cache import cache_root
 from deploykit.support.packages import package_folder
-from deploykit.support.processes import Command
+from deploykit.support.processes import Command, output_of
 from deploykit.toolchain.base import CLEAN_ENVIRONMENT, LIBRARY_FLAGS, Arguments
 from deploykit.toolchain.elf import uses_be8
 
@@ -53,6 +56,29 @@ class Zig:
 
     def cxx(self, purpose: str, arguments: Arguments) -> Command:
         return zig_command(purpose, ["c++", *self.target_flags, *arguments])
+
+    @property
+    def tools(self) -> dict[str, list[str]]:
+        # With -Os, zig links the libc that it has already built. A later -O wins.
+        flags = [*self.target_flags, "-Os"]
+        return {
+            n: [str(zig_program()), n, *flags * (n in ("cc", "c++"))]
+            for n in ("cc", "c++", "ar", "ranlib")
+        }
+
+    def private_libraries(self, scratch: Path) -> list[Path]:
+        """zig builds them into its cache, and names them only as it links."""
+        (source := scratch / "find.cc").write_text(f"// {scratch} {time.time()}\nint main() {{}}\n")
+        linkage = ["-static"] if self.is_static else []
+        command = self.cxx(
+            "finding libc++", ["-Os", "-s", *linkage, source, "-o", scratch / "find"]
+        )
+        command = replace(command, environment={**command.environment, "ZIG_VERBOSE_LINK": "1"})
+        printed = output_of(command, 1800, with_errors=True)
+        found = re.findall(r"zig/(o/\w+/lib(?:c\+\+|c\+\+abi|unwind|compiler_rt)\.a)", printed)
+        if len(set(found)) < 4:
+            raise ToolError(f"zig did not name its C++ libraries:\n{printed[-2000:]}")
+        return [cache_root() / "zig" / name for name in dict.fromkeys(found)]
 
     def link_library(self, objects: Arguments, output: Path) -> Command:
         if self.glibc:

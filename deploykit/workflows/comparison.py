@@ -18,7 +18,7 @@ _DEFAULTS = {
     "bfloat16": (5e-2, 2e-2),
 }
 # How many times the measured rounding noise a quantized model's errors may be.
-_RMS_MARGIN, _LARGEST_MARGIN = 2, 3
+RMS_MARGIN, LARGEST_MARGIN = 2, 3
 ROUNDING_ROOM = 3
 """Within a model, rounding alone can put a sum that cancels so many tolerances off."""
 # Where a kernel rounds to integers, this share of its results may go either way.
@@ -98,12 +98,12 @@ def compare_within_noise(
     if plain.passed or plain.problem:
         return plain
     rtol, atol = limits
-    wide = compare(sides, actual, expected, rtol, atol + _LARGEST_MARGIN * noise.largest)
+    wide = compare(sides, actual, expected, rtol, atol + LARGEST_MARGIN * noise.largest)
     with np.errstate(all="ignore"):
         errors, sizes, _ = _differences(actual.ravel(), expected.ravel())
     rms = float(np.sqrt(np.square(np.maximum(errors - rtol * sizes - atol, 0)).mean()))
-    if wide.passed and rms > _RMS_MARGIN * noise.rms:
-        problem = f"its RMS error is {rms:.2g}, and rounding explains {_RMS_MARGIN * noise.rms:.2g}"
+    if wide.passed and rms > RMS_MARGIN * noise.rms:
+        problem = f"its RMS error is {rms:.2g}, and rounding explains {RMS_MARGIN * noise.rms:.2g}"
         return replace(wide, passed=False, problem=problem)
     return wide
 

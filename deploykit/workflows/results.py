@@ -336,3 +336,49 @@ class CiResult:
     format_version: int
     passed: bool
     cells: tuple[Cell, ...]
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    profile: str
+    folder: Path
+    name: str
+    """Of the library, the CMake package and the pkg-config file."""
+    library: Path
+    header: Path
+    library_bytes: int
+    workspace_bytes: int | None
+    """With `aot`."""
+
+
+@dataclass(frozen=True)
+class DeployResult:
+    passed: bool
+    summary: str
+    device: str
+    folder: str
+    current: str | None
+    before: str | None
+    releases: tuple[str, ...]
+    sent: tuple[str, ...]
+    sent_bytes: int
+
+
+@dataclass(frozen=True)
+class WeightSummary:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    min: float | None
+    max: float | None
+    """Of the finite values."""
+    nans: int
+    infinities: int
+    looks_swapped: bool
+
+
+@dataclass(frozen=True)
+class ParamsResult:
+    path: Path
+    bytes: int
+    weights: tuple[WeightSummary, ...]

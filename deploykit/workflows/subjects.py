@@ -13,6 +13,7 @@ from deploykit.device.counting import NoPlugins, count_instructions
 from deploykit.device.selection import DeviceRequest
 from deploykit.device.session import Program
 from deploykit.errors import InputError
+from deploykit.model.legacy import refuse_graph_executor_file
 from deploykit.model.tensors import Tensors
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
@@ -57,6 +58,7 @@ def resolve_subject(
         bundle = open_bundle_for(path, profile)
         return Subject(bundle, bundle.manifest.profile, compile_options, request)
     check_readable(path, "model or bundle")
+    refuse_graph_executor_file(path)
     return Subject(path, profile_for(profile, request), compile_options, request)
 
 

@@ -20,7 +20,8 @@ REPEATS, PLANTED = 20, 5
 def layered(count: int, folder: Path) -> Path:
     body = " ".join(f"a{i} = MatMul(x{i}, w) x{i + 1} = Tanh(a{i})" for i in range(count))
     model = onnx.parser.parse_model(
-        f'<ir_version: 8, opset_import: ["": 18]> m (float[128,256] x0) => (float[128,256] x{count}) {{ {body} }}'
+        f'<ir_version: 8, opset_import: ["": 18]> m (float[128,256] x0) '
+        f"=> (float[128,256] x{count}) {{ {body} }}"
     )
     weight = np.random.default_rng(0).standard_normal((256, 256), np.float32) / 16
     model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))

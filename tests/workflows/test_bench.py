@@ -1,5 +1,6 @@
 """bench. No test here depends on how long anything takes: they count instructions."""
 
+import itertools
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -38,7 +39,7 @@ def test_emulated_kernels_add_up_and_are_labelled(cli, tmp_path):
     assert kernels[0]["gflops"] * kernels[0]["ms"] * 1e6 == pytest.approx(16 * 96 * (2 * 96 + 1))
     assert (result["emulated"], result["peak_memory_bytes"]) == (True, None)
     spans = [e for e in json.loads(Path("t.json").read_text())["traceEvents"] if e["ph"] == "X"]
-    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in zip(spans, spans[1:], strict=False))
+    assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(spans))
     assert "m &lt;b&gt;.onnx" in Path("r.html").read_text()
     text = cli("bench", model, *flags).out
     assert f"{result['instructions']:,} a run" in text

@@ -77,7 +77,7 @@ void RegisterFunctions() {
       .def("tvm.rpc.server.remove", [](const std::string& name) { uploads.erase(name); })
       .def("tvm.rpc.server.load_module", LoadUpload)
       .def("deploykit.extensions",
-           [] { return std::string("fact measure set_threads set_timeout tracer weights"); })
+           [] { return std::string("fact files measure set_threads set_timeout tracer weights"); })
       .def("deploykit.fact", [](const std::string& name) { return ffi::Bytes(Fact(name)); })
       .def("deploykit.set_threads", [](int count) { SetThreadCount(count, true); })
       .def("deploykit.set_timeout", [](int seconds) { longest_silence = seconds; });

@@ -1,0 +1,67 @@
+"""The results of export, deploy and params, as plain text."""
+
+import shlex
+
+from deploykit.report import layout
+from deploykit.workflows.results import DeployResult, ExportResult, ParamsResult
+
+
+def export_text(result: ExportResult) -> str:
+    rows = [
+        ("header", str(result.header)),
+        ("library", f"{result.library} ({layout.size(result.library_bytes)})"),
+    ]
+    if result.workspace_bytes:
+        rows.append(("workspace", layout.size(result.workspace_bytes)))
+    example, toolchain = (
+        shlex.quote(str(result.folder / name)) for name in ("example", "toolchain.cmake")
+    )
+    rows.append(
+        ("example", f"cmake -S {example} -B build --toolchain {toolchain} && cmake --build build")
+    )
+    return layout.lines(f"Exported for {result.profile}.", *layout.table(rows))
+
+
+def deploy_text(result: DeployResult) -> str:
+    rows = [
+        ("folder", f"{result.folder} on {result.device}"),
+        (
+            "sent",
+            f"{', '.join(result.sent)} ({layout.size(result.sent_bytes)})"
+            if result.sent
+            else "nothing",
+        ),
+        (
+            "releases",
+            ", ".join(name + " (current)" * (name == result.current) for name in result.releases)
+            or "none",
+        ),
+    ]
+    return layout.lines(*layout.table(rows), f"{'FAILED. ' * (not result.passed)}{result.summary}")
+
+
+def params_text(result: ParamsResult) -> str:
+    rows = [("name", "dtype", "shape", "min", "max", "NaN", "inf", "")]
+    for w in result.weights:
+        low, high = ("-" if value is None else f"{value:.4g}" for value in (w.min, w.max))
+        remark = "looks byte-swapped" * w.looks_swapped
+        rows.append(
+            (
+                w.name,
+                w.dtype,
+                "x".join(map(str, w.shape)) or "scalar",
+                low,
+                high,
+                str(w.nans),
+                str(w.infinities),
+                remark,
+            )
+        )
+    return layout.lines(*layout.table(rows), converted_text(result))
+
+
+def converted_text(result: ParamsResult) -> str:
+    count = sum(weight.looks_swapped for weight in result.weights)
+    note = f"{count} of them look byte-swapped. 'params convert --swap-bytes' reverses all."
+    total = f"{result.path} holds {len(result.weights)} weights, {layout.size(result.bytes)}."
+    return layout.lines(total, *layout.notes([note] * bool(count)))

@@ -1,0 +1,90 @@
+"""The files around an exported library: CMake, pkg-config, compilers, examples and licences."""
+
+import shlex
+import shutil
+from importlib.metadata import distribution, version
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from deploykit.support.cache import cache_root
+from deploykit.support.packages import package_folder
+from deploykit.toolchain.base import Toolchain
+from deploykit.toolchain.zig import Zig
+
+_ZIG_LICENCES = {"libc++": "lib/libcxx/LICENSE.TXT", "libc++abi": "lib/libcxxabi/LICENSE.TXT"}
+_ZIG_LICENCES |= {"libunwind": "lib/libunwind/LICENSE.TXT", "zig-compiler-rt": "LICENSE"}
+_GCC_NOTICE = (
+    "Parts of GCC's libstdc++ are linked in. They are under the GNU GPL, version 3, with the GCC "
+    "Runtime\n"
+    "Library Exception, version 3.1, whose texts come with your compiler.\n"
+)
+
+
+def render(template: str, path: Path, **values: Any) -> None:
+    loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
+    environment = jinja2.Environment(
+        loader=loader,
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+        trim_blocks=True,
+    )
+    environment.filters["c_string"] = _c_string
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(environment.get_template(f"{template}.jinja").render(values), encoding="utf-8")
+
+
+def write_build_files(
+    folder: Path, name: str, toolchain: Toolchain, link_flags: list[str], has_runtime: bool
+) -> None:
+    values = {
+        "name": name,
+        "link_flags": link_flags,
+        "version": version("deploykit"),
+        "has_runtime": has_runtime,
+    }
+    render("config.cmake", folder / f"lib/cmake/{name}/{name}Config.cmake", **values)
+    render("package.pc", folder / f"lib/pkgconfig/{name}.pc", **values)
+    render("CMakeLists.txt", folder / "example/CMakeLists.txt", **values)
+    render(
+        "toolchain.cmake", folder / "toolchain.cmake", processor=toolchain.profile.architecture.name
+    )
+    (folder / "bin").mkdir()
+    place = shlex.quote(str(cache_root() / "zig"))
+    cache = f": ${{ZIG_GLOBAL_CACHE_DIR:={place}}}\nexport ZIG_GLOBAL_CACHE_DIR\n"
+    for tool, words in toolchain.tools.items():
+        script = f'#!/bin/sh\n{cache * isinstance(toolchain, Zig)}exec {shlex.join(words)} "$@"\n'
+        (folder / "bin" / tool).write_text(script, encoding="utf-8")
+        (folder / "bin" / tool).chmod(0o755)
+    _write_licences(folder / "licences", toolchain, has_runtime)
+
+
+def _write_licences(folder: Path, toolchain: Toolchain, has_runtime: bool) -> None:
+    folder.mkdir()
+    for package in ("deploykit", *("apache-tvm", "apache-tvm-ffi") * has_runtime):
+        for file in distribution(package).files or []:
+            if "licenses" in file.parts and file.parts[0].endswith(".dist-info"):
+                shutil.copyfile(str(file.locate()), folder / f"{package}-{file.name}")
+    if has_runtime and isinstance(toolchain, Zig):
+        for part, path in _ZIG_LICENCES.items():
+            shutil.copyfile(package_folder("ziglang") / path, folder / f"{part}-LICENSE")
+    elif has_runtime:
+        (folder / "libstdc++-NOTICE").write_text(_GCC_NOTICE)
+    if isinstance(toolchain, Zig) and toolchain.is_static:
+        # Not in the library, but in every program that these compilers link.
+        shutil.copyfile(
+            package_folder("ziglang") / "lib/libc/musl/COPYRIGHT", folder / "musl-COPYRIGHT"
+        )
+
+
+def _c_string(text: str) -> str:
+    """A literal that is safe in a comment too."""
+    plain = set(b" _.,:-+[]()")
+    return (
+        '"'
+        + "".join(
+            chr(b) if b in plain or bytes([b]).isalnum() else f"\\{b:03o}" for b in text.encode()
+        )
+        + '"'
+    )
