@@ -67,7 +67,8 @@ def row(name: str, mnist: Path, mobilenet: Path) -> str:
 def main(mnist: str, mobilenet: str, *names: str) -> None:
     models = Path(mnist).absolute(), Path(mobilenet).absolute()
     with ThreadPoolExecutor(usable_cores()) as pool:
-        fresh = list(pool.map(lambda name: row(name, *models), names or shipped_profiles()))
+        on_cpu = [name for name in shipped_profiles() if not load_profile(name).gpu]
+        fresh = list(pool.map(lambda name: row(name, *models), names or on_cpu))
     before, _, rest = PAGE.read_text().partition(HEADER)
     old = re.match(r"(\|.*\n)*", rest)[0]
     rows = {line.split()[1]: line for line in (*old.splitlines(keepends=True), *fresh)}

@@ -27,6 +27,12 @@ class Choices:
     strip: int = 0
     """Neighbouring windows that share their loads."""
     strip_rows: int = 0
+    threads_x: int = 0
+    """This and the rest are for a GPU's matmul: its block of threads, and each thread's tile."""
+    threads_y: int = 0
+    tile_x: int = 0
+    tile_y: int = 0
+    tile_k: int = 0
 
     def given(self) -> dict[str, int]:
         return {name: value for name, value in asdict(self).items() if value}
@@ -54,6 +60,8 @@ VALUES = {
     "unroll": (0, 2, 3, 4, 8),
     "strip": (0, 2, 3, 4, 6, 7, 8),
     "strip_rows": (0, 2, 3, 4),
+    **dict.fromkeys(("threads_x", "threads_y", "tile_k"), (0, 4, 8, 16, 32)),
+    **dict.fromkeys(("tile_x", "tile_y"), (0, 2, 4, 8)),
 }
 
 

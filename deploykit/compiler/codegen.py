@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax, tirx
 
+from deploykit.compiler.cuda import write_imports
 from deploykit.compiler.failures import compiler_step
-from deploykit.compiler.target import llvm_target
+from deploykit.compiler.target import build_target, llvm_target
 from deploykit.errors import InputError
 from deploykit.profile.schema import Profile
 from deploykit.runtime.helpers import build_helpers
@@ -25,6 +27,10 @@ _CONFIG = {"tirx.disable_storage_rewrite": True}
 _NEEDLESS_PASSES = ["s_tir.CompactBufferAllocation", "s_tir.PlanAndUpdateBufferAllocationLocation"]
 
 
+_FOR_OWN_SCHEDULES = {"config": _CONFIG, "disabled_pass": _NEEDLESS_PASSES}
+_LOCAL_CUDA = "ffi.Module.create.cuda"
+
+
 def write_library(module: tvm.IRModule, profile: Profile, path: Path, scratch: Path) -> None:
     toolchain = select_toolchain(profile)
 
@@ -33,12 +39,24 @@ def write_library(module: tvm.IRModule, profile: Profile, path: Path, scratch: P
         # First, so that its definitions replace TVM's.
         run_commands([toolchain.link_library([build_helpers(profile), *objects], Path(output))])
 
+    def pack_imports(library: Any, *_: object) -> str:
+        packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(library).numpy().tobytes()
+        return str(write_imports(packed, profile, scratch))
+
     if profile.architecture.widens_arguments:
         link.object_format = "ll"  # type: ignore[attr-defined]
     with code_context(profile):
-        executable = relax.build(_with_a_kernel(module), llvm_target(profile), relax_pipeline=None)
+        if tvm.get_global_func(_LOCAL_CUDA, allow_missing=True):
+            # On a machine that has a GPU, TVM would compile the kernels for that one.
+            tvm_ffi.remove_global_func(_LOCAL_CUDA)
+        executable = relax.build(
+            _with_a_kernel(module, profile), build_target(profile), relax_pipeline=None
+        )
         _check_device_has_functions(executable)
-        executable.export_library(str(path), fcompile=link, workspace_dir=str(scratch))
+        packing = {"fpack_imports": pack_imports} if profile.gpu else {}
+        executable.mod.export_library(
+            str(path), fcompile=link, workspace_dir=str(scratch), **packing
+        )
     check_artefact(path, toolchain)
 
 
@@ -46,7 +64,7 @@ def write_library(module: tvm.IRModule, profile: Profile, path: Path, scratch: P
 def code_context(profile: Profile) -> Iterator[None]:
     with (
         compiler_step(f"generating code for {profile.name}"),
-        tvm.transform.PassContext(opt_level=3, config=_CONFIG, disabled_pass=_NEEDLESS_PASSES),
+        tvm.transform.PassContext(opt_level=3, **({} if profile.gpu else _FOR_OWN_SCHEDULES)),
     ):
         yield
 
@@ -58,12 +76,16 @@ def finished_object(file: Path, profile: Profile) -> Path:
     return finished
 
 
-def _with_a_kernel(module: tvm.IRModule) -> tvm.IRModule:
+def _with_a_kernel(module: tvm.IRModule, profile: Profile) -> tvm.IRModule:
     """Given no kernel at all, as for a lone Reshape, TVM emits C source instead of an object."""
     if any(isinstance(function, tirx.PrimFunc) for function in module.functions.values()):
         return module
     module = module.clone()
-    module["idle"] = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", "idle")
+    attributes = {
+        "global_symbol": "idle",
+        "target": llvm_target(profile).with_host(llvm_target(profile)),
+    }
+    module["idle"] = tirx.PrimFunc([], tirx.Evaluate(0)).with_attr(attributes)
     return module
 
 

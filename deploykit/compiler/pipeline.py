@@ -15,7 +15,7 @@ from deploykit.compiler.importer import import_graph
 from deploykit.compiler.ordering import in_fixed_order, sizes_before_uses
 from deploykit.compiler.schedules.kernel import Scheduled, schedule_kernel
 from deploykit.compiler.sites import Site
-from deploykit.compiler.target import Cpu, llvm_target
+from deploykit.compiler.target import Cpu, build_target, llvm_target
 from deploykit.model.pieces import Cutter, Piece
 from deploykit.model.preparation import Graph
 from deploykit.model.tensors import TensorSpec
@@ -67,11 +67,11 @@ class Lowered:
     before_vm: tvm.IRModule
     """Scheduled kernels, and a main that only calls them."""
     unportable: dict[str, tirx.PrimFunc]
-    """Before scheduling, the kernels that name instructions which only the target has."""
+    """Before scheduling, the kernels whose schedules only the target can run."""
     cpu: Cpu
 
     def portable_module(self) -> tvm.IRModule:
-        """The same, with arithmetic in place of those instructions."""
+        """The same, with those scheduled for any CPU."""
         module = self.module.clone()
         for name, function in self.unportable.items():
             plain = schedule_kernel(function, replace(self.cpu, portable=True)).function
@@ -108,13 +108,9 @@ def lower(
             if isinstance(function, tirx.PrimFunc):
                 name = var.name_hint
                 with compiler_step(f"the pass Schedule, on {name},"):
-                    done[name] = (
-                        Scheduled(function)
-                        if "Schedule" in disabled
-                        else schedule_kernel(function, cpu)
-                    )
+                    done[name] = _scheduled(function, profile, cpu, "Schedule" in disabled)
                 module[var] = done[name].function
-                unportable |= {name: function} if done[name].names_instructions else {}
+                unportable |= {name: function} if done[name].needs_target else {}
         before_vm, module = module.clone(), in_fixed_order(run(module, _TO_VM))
     kernels = [
         _call(c, None if is_view else done[c.kernel])
@@ -124,6 +120,15 @@ def lower(
         imported.transform, imported.outputs, imported.max_sizes, kernels, calls, imported.sites
     )
     return Lowered(module, description, before_vm, unportable, cpu)
+
+
+def _scheduled(function: tirx.PrimFunc, profile: Profile, cpu: Cpu, plainly: bool) -> Scheduled:
+    if profile.gpu:
+        # Imported here, because TVM's GPU rules take a while to load.
+        from deploykit.compiler.schedules.gpu import schedule_for_gpu
+
+        return schedule_for_gpu(function, profile.gpu, build_target(profile), plainly)
+    return Scheduled(function) if plainly else schedule_kernel(function, cpu)
 
 
 def _call(origin: provenance.Origin, kernel: Scheduled | None) -> KernelCall:

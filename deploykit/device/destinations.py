@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from deploykit.errors import InputError, suggest
-from deploykit.support.documents import read_document
+from deploykit.support.documents import read_document, section_or
 from deploykit.support.ssh_options import SshOptions
 
 PROJECT_FILE = "deploykit.yaml"
@@ -43,9 +43,7 @@ class _ProjectFile(BaseModel):
     version: Literal[1] = 1
     devices: dict[
         str,
-        Annotated[
-            _NamedDevice, BeforeValidator(lambda v: {"address": v} if isinstance(v, str) else v)
-        ],
+        Annotated[_NamedDevice, section_or("address")],
     ] = {}
 
 
@@ -94,7 +92,7 @@ def read_project(path: Path) -> dict[str, Destination]:
     document.check_version(FORMAT_VERSION)
 
     def beside(name: str | None) -> Any:
-        return name and str(path.parent / Path(name).expanduser())
+        return name and document.beside(name)
 
     devices = {}
     for name, entry in document.validate(_ProjectFile).devices.items():

@@ -14,6 +14,7 @@ import numpy as np
 from deploykit.device.link import Link, LinkError, SilenceError
 from deploykit.device.rpc_values import (
     CPU,
+    Device,
     Pointer,
     RemoteObject,
     RemoteTensor,
@@ -124,11 +125,13 @@ class RpcClient:
     def release(self, remote: RemoteObject) -> None:
         self._request(_Code.RELEASE, encode_values([Pointer(remote.address)]))
 
-    def put(self, array: Array, advance: Advance = lambda _: None) -> RemoteTensor:
+    def put(
+        self, array: Array, advance: Advance = lambda _: None, device: Device = CPU
+    ) -> RemoteTensor:
         """Copies an array to the device, which swaps the bytes if it needs to."""
         shape = self.call("ffi.Shape", *array.shape)
         allocate = "runtime.TVMTensorAllocWithScope"
-        tensor: RemoteTensor = self.call(allocate, shape, array.dtype, CPU, None)
+        tensor: RemoteTensor = self.call(allocate, shape, array.dtype, device, None)
         self.release(shape)
 
         def acknowledge(piece: tuple[bytes, memoryview]) -> None:

@@ -38,7 +38,7 @@ class Device:
     index: int
 
 
-CPU = Device(1, 0)
+CPU, CUDA = Device(1, 0), Device(2, 0)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from deploykit.device.addresses import check_key, parse_address
 from deploykit.device.base import Device
 from deploykit.device.destinations import Destination, resolve_destination
 from deploykit.device.emulator import find_emulator
+from deploykit.device.gpu import LocalStockServer, SshStockServer
 from deploykit.device.local import LocalDevice
 from deploykit.device.qemu import QemuDevice
 from deploykit.device.remote import RemoteDevice
@@ -50,6 +51,10 @@ def reached(
 
     With either that or `to_count`, QEMU counts instructions.
     """
+    if profile.gpu:
+        with closing(_gpu_device(profile, request)) as board:
+            yield board
+        return
     default = "qemu" if why_host_cannot_run(profile) or request.tracker else "local"
     destination = request.destination or Destination(default, default)
     if request.tracker and destination.kind != "qemu":
@@ -73,6 +78,26 @@ def reached(
         yield QemuDevice(local, parse_address(request.tracker) if request.tracker else None)
     else:
         yield local
+
+
+def _gpu_device(profile: Profile, request: DeviceRequest) -> Device:
+    destination = request.destination or Destination("local", "local")
+    if destination.kind == "ssh":
+        (board := SshStockServer(destination, profile, request.timeout)).check_fit()
+        return board
+    if destination.kind not in ("qemu", "local"):
+        return remote_device(destination, profile, request.timeout)
+    if (
+        obstacle := "QEMU has no GPU"
+        if destination.kind == "qemu"
+        else why_host_cannot_run(profile)
+    ):
+        raise InputError(
+            f"code for {profile.describe_target()} cannot run on device {destination.name}: "
+            f"{obstacle}",
+            "Name the board with --device ssh://, rpc:// or tracker://.",
+        )
+    return LocalStockServer(destination.name, request.timeout)
 
 
 def remote_device(destination: Destination, profile: Profile | None, timeout: float) -> Device:

@@ -1,6 +1,8 @@
 """A session: what every workflow does with a device, whatever kind it is."""
 
+import itertools
 import math
+import re
 import struct
 import time
 import zlib
@@ -10,13 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from deploykit.device.cuda import check_gpu_fits, find_gpu
 from deploykit.device.link import Link
-from deploykit.device.rpc import RpcClient
-from deploykit.device.rpc_values import CPU, RemoteObject
+from deploykit.device.rpc import RemoteError, RpcClient
+from deploykit.device.rpc_values import CPU, CUDA, Device, RemoteObject
 from deploykit.device.weights import bind_weights
+from deploykit.errors import InputError
 from deploykit.model.params import read_params
 from deploykit.model.tensors import Array, Tensors
 from deploykit.profile.hardware import Facts
+from deploykit.profile.schema import GpuSection
 from deploykit.support import progress
 
 ENTRY = "main"
@@ -37,6 +42,11 @@ class Program:
     """None for weights that a device is not to keep."""
     input_names: Sequence[str]
     output_names: Sequence[str]
+    gpu: GpuSection | None = None
+
+    @property
+    def device(self) -> Device:
+        return CUDA if self.gpu else CPU
 
 
 class Session:
@@ -101,14 +111,29 @@ class Session:
         content = library.read_bytes()
         name = f"model-{zlib.crc32(content):08x}.so"
         self.client.call("tvm.rpc.server.upload", name, content)
-        loaded = self.measured(self.client.function("tvm.rpc.server.load_module"), name)
+        try:
+            loaded = self.measured(self.client.function("tvm.rpc.server.load_module"), name)
+        except RemoteError as error:
+            # That is how dlopen reports a file for another machine.
+            if self.extensions or not re.search("No such file|ELF", error.message):
+                raise
+            hint = "Use a profile for the CPU that the server runs on."
+            raise InputError(
+                f"the model is built for another architecture than {self.device}: {error.message}",
+                hint,
+            ) from error
         self.client.call("tvm.rpc.server.remove", name)
         return loaded
 
     def load(self, program: Program) -> "LoadedModel":
-        client, (library, linking) = self.client, self._load_library(program.library)
+        client, place = self.client, program.device
+        if program.gpu:
+            check_gpu_fits(program.gpu, find_gpu(client), self.device)
+        library, linking = self._load_library(program.library)
         machine, reading = self.measured(client.lookup(library, "vm_load_executable"))
-        client.method(machine, "vm_initialization")(CPU.kind, CPU.index, _POOLED_ALLOCATOR)
+        # The last is where the VM keeps shapes.
+        devices = [(d.kind, d.index, _POOLED_ALLOCATOR) for d in dict.fromkeys((place, CPU))]
+        client.method(machine, "vm_initialization")(*itertools.chain(*devices))
         set_input, extra = client.lookup(machine, "set_input"), []
         weights, start = list(read_params(program.params).values()), time.perf_counter()
         held = [library, machine, set_input]
@@ -118,7 +143,7 @@ class Session:
             held.append(set_input := bind_weights(client, set_input, *content, self.device))
         else:
             with self.transfer("Sending weights to", sum(w.nbytes for w in weights)) as advance:
-                extra = [client.put(array, advance) for array in weights]
+                extra = [client.put(array, advance, place) for array in weights]
         model = LoadedModel(
             self, program, library, machine, lambda *x: client.call(set_input, *x, *extra)
         )
@@ -145,7 +170,7 @@ class LoadedModel:
     ) -> None:
         self.session, self.library, self.machine = session, library, machine
         self._client = session.client
-        self._program = program
+        self._program, self.device = program, program.device
         self._set_input = set_input
         self.entry = self._client.lookup(machine, "invoke_stateful")
         self._get_output = self._client.lookup(machine, "get_output")
@@ -160,7 +185,7 @@ class LoadedModel:
     def set_inputs(self, inputs: Tensors) -> None:
         arrays = [inputs[name] for name in self._program.input_names]
         with self.session.transfer("Sending inputs to", sum(a.nbytes for a in arrays)) as advance:
-            tensors = [self._client.put(array, advance) for array in arrays]
+            tensors = [self._client.put(array, advance, self.device) for array in arrays]
         self._set_input(ENTRY, *tensors)
         for tensor in tensors:
             self._client.release(tensor)
@@ -169,7 +194,14 @@ class LoadedModel:
         self._client.call(self.entry, ENTRY)
 
     def measure_run(self) -> float:
-        return self.session.measured(self.entry, ENTRY)[1]
+        if self.device == CPU:
+            return self.session.measured(self.entry, ENTRY)[1]
+        # A GPU's work is only queued when the call returns.
+        start = time.perf_counter()
+        self.invoke()
+        self._client.get(tensor := self._client.call(self._get_output, ENTRY, 0))
+        self._client.release(tensor)
+        return time.perf_counter() - start
 
     def set_instrument(self, name: str) -> None:
         """It stays for the life of the model, and slows every run."""
@@ -193,10 +225,10 @@ class LoadedModel:
         Before each sample, so many bytes are copied to push the model out of the nearer caches.
         """
         # No least duration, no retry of zero times, no cooling down, and no set-up.
-        plain = (0, 0, 0, 1, flush_bytes, "")
+        plain, place = (0, 0, 0, 1, flush_bytes * (self.device == CPU), ""), self.device
         timer = self._client.call(
             "runtime.RPCTimeEvaluator",
-            *(self.machine, "invoke_stateful", CPU.kind, CPU.index, runs_per_sample, samples),
+            *(self.machine, "invoke_stateful", place.kind, place.index, runs_per_sample, samples),
             *plain,
         )
         seconds = struct.unpack(f"<{samples}d", self._client.call(timer, ENTRY))

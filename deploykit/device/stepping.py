@@ -47,8 +47,8 @@ def replayed(model: LoadedModel, call: Call, results: int) -> Call:
     """The same call in another library. Results start as junk, so that an unwritten one shows."""
     client = model.session.client
     given, made = call.arguments[:-results], call.arguments[-results:]
-    remote = [client.put(a) if isinstance(a, np.ndarray) else a for a in given]
-    blanks = [client.put(np.full_like(array, 85)) for array in made]
+    remote = [client.put(a, device=model.device) if isinstance(a, np.ndarray) else a for a in given]
+    blanks = [client.put(np.full_like(array, 85), device=model.device) for array in made]
     client.call(function := client.lookup(model.library, call.kernel), *remote, *blanks)
     fresh = [client.get(tensor) for tensor in blanks]
     for value in (function, *remote, *blanks):

@@ -19,17 +19,15 @@ def looks_swapped(array: Array) -> bool:
     """Real data has modest exponents that lie close together. Swapped, they are random bits."""
     flat = array.reshape(-1)[:: max(1, array.size // _SAMPLE)]
     flat = flat[flat.view(f"u{array.itemsize}") != 0]
-    if array.itemsize == 1 or not flat.size:
+    if array.itemsize == 1 or flat.size < 2:
         return False
     given, other = _exponents(flat), _exponents(swapped(flat))
     if not is_float(array.dtype.name):
         # Not the extremes, which exporters write for "to the end".
-        bits = 8 * array.itemsize
-        return bool(bits > 16 and flat.size > 1 and given.min() >= bits / 2 > other.max())
+        bits, varies = 8 * array.itemsize, (flat != np.iinfo(flat.dtype).max).sum() > 1
+        return bool(bits > 16 and varies and given.min() >= bits / 2 > other.max())
     scattered = flat.size >= 16 and given.std() > 3 * other.std() + 1 and np.abs(other).mean() < 15
-    return bool(
-        scattered or (np.abs(given).mean() > 30 and np.abs(other).max() < 20 and flat.size > 1)
-    )
+    return bool(scattered or (np.abs(given).mean() > 30 and np.abs(other).max() < 20))
 
 
 def _exponents(values: Array) -> Array:

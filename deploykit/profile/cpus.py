@@ -109,3 +109,11 @@ def _remembered(question: object, ask: Callable[[], list[str]]) -> list[str]:
     path = cache_path("llvm", content_key(version("apache-tvm"), question), "answer.json")
     names: list[str] = json.loads(ensure_cached(path, write_answer).read_text())
     return names
+
+
+def code_features(profile: Profile) -> list[str]:
+    """The profile's, with the lack of an FPU said in the way that LLVM needs."""
+    features = [feature for feature in profile.features if feature != SOFT_FLOAT]
+    # PowerPC alone names the presence, not the absence.
+    lack = "-hard-float" if profile.architecture.fpu_feature == "hard-float" else SOFT_FLOAT
+    return features if has_fpu(profile) else [*features, lack]

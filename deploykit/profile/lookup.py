@@ -13,6 +13,7 @@ from deploykit.profile.schema import (
     NATIVE,
     CacheSection,
     EmulatorSection,
+    GpuSection,
     Profile,
     ProfileFile,
     ToolchainSection,
@@ -75,6 +76,7 @@ def load_profile(name_or_path: PathLike) -> Profile:
         toolchain=_toolchain_of(layers),
         emulator=EmulatorSection(program=program, cpu=emulated_cpu),
         caches=CacheSection(**caches),
+        gpu=_gpu_of(layers),
     )
 
 
@@ -152,7 +154,9 @@ def _toolchain_of(layers: list[_Layer]) -> ToolchainSection:
     for layer in reversed(layers):
         section = layer.file.toolchain
         given = section.model_dump(exclude_unset=True)
-        paths = {key: _path_at(layer, given[key]) for key in ("sdk", "sysroot") if given.get(key)}
+        paths = {
+            key: layer.document.beside(given[key]) for key in ("sdk", "sysroot") if given.get(key)
+        }
         if prefix := _program_at(layer, section.prefix):
             paths["prefix"] = prefix
         merged = {**({} if "kind" in given else merged), **given, **paths}
@@ -164,11 +168,20 @@ def _toolchain_of(layers: list[_Layer]) -> ToolchainSection:
 
 
 def _program_at(layer: _Layer, program: str | None) -> str | None:
-    return _path_at(layer, program) if program and "/" in program else program
+    return layer.document.beside(program) if program and "/" in program else program
 
 
-def _path_at(layer: _Layer, path: str) -> str:
-    return str((layer.document.path.parent / Path(path).expanduser()).absolute())
+def _gpu_of(layers: list[_Layer]) -> GpuSection | None:
+    merged: dict[str, object] | None = None
+    given = [layer for layer in reversed(layers) if "gpu" in layer.document.values]
+    for layer in given:
+        section = layer.file.gpu
+        merged = {**(merged or {}), **section.model_dump(exclude_unset=True)} if section else None
+    if merged is not None and "arch" not in merged:
+        raise InputError(
+            f"{given[-1].document.where('gpu')}: the GPU has no 'arch'", "Add one, such as sm_87."
+        )
+    return None if merged is None else GpuSection.model_validate(merged)
 
 
 @contextmanager

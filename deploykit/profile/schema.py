@@ -8,12 +8,16 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from deploykit.errors import InputError
 from deploykit.profile.architectures import Abi, Architecture
 from deploykit.profile.triples import Triple, parse_triple
+from deploykit.support.documents import section_or
 
 FORMAT_VERSION = 1
 NATIVE = "native"
 SOFT_FLOAT = "+soft-float"
 
 Name = Annotated[str, Field(pattern=r"^[\w.+-]+$")]
+
+
+_GpuArch = Annotated[str, Field(pattern=r"^sm_\d{2,3}$"), BeforeValidator(lambda v: str(v).lower())]
 
 
 class _Section(BaseModel):
@@ -65,6 +69,19 @@ class CacheSection(_Section):
     l2_kb: Annotated[int, Field(ge=16, le=65536)] | None = None
 
 
+class GpuSection(_Section):
+    """A CUDA device beside the CPU."""
+
+    arch: _GpuArch
+    threads_per_block: Annotated[int, Field(ge=32, le=1024)] = 1024
+    shared_memory_kb: Annotated[int, Field(ge=1, le=1024)] = 48
+    warp_size: Literal[32] = 32
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        return divmod(int(self.arch.removeprefix("sm_")), 10)
+
+
 def _signed_features(value: object) -> object:
     """Accepts a list or LLVM's comma form, and reads a bare name as switched on."""
     items = [value] if isinstance(value, str) else value or []
@@ -74,9 +91,8 @@ def _signed_features(value: object) -> object:
     return [name if name[0] in "+-" else f"+{name}" for name in names]
 
 
-def _section_or(key: str) -> BeforeValidator:
-    """Lets `section: text` stand for `section: {key: text}`."""
-    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value or {})
+class _GpuKeys(GpuSection):
+    arch: _GpuArch = ""
 
 
 class ProfileFile(_Section):
@@ -88,9 +104,11 @@ class ProfileFile(_Section):
     triple: str | None = None
     cpu: str | None = None
     features: Annotated[tuple[Name, ...], BeforeValidator(_signed_features)] = ()
-    toolchain: Annotated[ToolchainSection, _section_or("kind")] = ToolchainSection()
-    emulator: Annotated[EmulatorSection, _section_or("program")] = EmulatorSection()
+    toolchain: Annotated[ToolchainSection, section_or("kind")] = ToolchainSection()
+    emulator: Annotated[EmulatorSection, section_or("program")] = EmulatorSection()
     caches: CacheSection = CacheSection()
+    gpu: Annotated[_GpuKeys | None, section_or("arch", keep_null=True)] = None
+    """Given as null, it takes away an inherited one."""
 
 
 class Profile(_Section):
@@ -104,6 +122,7 @@ class Profile(_Section):
     toolchain: ToolchainSection
     emulator: EmulatorSection
     caches: CacheSection = CacheSection()
+    gpu: GpuSection | None = None
 
     @property
     def target(self) -> Triple:
@@ -124,7 +143,11 @@ class Profile(_Section):
         return self.abi is self.architecture.hard_float
 
     def describe_target(self) -> str:
-        return f"{self.name} ({self.triple}, {self.cpu})"
+        gpu = f", {self.gpu.arch}" if self.gpu else ""
+        return f"{self.name} ({self.triple}, {self.cpu}{gpu})"
 
     def has_same_code_as(self, other: "Profile") -> bool:
-        return (self.triple, self.cpu, self.features) == (other.triple, other.cpu, other.features)
+        return all(
+            getattr(self, key) == getattr(other, key)
+            for key in ("triple", "cpu", "features", "gpu")
+        )

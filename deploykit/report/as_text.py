@@ -34,7 +34,10 @@ SIDES = {
 
 
 def build_text(result: BuildResult) -> str:
-    rows = [("toolchain", result.toolchain), ("agent", str(result.agent))]
+    rows = [
+        ("toolchain", result.toolchain),
+        ("agent", str(result.agent or "none: the board runs TVM's own server")),
+    ]
     if result.bundle:
         rows.append(("bundle", str(result.bundle)))
         rows += [("input", layout.tensor(tensor)) for tensor in result.inputs]

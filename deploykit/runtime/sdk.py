@@ -24,7 +24,9 @@ def build_library(toolchain: Toolchain) -> Path:
         objects = build_objects(toolchain, units, PATCHES, scratch)
         api = re.findall(r"^\w.* \*?(deploykit_\w+)\(", HEADERS[0].read_text(), re.M)
         libraries = toolchain.private_libraries(scratch)
-        archives.write_sealed_archive([*objects, *libraries], api, scratch / LIBRARY_NAME, scratch)
+        archives.write_sealed_archive(
+            [*objects, *libraries], api, scratch / LIBRARY_NAME, scratch, throws=True
+        )
         return scratch / LIBRARY_NAME
 
     units = _units(toolchain)

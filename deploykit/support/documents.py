@@ -43,7 +43,11 @@ class Document:
     def profile_reference(self, text: str) -> str:
         """A shipped name stays as it is. A path is relative to this file."""
         is_path = "/" in text or text.lower().endswith((".yaml", ".yml"))
-        return str(self.path.parent / Path(text).expanduser()) if is_path else text
+        return self.beside(text) if is_path else text
+
+    def beside(self, path: str) -> str:
+        """A path in this file is relative to its folder."""
+        return str((self.path.parent / Path(path).expanduser()).absolute())
 
     def validate(self, schema: type[Schema]) -> Schema:
         try:
@@ -57,6 +61,13 @@ class Document:
                 raise InputError(f"{self.where(*keys)}: unknown key '{name}'", hint) from error
             cause = fault["msg"].removeprefix("Value error, ")
             raise InputError(f"{self.where(*keys)}: {name}: {cause}") from error
+
+
+def section_or(key: str, keep_null: bool = False) -> pydantic.BeforeValidator:
+    """Lets `section: text` stand for `section: {key: text}`."""
+    return pydantic.BeforeValidator(
+        lambda v: {key: v} if isinstance(v, str) else v if keep_null else v or {}
+    )
 
 
 def read_document(path: Path, what: str) -> Document:

@@ -17,12 +17,13 @@ _LOCAL, _HIDDEN = 0, 2
 
 
 def write_sealed_archive(
-    inputs: Sequence[Path], public: Sequence[str], archive: Path, scratch: Path
+    inputs: Sequence[Path], public: Sequence[str], archive: Path, scratch: Path, throws: bool
 ) -> None:
+    """Unless its code `throws`, what is unused is dropped. That drops the unwinding tables too."""
     merged = scratch / f"{archive.stem.removeprefix('lib')}.merged.o"
     flags = [
         "-r",
-        "--gc-sections",
+        *["--gc-sections"] * (not throws),
         "--strip-debug",
         "--force-group-allocation",
         *(f"-u{name}" for name in public),

@@ -7,8 +7,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from deploykit.errors import ToolError
-from deploykit.profile.cpus import has_fpu
-from deploykit.profile.schema import SOFT_FLOAT, Profile
+from deploykit.profile.cpus import code_features
+from deploykit.profile.schema import Profile
 from deploykit.support.cache import cache_root
 from deploykit.support.packages import package_folder
 from deploykit.support.processes import Command, output_of
@@ -47,10 +47,7 @@ class Zig:
     @property
     def target_flags(self) -> list[str]:
         profile, arch = self.profile, self.profile.architecture
-        features = [feature for feature in profile.features if feature != SOFT_FLOAT]
-        if not has_fpu(profile):
-            features.append("-hard-float" if arch.fpu_feature == "hard-float" else SOFT_FLOAT)
-        cpu = _spelt(profile.cpu) + "".join(f[0] + _spelt(f[1:]) for f in features)
+        cpu = _spelt(profile.cpu) + "".join(f[0] + _spelt(f[1:]) for f in code_features(profile))
         libc = f"gnu{profile.abi.zig}.{self.glibc}" if self.glibc else f"musl{profile.abi.zig}"
         return ["-target", f"{arch.name}-linux-{libc}", f"-mcpu={arch.agent_cpu or cpu}"]
 

@@ -40,7 +40,9 @@ def build(
     if model is None:
         if output is not None or given or inputs is not None:
             raise InputError("-o, --inputs and the options for compiling need a model to build")
-        return BuildResult(target.name, toolchain.description, build_agent(toolchain))
+        return BuildResult(
+            target.name, toolchain.description, None if target.gpu else build_agent(toolchain)
+        )
 
     # Imported here, so that building the agent alone does not wait for ONNX and TVM.
     from deploykit.bundle.folder import check_replaceable
@@ -73,7 +75,7 @@ def _result(bundle: "Bundle", notes: Sequence[str]) -> BuildResult:
     return BuildResult(
         profile=manifest.profile.name,
         toolchain=toolchain.description,
-        agent=build_agent(toolchain),
+        agent=None if manifest.profile.gpu else build_agent(toolchain),
         bundle=bundle.path.absolute(),
         inputs=tuple(Tensor(s.name, s.dtype, s.shape) for s in manifest.inputs),
         outputs=tuple(Tensor(s.name, s.dtype, s.shape) for s in manifest.outputs),

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from deploykit.errors import InputError
 from deploykit.profile.lookup import load_profile
-from deploykit.support.documents import Document, read_document
+from deploykit.support.documents import Document, read_document, section_or
 from deploykit.support.files import check_readable
 
 FORMAT_VERSION = 1
@@ -36,9 +36,7 @@ class _Model(_Section):
 class _File(_Section):
     version: Literal[1] = 1
     models: Annotated[
-        list[
-            Annotated[_Model, BeforeValidator(lambda v: {"path": v} if isinstance(v, str) else v)]
-        ],
+        list[Annotated[_Model, section_or("path")]],
         Field(min_length=1),
     ]
     profiles: list[str] = []
@@ -86,7 +84,7 @@ def read_matrix(path: Path | None) -> Matrix:
                 raise InputError(f"{where}: {cell[0]} on {cell[1]} appears twice", hint)
             flags = [f"--profile={reference}", *[f"--timeout={file.timeout}"] * bool(file.timeout)]
             tasks[cell] = Task(*cell, [*_arguments(model, document), *flags])
-    baseline = _beside(document, file.baseline) if file.baseline else None
+    baseline = Path(document.beside(file.baseline)) if file.baseline else None
     return Matrix(list(tasks.values()), file.instructions, baseline, file.slowdown_percent)
 
 
@@ -108,16 +106,12 @@ def read_baseline(path: Path) -> dict[tuple[str, str], int]:
     return counts
 
 
-def _beside(document: Document, name: str) -> Path:
-    return document.path.parent / Path(name).expanduser()
-
-
 def _arguments(model: _Model, document: Document) -> list[str]:
-    inputs = model.inputs and _beside(document, model.inputs)
+    inputs = model.inputs and document.beside(model.inputs)
     given = {"inputs": inputs, "rtol": model.rtol, "atol": model.atol}
     flags = [f"--{name}={value}" for name, value in given.items() if value is not None]
     for name, shape in model.shapes.items():
         flags.append(
             f"--shape={name}={shape if isinstance(shape, str) else 'x'.join(map(str, shape))}"
         )
-    return [str(_beside(document, model.path)), *flags]
+    return [document.beside(model.path), *flags]

@@ -14,6 +14,7 @@ from deploykit.bundle import folder
 from deploykit.bundle.folder import Bundle
 from deploykit.bundle.manifest import BuildOptions, Manifest
 from deploykit.compiler.choices import Choices
+from deploykit.compiler.cuda import nvrtc_folders
 from deploykit.compiler.driver import Job, compile_graph
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.optimisations import HIGHEST_LEVEL, disabled_passes
@@ -81,6 +82,11 @@ def compile_model(
         manifest = describe(model, found, profile, recorded.model_copy(update={"choices": used}))
         cases, reference, notes = _make_cases(model.source, manifest, inputs)
         notes += _coverage(records, found) if records else []
+        if profile.gpu and not nvrtc_folders():
+            notes.append(
+                "The kernels are CUDA source, which the board compiles as it loads them. With "
+                "deploykit's 'cuda' extra they are compiled here."
+            )
         if reference and is_quantized(model.graph):
             source = load_model(model.source) if isinstance(model.source, Path) else model.source
             noises = rounding_noise(source, [(case.inputs, case.reference) for case in cases])

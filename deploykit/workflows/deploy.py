@@ -20,7 +20,7 @@ from deploykit.workflows.comparison import LARGEST_MARGIN, RMS_MARGIN, Tolerance
 from deploykit.workflows.options import DeviceOptions
 from deploykit.workflows.releases import RUNNER, Limits, Release, Releases
 from deploykit.workflows.results import DeployResult
-from deploykit.workflows.subjects import open_bundle_for, profile_for
+from deploykit.workflows.subjects import open_bundle_for, profile_for, refuse_gpu
 
 Outcome = tuple[bool, str, list[str]]
 """Whether it passed, a summary, and the files sent."""
@@ -52,6 +52,7 @@ def deploy(
         raise InputError("deploy needs a bundle, or --rollback")
     opened = None if bundle is None else open_bundle_for(Path(bundle), profile)
     target = opened.manifest.profile if opened else profile_for(profile, request)
+    refuse_gpu(target, "deploy")
     limits = _limits(opened, tolerance) if opened and not rollback else {}
     with reached(target, request) as device:
         sources = {}

@@ -10,6 +10,7 @@ from typing import Unpack
 
 import numpy as np
 
+from deploykit.device.cuda import check_gpu_fits, find_gpu
 from deploykit.device.emulator import find_emulator
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.errors import DeviceError, ToolError
@@ -51,6 +52,9 @@ def doctor(*, profile: PathLike | None = None, **options: Unpack[DeviceOptions])
     # Profiles are looked up through the cache.
     for target in map(load_profile, names if checks[0].passed else []):
         checks.append(_check(f"{target.name}: toolchain", functools.partial(_toolchain, target)))
+        if target.gpu:
+            checks.append(_check(f"{target.name}: GPU", functools.partial(_gpu, target, request)))
+            continue
         if kind == "qemu" or (kind is None and why_host_cannot_run(target)):
             checks.append(_check(f"{target.name}: QEMU", functools.partial(_emulator, target)))
         checks.append(_check(f"{target.name}: agent", functools.partial(_agent, target, request)))
@@ -112,6 +116,20 @@ def _toolchain(profile: Profile) -> str:
 def _remote(options: DeviceOptions) -> str:
     found = probe(**options)
     return f"{found.device} is {found.architecture}, with Linux {found.kernel}"
+
+
+def _gpu(profile: Profile, request: DeviceRequest) -> str:
+    from deploykit.compiler.cuda import nvrtc_folders
+
+    assert profile.gpu is not None
+    compiling = (
+        "kernels are compiled here" if nvrtc_folders() else "kernels are compiled on the board"
+    )
+    if not request.device:
+        return compiling
+    with reached(profile, request) as device, device.open() as session:
+        check_gpu_fits(profile.gpu, find_gpu(session.client), session.device)
+        return f"{session.device} has one that fits; {compiling}"
 
 
 def _agent(profile: Profile, request: DeviceRequest) -> str:

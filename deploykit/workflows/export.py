@@ -13,6 +13,7 @@ from deploykit.support.files import PathLike, replacing
 from deploykit.toolchain.selection import select_toolchain
 from deploykit.workflows.exporting import with_runtime
 from deploykit.workflows.results import ExportResult
+from deploykit.workflows.subjects import refuse_gpu
 
 _LISTING = ".deploykit-export"
 
@@ -29,6 +30,7 @@ def export(
         raise InputError(
             "--name goes with --aot, and must be a C identifier that starts with a letter"
         )
+    refuse_gpu(opened.manifest.profile, "export")
     _check_replaceable(folder)
     toolchain, workspace = select_toolchain(opened.manifest.profile), None
     name = (name or _default_name(opened)) if aot else with_runtime.NAME

@@ -26,7 +26,8 @@ class Kernel:
 class BuildResult:
     profile: str
     toolchain: str
-    agent: Path
+    agent: Path | None
+    """None for a GPU profile, whose board runs TVM's own server."""
     bundle: Path | None = None
     inputs: tuple[Tensor, ...] = ()
     outputs: tuple[Tensor, ...] = ()

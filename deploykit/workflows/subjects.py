@@ -75,6 +75,15 @@ def profile_for(profile: PathLike | None, request: DeviceRequest) -> Profile:
     return load_profile(chosen)
 
 
+def refuse_gpu(profile: Profile, verb: str) -> None:
+    if profile.gpu:
+        raise InputError(
+            f"{verb} needs deploykit's own runtime, which has no CUDA, and {profile.name} is for "
+            "a GPU",
+            "On the board, use TVM's runtime and its rpc_server; see docs/gpus.md.",
+        )
+
+
 def open_bundle_for(path: Path, profile: PathLike | None) -> Bundle:
     bundle = open_bundle(path)
     built_for = bundle.manifest.profile
@@ -94,11 +103,15 @@ def program_of(bundle: Bundle) -> Program:
         bundle.path / folder.PARAMS,
         bundle.manifest.files[folder.PARAMS],
         *names,
+        bundle.manifest.profile.gpu,
     )
 
 
 def counted(bundle: Bundle, case: Case, timeout: float, notes: list[str]) -> int | None:
     """The instructions of one run under QEMU. If it cannot count, that goes into `notes`."""
+    if bundle.manifest.profile.gpu:
+        notes.append("QEMU has no GPU, so instructions are not counted.")
+        return None
     try:
         return count_instructions(bundle.manifest.profile, program_of(bundle), case.inputs, timeout)
     except NoPlugins as error:

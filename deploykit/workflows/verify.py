@@ -79,7 +79,7 @@ def verify(
             on_host: list[Tensors] = [{}] * len(cases)
             if description:
                 graph = model.graph if model else Graph(bundle.read_onnx(folder.GRAPH))
-                sides = session, open_twin(), replace(program_of(bundle), library=twin)
+                sides = session, open_twin(), replace(program_of(bundle), library=twin, gpu=None)
                 scene = Scene(
                     bundle, graph, model, description, *sides, tolerance, subject.request.device
                 )

@@ -15,7 +15,7 @@ def load(tmp_path, text, encoding="utf-8"):
 def test_shipped_profiles_load_and_pin_their_emulated_cpu(name):
     profile = load_profile(name)
     assert profile.triple.count("-") == 3
-    assert profile.emulator.cpu or name == "host"
+    assert profile.emulator.cpu or name == "host" or profile.gpu
 
 
 def test_extends_layers_over_a_file_beside_it(tmp_path):

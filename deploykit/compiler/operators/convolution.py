@@ -98,7 +98,7 @@ def direct(
     multiplier, groups = (columns // groups, 1) if depthwise else (1, groups)
     rows = [data.shape[0], *(axis.outputs for axis in window)]
     width = panels.panel_width(context, product.dtype, rows, columns // groups)
-    panels_per_group = dims.ceil_div(columns // groups, width)
+    panels_per_group = dims.ceil_div(columns // groups, width or columns)
 
     def definition(source: View, weights: View, rows: Sequence[dims.Dim]) -> Any:
         def term(

@@ -12,7 +12,7 @@ from tvm import te, tirx
 
 from deploykit.compiler import dims
 from deploykit.compiler.emitter import View, define
-from deploykit.compiler.operators.context import Context
+from deploykit.compiler.operators.context import Context, reshaped
 from deploykit.compiler.schedules.tile_size import choose_panel_width
 from deploykit.compiler.schedules.tiled import ROW_AXES
 from deploykit.compiler.schedules.words import WORD_PARTS, word_product
@@ -20,6 +20,10 @@ from deploykit.compiler.values import Constant, Value, Weight
 
 # TVM's kOutEWiseFusable: elementwise operators that follow are fused into this kernel.
 FUSES_WHAT_FOLLOWS: dict[str, Any] = {"op_pattern": 4}
+
+
+WHOLE = 0
+"""The width of a panel that is all of its group's columns, which a GPU's schedule then divides."""
 
 
 def accumulator_type(dtype: str) -> str:
@@ -47,12 +51,14 @@ class Product:
 
 
 def panel_width(context: Context, dtype: str, rows: Sequence[dims.Dim], columns: dims.Dim) -> int:
+    if context.cpu.has_gpu:
+        return WHOLE
     return choose_panel_width(context.cpu, accumulator_type(dtype), dims.product(rows), columns)
 
 
 def column_of(panel: Any, lane: Any, width: int, columns: dims.Dim) -> Any:
     """Lanes past the last column repeat it. Their results are never stored."""
-    exact = dims.is_value(dims.plain(columns % width), 0)
+    exact = width == WHOLE or dims.is_value(dims.plain(columns % width), 0)
     return (
         panel * width + lane if exact else tirx.min(panel * width + lane, dims.as_expr(columns - 1))
     )
@@ -60,6 +66,9 @@ def column_of(panel: Any, lane: Any, width: int, columns: dims.Dim) -> Any:
 
 def packed(context: Context, value: Value, width: int, groups: int = 1) -> Value:
     """[..., columns] as [panel, ..., width]: at build time for a weight, else on the device."""
+    if width == WHOLE and groups == 1:
+        return reshaped(context, value, [1, *value.shape])
+    width = width or value.shape[-1] // groups
     if isinstance(value, Constant | Weight):
         return context.emit.transform.pack_panels(value, width, groups)
 
@@ -98,6 +107,14 @@ def panel_reduction(
     """
     per_group, split = dims.plain(columns // groups), len(batch)
     steps = [te.reduce_axis((dims.as_expr(0), dims.as_expr(extent)), "k") for extent in extents]
+
+    def plain_total(*index: Any) -> Any:
+        group, lane = _within_group(index[-1], per_group, groups)
+        return reducer(term(index[:-1], group, 0, lane, [s.var for s in steps]), steps)
+
+    if width == WHOLE:
+        sums = define((*batch, *rows, columns), plain_total, f"{name}_totals", **notes)
+        return define((*batch, *rows, columns), lambda *i: finish(sums(*i), i[:-1]), name)
 
     def total(*index: Any) -> Any:
         group, panel, *row, lane = index[split:]

@@ -186,7 +186,10 @@ def _recurrent(context: Context, node: Node) -> list[Value]:
     if directions != 1 + (options.get("direction") == "bidirectional"):
         raise ValueError("its weights do not suit its direction")
     operands = _operands(context, node, dtype)
-    lanes, state_count = context.cpu.lanes(dtype) if dtype == "float32" else 1, len(operands) - 5
+    lanes, state_count = (
+        context.cpu.lanes(dtype) if dtype == "float32" and not context.cpu.has_gpu else 1,
+        len(operands) - 5,
+    )
 
     def body(
         projected: Any, weights: Any, bias: Any, peepholes: Any, lengths: Any, *rest: Any

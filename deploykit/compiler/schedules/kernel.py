@@ -31,7 +31,8 @@ class Scheduled:
     kind: str = "plain"
     """winograd, tiled, window, generic or plain."""
     tuned: bool = False
-    names_instructions: bool = False
+    needs_target: bool = False
+    """Whether it names instructions or threads that other machines lack."""
     work: tuple[Term, ...] = ()
 
 

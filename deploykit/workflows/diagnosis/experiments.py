@@ -19,7 +19,6 @@ from deploykit.model.tensors import Tensors
 from deploykit.model.transform import apply_transform
 from deploykit.support import progress
 from deploykit.support.bisection import culprits
-from deploykit.support.files import sha256
 from deploykit.workflows.cases import Case
 from deploykit.workflows.compilation import job_of
 from deploykit.workflows.diagnosis.scene import Scene
@@ -76,9 +75,8 @@ def _outputs(
         found = attempt(replace(job, library=library) if on_device else replace(job, twin=library))
         write_params(params, apply_transform(found.transform, model.weights))
         names = [spec.name for spec in model.graph.inputs], model.graph.output_names
-        loaded = (scene.device if on_device else scene.host).load(
-            Program(library, params, sha256(params), *names)
-        )
+        program = Program(library, params, None, *names, job.profile.gpu if on_device else None)
+        loaded = (scene.device if on_device else scene.host).load(program)
         outputs = loaded.run(inputs)
         loaded.release()
         return outputs

@@ -78,7 +78,9 @@ def write_static_model(
     compile_c(profile, scratch / "model.c", scratch / "model.o", includes)
     (folder / "lib").mkdir()
     objects = [build_helpers(profile), scratch / "model.o", kernels]
-    write_sealed_archive(objects, [f"{name}_run"], folder / f"lib/lib{name}.a", scratch)
+    write_sealed_archive(
+        objects, [f"{name}_run"], folder / f"lib/lib{name}.a", scratch, throws=False
+    )
     write_build_files(folder, name, toolchain, ["-lm"], False)
     return workspace
 

@@ -21,7 +21,7 @@ def write_sdk(bundle: Bundle, toolchain: Toolchain, folder: Path) -> None:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, folder / name)
     # The library's own unwinder finds its tables through that header, and zig's libc++ is not PIC.
-    flags = ["-pthread", "-lm", "-ldl", "-Wl,--eh-frame-hdr", "-no-pie"]
+    flags = ["-pthread", "-lm", "-ldl", "-Wl,--gc-sections,--eh-frame-hdr", "-no-pie"]
     write_build_files(folder, NAME, toolchain, flags, True)
     for example in ("example.c", "example.cc", "values.h"):
         render(example, folder / "example" / example)

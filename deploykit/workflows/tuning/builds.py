@@ -67,6 +67,6 @@ class Builder:
             found = compile_here(job, folder)
             write_params(params, apply_transform(found.transform, model.weights))
             names = [spec.name for spec in model.graph.inputs], model.graph.output_names
-            return Build(Program(library, params, None, *names), found)
+            return Build(Program(library, params, None, *names, self._profile.gpu), found)
 
         return build

@@ -18,7 +18,10 @@ from deploykit.model.tensors import Tensors, TensorSpec
 
 _TILE_KNOBS = ("vectors", "height", "block_rows", "prefetch", "unroll")
 _DIRECT_KNOBS = ("crosses_lines", "piece_kb", "panels_outside")
-_WINDOW_KNOBS = ("strip", "strip_rows")
+_OTHER_KNOBS = {
+    "window": ("strip", "strip_rows"),
+    "gpu-matmul": ("threads_x", "threads_y", "tile_x", "tile_y", "tile_k"),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,13 +62,13 @@ def make_tasks(
     chosen: dict[str, tuple[Piece, tuple[str, ...], str]] = {}
     for kernel, _ in found.running:
         key = _site_of(kernel, found)
-        if key and key not in chosen and kernel.schedule in ("tiled", "winograd", "window"):
+        if key and key not in chosen and kernel.schedule in ("tiled", "winograd", *_OTHER_KNOBS):
             node = next(name for name in kernel.nodes if name in found.sites)
             knobs = ("winograd",) * found.sites[node].may_be_winograd + _TILE_KNOBS + _DIRECT_KNOBS
             if piece := next((p for p in pieces if node in (n.name for n in p.nodes)), None):
                 chosen[key] = (
                     piece,
-                    _WINDOW_KNOBS if kernel.schedule == "window" else knobs,
+                    _OTHER_KNOBS.get(kernel.schedule, knobs),
                     kernel.schedule,
                 )
     wanted = list(

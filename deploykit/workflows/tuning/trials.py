@@ -7,6 +7,7 @@ from deploykit.compiler.choices import EVERY_SITE
 from deploykit.compiler.records import Records, SiteRecord, Trial
 from deploykit.errors import DeviceError
 from deploykit.support.files import sha256
+from deploykit.support.processes import interrupts_deferred
 from deploykit.workflows.tuning.builds import Build, Builder
 from deploykit.workflows.tuning.contests import Rules, layer_ratio
 from deploykit.workflows.tuning.farm import Farm
@@ -53,9 +54,11 @@ class Trials:
                 self._tasks, key=lambda t: self._promise(t, sum(other is t for other, _ in batch))
             )
             if not self._drawn[task]:
-                if task not in self._searches:
-                    self._searches[task] = Search(task, self.history(task))
-                fresh = self._searches[task].candidates(_CANDIDATES_A_DRAW)
+                # An interrupt that is raised inside one of TVM's callbacks crashes the process.
+                with interrupts_deferred():
+                    if task not in self._searches:
+                        self._searches[task] = Search(task, self.history(task))
+                    fresh = self._searches[task].candidates(_CANDIDATES_A_DRAW)
                 self._drawn[task] = [c for c in fresh if (task, Trial(choices=c)) not in batch]
             if self._drawn[task]:
                 batch.append((task, Trial(choices=self._drawn[task].pop(0))))

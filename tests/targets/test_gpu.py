@@ -1,0 +1,191 @@
+"""CUDA profiles. Only the last test needs a GPU."""
+
+import json
+import struct
+import sys
+
+import numpy as np
+import pytest
+import tvm
+import tvm_ffi
+from elftools.elf.elffile import ELFFile
+from helpers import DIGITS, model_of, normal, open_session, saved
+from tvm import tirx
+
+import deploykit
+from deploykit.compiler import codegen, cuda
+from deploykit.compiler.choices import EVERY_SITE
+from deploykit.compiler.pipeline import lower
+from deploykit.device.cuda import Gpu, check_gpu_fits
+from deploykit.device.selection import DeviceRequest, reached
+from deploykit.device.session import Program
+from deploykit.model.params import write_params
+from deploykit.model.preparation import prepare_model
+from deploykit.model.reference import Reference
+from deploykit.model.transform import apply_transform
+from deploykit.profile.lookup import load_profile
+from deploykit.toolchain.elf import read_identity
+from deploykit.workflows.subjects import open_bundle_for, program_of
+from deploykit.workflows.tuning.builds import Builder
+from deploykit.workflows.tuning.tasks import make_tasks
+
+BODY = """
+    a = Conv<pads=[1,1,1,1]>(x, w) b = Relu(a) c = Conv<group=2>(b, g) d = Conv<group=8>(c, e)
+    p = MaxPool<kernel_shape=[2,2]>(d) f = Reshape(p, s) h = Gather<axis=1>(f, i) m = MatMul(h, v)
+    n = LayerNormalization(m, scale) t = Transpose<perm=[0,2,1]>(n) u = MatMul(n, t) y = Softmax(u)
+"""
+INPUTS = {"x": normal(2, 3, 8, 8), "i": np.array([7, 0, -2, 3, 3])}
+WEIGHTS = {"w": normal(6, 3, 3, 3), "g": normal(8, 3, 1, 1), "e": normal(8, 1, 3, 3)}
+WEIGHTS |= {"v": normal(25, 70), "scale": normal(70) / 8, "s": np.array([0, 8, 25])}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("gpu") / "model.onnx"
+    return saved(model_of(BODY, INPUTS, symbolic=[("x", 0, "n")], **WEIGHTS), path)
+
+
+def cubin_of(bundle):
+    library = (bundle / "model.so").read_bytes()
+    start = library.index(b"\x7fELF", library.index(b"cubin"))
+    return library[start : start + struct.unpack_from("<Q", library, start - 8)[0]]
+
+
+def resources(cubin, tmp_path):
+    """The architecture, each kernel's bound on threads, and each one's shared memory."""
+    (tmp_path / "kernels.cubin").write_bytes(cubin)
+    with (tmp_path / "kernels.cubin").open("rb") as file:
+        elf = ELFFile(file)
+        sections = {s.name: s for s in elf.iter_sections()}
+        notes = [s.data() for name, s in sections.items() if name.startswith(".nv.info.")]
+        # A kernel for one thread states no bound.
+        starts = [(note, note.find(b"\x04\x05\x0c\x00")) for note in notes]
+        bounds = [struct.unpack_from("<3I", note, at + 4) for note, at in starts if at >= 0]
+        shared = [s["sh_size"] for name, s in sections.items() if name.startswith(".nv.shared.")]
+        return elf["e_flags"] & 0xFF, [int(np.prod(bound)) for bound in bounds], shared
+
+
+@pytest.mark.parametrize(
+    ("text", "arch", "threads", "shared_kb"),
+    [
+        ("extends: jetson-orin", 87, 1024, 48),
+        ("extends: x86-64-cuda\ngpu: {arch: SM_53, threads_per_block: 64}", 53, 64, 48),
+        ("extends: x86-64-cuda\ngpu: {shared_memory_kb: 2}", 80, 1024, 2),
+    ],
+)
+def test_kernels_are_for_the_profile_s_gpu_and_within_its_limits(
+    model, tmp_path, text, arch, threads, shared_kb
+):
+    (tmp_path / "board.yaml").write_text(text)
+    built = deploykit.build(model, profile=tmp_path / "board.yaml", output=tmp_path / "b")
+    found, bounds, shared = resources(cubin_of(built.bundle), tmp_path)
+    assert (found, max(bounds), built.agent) == (arch, threads, None)
+    assert max(shared, default=0) <= 1024 * shared_kb
+    assert read_identity(built.bundle / "model.so").machine == (
+        "aarch64" if arch == 87 else "x86_64"
+    )
+    assert ("gpu-matmul" in {kernel.schedule for kernel in built.kernels}) == (arch == 87)
+
+
+def test_without_nvrtc_the_source_is_kept_and_the_build_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(cuda, "_PACKAGES", ("absent",))
+    built = deploykit.build(DIGITS, profile="jetson-orin", output=tmp_path / "b")
+    assert b"__global__" in (built.bundle / "model.so").read_bytes()
+    assert "'cuda' extra" in built.notes[0]
+
+
+def outputs_on_host(module, lowered, path, tmp_path):
+    model, library, params = prepare_model(path, {}), tmp_path / "m.so", tmp_path / "m.params"
+    codegen.write_library(module, load_profile("host"), library, tmp_path)
+    write_params(params, apply_transform(lowered.description.transform, model.weights))
+    with open_session("host") as session:
+        return session.load(Program(library, params, None, list(INPUTS), ["y"])).run(INPUTS)["y"]
+
+
+def test_the_host_twin_is_right(model, tmp_path):
+    lowered = lower(prepare_model(model, {}).graph, load_profile("jetson-orin"))
+    actual = outputs_on_host(lowered.portable_module(), lowered, model, tmp_path)
+    np.testing.assert_allclose(actual, Reference(model, ["y"]).run(INPUTS)["y"], 1e-4, 1e-6)
+
+
+def test_the_gpu_s_schedules_are_right_with_their_threads_run_in_turn(model, tmp_path, monkeypatch):
+    def serial(loop):
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+    def without_trap(statement):
+        return tirx.Evaluate(0) if "__trap" in str(statement.value) else statement
+
+    lowered = lower(prepare_model(model, {}).graph, load_profile("jetson-orin"))
+    module = lowered.module.clone()
+    for name in lowered.unportable:
+        body = tvm_ffi.structural_map(module[name].body, (tirx.For, serial))
+        module[name] = module[name].with_body(
+            tvm_ffi.structural_map(body, (tirx.Evaluate, without_trap))
+        )
+    monkeypatch.setitem(codegen._FOR_OWN_SCHEDULES, "disabled_pass", ["s_tir.ThreadSync"])
+    actual = outputs_on_host(module, lowered, model, tmp_path)
+    np.testing.assert_allclose(actual, Reference(model, ["y"]).run(INPUTS)["y"], 1e-4, 1e-6)
+
+
+def test_tuning_candidates_come_from_the_profile_alone(model, tmp_path):
+    prepared, profile = prepare_model(model, {}), load_profile("jetson-orin")
+    builder = Builder(profile, frozenset(), tmp_path)
+    choices = {"threads_x": 32, "threads_y": 8, "tile_k": 4}
+    default, other = builder.build_all([(prepared, {}), (prepared, {EVERY_SITE: choices})])
+    costs = [1.0] * len(default.description.running)
+    assert "threads_x" in make_tasks(prepared, default.description, costs, INPUTS)[0].knobs
+    bounds = [resources(cubin_of(b.program.library.parent), tmp_path)[1] for b in (default, other)]
+    assert (bounds[0].count(128) > 2, bounds[1].count(256) > 2, 128 in bounds[1]) == (
+        True,
+        True,
+        False,
+    )
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    return deploykit.build(
+        DIGITS, profile="x86-64-cuda", output=tmp_path_factory.mktemp("gpu") / "b"
+    ).bundle
+
+
+def test_a_device_with_no_gpu_is_a_clear_error(bundle, cli, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    with deploykit.serve(profile="host", port=0) as served:
+        for device in ("local", served.device):
+            outcome = cli("verify", bundle, "--device", device)
+            assert (outcome.status, "for a CUDA GPU (sm_80)" in outcome.err) == (2, True)
+    assert "QEMU has no GPU" in cli("bench", bundle, "--device=qemu").err
+    assert "has no CUDA" in cli("export", bundle, "-o", "sdk").err
+
+
+def test_a_stock_server_is_started_over_ssh(bundle, host_bundle, board, cli, tmp_path):
+    assert "there is no python3" in cli("bench", bundle, *board.flags).err
+    project = {"devices": {"gpu": {"address": board.address, "launcher": [sys.executable]}}}
+    (tmp_path / "deploykit.yaml").write_text(json.dumps(project))
+    inputs, request = {"image": normal(2, 1, 8, 8)}, DeviceRequest("gpu", ssh=board.ssh)
+    with reached(load_profile("x86-64-cuda"), request) as device, device.open() as session:
+        outputs = session.load(program_of(open_bundle_for(host_bundle, None))).run(inputs)
+    expected = deploykit.run(host_bundle, inputs).outputs
+    np.testing.assert_allclose(outputs["probabilities"], expected["probabilities"], 1e-4, 1e-7)
+    outcome = cli("verify", DIGITS, "--profile=jetson-orin", *board.flags)
+    assert (outcome.status, "it is x86_64" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "found", [((9, 0), 1024, 49152), ((8, 6), 1024, 49152), ((8, 7), 512, 49152)]
+)
+def test_another_gpu_is_named(found):
+    wanted = load_profile("jetson-orin").gpu
+    check_gpu_fits(wanted, Gpu((8, 9), 1024, 49152), "board")
+    with pytest.raises(deploykit.InputError, match=f"which is sm_{found[0][0]}{found[0][1]}"):
+        check_gpu_fits(wanted, Gpu(*found), "board")
+
+
+@pytest.mark.skipif(not tvm.cuda().exist, reason="it needs a GPU")
+def test_on_a_real_gpu(model, tmp_path):
+    arch = tvm.cuda().compute_version.replace(".", "")
+    (profile := tmp_path / "here.yaml").write_text(f"extends: x86-64-cuda\ngpu: sm_{arch}")
+    assert deploykit.verify(model, profile=profile).passed
+    assert deploykit.tune(model, profile=profile, budget=30, records=tmp_path / "r").trials
+    assert deploykit.bench(model, profile=profile, records=tmp_path / "r").latency_ms.median > 0
