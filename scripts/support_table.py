@@ -14,11 +14,14 @@ from pathlib import Path
 from deploykit.profile.host import why_host_cannot_run
 from deploykit.profile.lookup import load_profile, shipped_profiles
 from deploykit.support.processes import usable_cores
+from deploykit.toolchain.selection import select_toolchain
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/targets.md"
 HEADER = (
-    "| Profile | Byte order | Ran on | MNIST | Every dtype | MobileNetV2 |\n" + "|---" * 6 + "|\n"
+    "| Profile | Byte order | Ran on | MNIST | Every dtype | MobileNetV2 | Exports |\n"
+    + "|---" * 7
+    + "|\n"
 )
 
 
@@ -44,21 +47,20 @@ def row(name: str, mnist: Path, mobilenet: Path) -> str:
     with tempfile.TemporaryDirectory() as folder:
         built = outcome("deploykit", "build", *target, mobilenet, "-o", f"{folder}/bundle")
         if not native and name == "x86-64-v4":
-            place, results = "nothing", [built.replace("passed", "only built")] * 3
+            place, results = "nothing", [built.replace("passed", "only built")] * 4
         else:
             place = "this machine" if native else f"QEMU, {profile.emulator.cpu}"
-            tests = (
-                "pytest",
-                "tests/device/test_arithmetic.py",
-                "-qx",
-                "--tb=short",
-                f"--basetemp={folder}/t",
-            )
+            pytest = ("pytest", "-qx", "--tb=short", f"--basetemp={folder}/t")
+            exports = ("tests/shipping/test_export.py", "-k", "cmake")
             results = [
                 outcome("deploykit", "verify", *target, mnist / "model.onnx", "--inputs", mnist),
-                outcome(*tests, DEPLOYKIT_TEST_PROFILES=name),
+                outcome(*pytest, "tests/device/test_arithmetic.py", DEPLOYKIT_TEST_PROFILES=name),
                 outcome("deploykit", "verify", f"{folder}/bundle"),
+                outcome(*pytest, *exports, DEPLOYKIT_TEST_PROFILES=name),
             ]
+            if profile.toolchain.glibc and not select_toolchain(profile).sysroot:
+                # There is no libc to run a dynamic program with.
+                results[-1] = "not run"
     line = f"| `{name}` | {profile.architecture.byte_order} | {place} | {' | '.join(results)} |\n"
     print(line, end="", flush=True)
     return line

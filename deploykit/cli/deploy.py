@@ -24,7 +24,7 @@ def deploy(
     atol: options.Atol = None,
     **shared: Any,
 ) -> object:
-    """Install a bundle on a device, test it there, and only then switch to it."""
+    """Install a bundle on a device, test it, and switch to it."""
     return deploykit.deploy(
         bundle, to=to, rollback=rollback, keep=keep, profile=profile, rtol=rtol, atol=atol, **shared
     )

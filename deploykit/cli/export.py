@@ -20,5 +20,5 @@ def export(
         str | None, options.text("NAME", "With --aot: starts its C names.", "--name")
     ] = None,
 ) -> object:
-    """Write a library, headers and an example for your own C or C++ program."""
+    """Write a library and an example for your C or C++ program."""
     return deploykit.export(bundle, output=output, aot=aot, name=name)

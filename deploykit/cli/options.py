@@ -10,7 +10,27 @@ from deploykit.errors import InputError
 from deploykit.support.defaults import DEFAULT_TIMEOUT
 from deploykit.support.ssh_options import SshOptions
 
-_PROFILE = typer.Option("--profile", "-p", metavar="P", help="A shipped profile, or a YAML file.")
+
+def _profile_names(incomplete: str) -> list[str]:
+    from deploykit.profile.lookup import shipped_profiles
+
+    found = Path(incomplete[: incomplete.rfind("/") + 1]).glob("*.y*ml")
+    return [*shipped_profiles(), *map(str, found)]
+
+
+def _pass_names() -> list[str]:
+    from deploykit.compiler.optimisations import LEVELS
+
+    return list(LEVELS)
+
+
+_PROFILE = typer.Option(
+    "--profile",
+    "-p",
+    metavar="P",
+    help="A shipped profile, or a YAML file.",
+    autocompletion=_profile_names,
+)
 _INPUTS = typer.Option(metavar="IN", help=".npz, .npy, .safetensors or a test_data_set folder.")
 
 DEVICE_HELP = (
@@ -56,7 +76,12 @@ def compiling(
     params: Params = None,
     records: Annotated[Path | None, text("FILE", "Tuning records, as 'tune' writes them.")] = None,
     opt_level: Annotated[int | None, text("N", "From 0 to 3, which is the default.")] = None,
-    disable_pass: Annotated[list[str] | None, text("NAME", "Leave a pass out. Repeatable.")] = None,
+    disable_pass: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Leave a pass out. Repeatable.", autocompletion=_pass_names
+        ),
+    ] = None,
 ) -> dict[str, Any]:
     frozen = [option.partition("=")[::2] for option in const or []]
     if not all(name and file for name, file in frozen):

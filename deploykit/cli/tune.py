@@ -22,7 +22,7 @@ def tune(
     threads: options.Threads = None,
     **shared: Any,
 ) -> object:
-    """Search for faster schedules on a device or a pool, and keep them in --records."""
+    """Search for faster schedules, and keep them in --records."""
     return deploykit.tune(
         model, profile=profile, budget=budget, inputs=inputs, threads=threads, **shared
     )

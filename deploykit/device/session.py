@@ -17,7 +17,7 @@ from deploykit.device.link import Link
 from deploykit.device.rpc import RemoteError, RpcClient
 from deploykit.device.rpc_values import CPU, CUDA, Device, RemoteObject
 from deploykit.device.weights import bind_weights
-from deploykit.errors import InputError
+from deploykit.errors import DeviceError
 from deploykit.model.params import read_params
 from deploykit.model.tensors import Array, Tensors
 from deploykit.profile.hardware import Facts
@@ -118,7 +118,7 @@ class Session:
             if self.extensions or not re.search("No such file|ELF", error.message):
                 raise
             hint = "Use a profile for the CPU that the server runs on."
-            raise InputError(
+            raise DeviceError(
                 f"the model is built for another architecture than {self.device}: {error.message}",
                 hint,
             ) from error

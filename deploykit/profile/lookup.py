@@ -38,8 +38,10 @@ def shipped_profiles() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"), key=lambda path: path.stem)}
 
 
-def load_profile(name_or_path: PathLike) -> Profile:
+def load_profile(name_or_path: PathLike | None) -> Profile:
     """Loads a shipped profile by name, or any other by its path."""
+    if name_or_path is None:
+        raise InputError("no target is named", "Add --profile; see 'deploykit profiles'.")
     layers = _read_chain(_locate(os.fspath(name_or_path), Path()))
     own = layers[0]
 

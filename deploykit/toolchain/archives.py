@@ -11,9 +11,10 @@ from typing import Any
 
 from deploykit.errors import ToolError
 from deploykit.support.processes import run_commands
+from deploykit.toolchain.object_fixes import set_powerpc_call_tables
 from deploykit.toolchain.zig import zig_command
 
-_LOCAL, _HIDDEN = 0, 2
+_LOCAL, _WEAK, _HIDDEN = 0, 2, 2
 
 
 def write_sealed_archive(
@@ -30,6 +31,8 @@ def write_sealed_archive(
     ]
     run_commands([zig_command("linking the library", ["ld.lld", *flags, *inputs, "-o", merged])])
     _seal(merged, public, archive.stem)
+    # lld merges PowerPC's tables and then jumps astray by the offset that each call was given.
+    set_powerpc_call_tables(merged, lambda _: 0)
     run_commands(
         [zig_command("archiving the library", ["ar", "rcsD", "--format=gnu", archive, merged])]
     )
@@ -53,14 +56,15 @@ def _seal(path: Path, public: Collection[str], stem: str) -> None:
         entries = [
             content[start + i * size : start + (i + 1) * size] for i in range(table.num_symbols())
         ]
-        private = [
-            i
-            for i, symbol in enumerate(table.iter_symbols())
-            if i >= table["sh_info"]
-            and symbol["st_shndx"] != "SHN_UNDEF"
-            and symbol.name not in public
-        ]
-        info = 4 if is_wide else 12
+        private, info = [], 4 if is_wide else 12
+        for i, symbol in enumerate(table.iter_symbols()):
+            if i < table["sh_info"] or symbol["st_shndx"] == "SHN_UNDEF" or symbol.name in public:
+                continue
+            if symbol.name.startswith("__sync_"):
+                # On ARMv5 zig's own libc needs these of us. A compiler's own may replace them.
+                entries[i][info] = entries[i][info] & 0x0F | _WEAK << 4
+            else:
+                private.append(i)
 
         def set_field(section: int, offset: int, layout: str, *values: int) -> None:
             struct.pack_into(

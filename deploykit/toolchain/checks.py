@@ -54,12 +54,13 @@ def _unmet_needs(path: Path, toolchain: Toolchain) -> Iterator[str]:
 
 
 def _find_library(name: str, sysroot: Path, user: Path) -> Path | None:
+    wanted = read_identity(user)
     for folder in (found for pattern in _LIBRARY_FOLDERS for found in sysroot.glob(pattern)):
         path = folder / name
         # In a copy of a device's files, an absolute link means the device's root.
         if path.is_symlink() and (target := path.readlink()).is_absolute():
             path = sysroot / target.relative_to("/")
-        found, wanted = read_identity(path) if path.is_file() else None, read_identity(user)
+        found = read_identity(path) if path.is_file() else None
         if found and wanted and (found.machine, found.bits) == (wanted.machine, wanted.bits):
             return path
     return None

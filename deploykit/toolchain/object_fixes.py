@@ -2,6 +2,7 @@
 
 import re
 import struct
+from collections.abc import Callable
 from pathlib import Path
 
 from deploykit.profile.schema import Profile
@@ -49,12 +50,17 @@ def mend_object(path: Path) -> None:
     TVM sets no PIC level, so LLVM points r30 into the file's own table but does not say so. Every
     call to libm then jumps astray.
     """
+    set_powerpc_call_tables(path, lambda offset: offset or _PPC_TABLE_OFFSET)
+
+
+def set_powerpc_call_tables(path: Path, change: Callable[[int], int]) -> None:
+    """An offset of 0 says that the call needs no table, as holds at a fixed address."""
     from elftools.elf.elffile import ELFFile
 
     with path.open("r+b") as file:
         elf = ELFFile(file)
         for section in elf.iter_sections("SHT_RELA") if elf["e_machine"] == "EM_PPC" else ():
             for index, relocation in enumerate(list(section.iter_relocations())):
-                if (relocation["r_info_type"], relocation["r_addend"]) == (_PPC_PLT_CALL, 0):
+                if relocation["r_info_type"] == _PPC_PLT_CALL:
                     file.seek(section["sh_offset"] + (index + 1) * section["sh_entsize"] - 4)
-                    file.write(struct.pack(">i", _PPC_TABLE_OFFSET))
+                    file.write(struct.pack(">i", change(relocation["r_addend"])))

@@ -33,8 +33,6 @@ def build(
     given = split_options(options)[0]
     if model is not None and Path(model).is_dir():
         return _with_new_weights(Path(model), profile, output, given)
-    if profile is None:
-        raise InputError("no target is named", "Add --profile; see 'deploykit profiles'.")
     target = load_profile(profile)
     toolchain = select_toolchain(target)
     if model is None:

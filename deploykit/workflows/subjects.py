@@ -70,9 +70,7 @@ def check_options_suit_bundle(path: Path, options: dict[str, Any]) -> None:
 
 
 def profile_for(profile: PathLike | None, request: DeviceRequest) -> Profile:
-    if (chosen := profile or request.default_profile) is None:
-        raise InputError("no target is named", "Add --profile; see 'deploykit profiles'.")
-    return load_profile(chosen)
+    return load_profile(profile or request.default_profile)
 
 
 def refuse_gpu(profile: Profile, verb: str) -> None:

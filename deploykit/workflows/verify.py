@@ -14,6 +14,7 @@ from deploykit.bundle.folder import Bundle
 from deploykit.device.selection import reached
 from deploykit.device.session import Program, Session
 from deploykit.device.twin import starting_twin
+from deploykit.errors import DeploykitError
 from deploykit.model.preparation import Graph
 from deploykit.model.tensors import Tensors, is_float
 from deploykit.support import progress
@@ -94,7 +95,7 @@ def verify(
             ]
             checks = tuple(check for outcome in outcomes for check in outcome.checks)
             fault, summary = judge(checks, bundle.manifest.reference)
-            diagnosis = _looked_into(scene, outcomes, fault, draft) if scene else None
+            diagnosis = _looked_into(scene, outcomes, fault, draft, notes) if scene else None
         count = counted(bundle, cases[0], subject.request.timeout, notes) if instructions else None
     if diagnosis and diagnosis.reproducer and dump is not None:
         diagnosis = replace(diagnosis, reproducer=Path(dump).absolute() / evidence.REPRODUCER)
@@ -151,7 +152,7 @@ def _compared(
 
     checks = checked(replace(case, noise={}))
     if failed_pairs(checks) and case.noise and not failed_pairs(lenient := checked(case)):
-        if scene is None:
+        if scene is None or not scene.can_walk:
             notes.append(
                 "The model is quantized, and its outputs differ within its rounding noise."
             )
@@ -167,15 +168,26 @@ def _compared(
 
 
 def _looked_into(
-    scene: Scene, outcomes: Sequence[Outcome], fault: Fault | None, dump: Path | None
+    scene: Scene,
+    outcomes: Sequence[Outcome],
+    fault: Fault | None,
+    dump: Path | None,
+    notes: list[str],
 ) -> Diagnosis | None:
     suspects = [outcome for outcome in outcomes if failed_pairs(outcome.checks)]
     if fault == "nothing compared":
         suspects = [outcome for outcome in outcomes if has_nan(outcome.on_device.values())]
-    if suspects and fault != "published":
-        return diagnose(scene, suspects[0], dump)
-    if dump:
-        survey(scene, outcomes[0].case.inputs, True, False, dump)
+    try:
+        if not scene.can_walk and (suspects or dump):
+            notes.append("To look inside this bundle, build it again with this release.")
+        elif suspects and fault != "published":
+            return diagnose(scene, suspects[0], dump)
+        elif dump:
+            survey(scene, outcomes[0].case.inputs, True, False, dump)
+    except DeploykitError as error:
+        if not suspects:
+            raise
+        notes.append(f"The diagnosis did not finish: {error.message}")
     return None
 
 

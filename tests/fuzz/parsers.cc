@@ -1,4 +1,5 @@
 // libFuzzer entry points for the agent's own parsers. scripts/fuzz builds one program for each.
+#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -12,6 +13,8 @@
 #include "agent/weight_index.h"
 #include "agent/wire.h"
 #include "loader/elf_image.h"
+#include "sdk/json.h"
+#include "sdk/params.h"
 
 namespace {
 
@@ -44,6 +47,24 @@ namespace {
     for (int64_t size : entry.shape) bytes *= size;
     if (bytes > 0) static_cast<const volatile char*>(input.data())[entry.offset + bytes - 1];
   }
+}
+
+[[maybe_unused]] void manifest(std::string_view input) {
+  const std::string canonical = deploykit::Json::Parse(input).Canonical();
+  if (canonical.empty()) abort();
+}
+
+// Every byte of the memory that the reader asks for is then written.
+[[maybe_unused]] void params(std::string_view input) {
+  static const int descriptor = memfd_create("params", 0);
+  if (ftruncate(descriptor, 0) != 0 || pwrite(descriptor, input.data(), input.size(), 0) < 0)
+    abort();
+  deploykit::HashedFile file("/proc/self/fd/" + std::to_string(descriptor));
+  std::vector<char> memory;
+  deploykit::ReadParams(file, [&](const deploykit::Parameter& found) {
+    memory = std::vector<char>(found.bytes);
+    return memory.data();
+  });
 }
 
 }  // namespace

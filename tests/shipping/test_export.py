@@ -14,14 +14,14 @@ from helpers import DIGITS, model_of, normal, saved
 import deploykit
 from deploykit.bundle import folder
 from deploykit.bundle.folder import open_bundle
+from deploykit.device.emulator import find_emulator
+from deploykit.device.selection import DeviceRequest, reached
 from deploykit.model.reference import Reference
+from deploykit.profile.lookup import load_profile
+from deploykit.workflows.compilation import compile_model
 
 IMAGE = {"image": (np.arange(64, dtype=np.float32) % 17 / 16).reshape(1, 1, 8, 8)}
-EMULATORS = {
-    "host": [],
-    "armeb": ["qemu-armeb"],
-    "s390x": ["qemu-s390x", "-L", "/usr/s390x-linux-gnu"],
-}
+S390X = ["qemu-s390x", "-L", "/usr/s390x-linux-gnu"]
 GCC = "s390x-linux-gnu-gcc"
 
 
@@ -66,9 +66,10 @@ def exported(tmp_path_factory):
         if (profile, aot) not in made:
             place = tmp_path_factory.mktemp("export") / "my sdk é"
             shapes = {"image": (1, 1, 8, 8)} if aot else None
-            bundle = deploykit.build(
-                DIGITS, profile=profile, output=place / "b", shapes=shapes
-            ).bundle
+            # Unlike build, this does not wait for an agent that nothing here needs.
+            bundle = compile_model(
+                DIGITS, load_profile(profile), {"shapes": shapes or {}}, None, place / "b"
+            ).bundle.path
             made[profile, aot] = deploykit.export(bundle, output=place / "out", aot=aot)
         return made[profile, aot]
 
@@ -76,12 +77,17 @@ def exported(tmp_path_factory):
 
 
 @pytest.mark.parametrize("aot", [False, True], ids=["sdk", "aot"])
-@pytest.mark.parametrize("target", ["armeb", "s390x"])
+@pytest.mark.parametrize("target", os.environ.get("DEPLOYKIT_TEST_PROFILES", "armeb s390x").split())
 def test_the_example_builds_with_cmake_and_matches_the_host(exported, target, aot, tmp_path):
     result = exported(target, aot)
     build = cmake(result.folder, tmp_path / "build")
-    assert_digits(sh(*EMULATORS[target], build / "example", cwd=result.folder))
+    with reached(load_profile(target), DeviceRequest()) as device:
+        launcher = device.launcher
+    assert_digits(sh(*launcher, build / "example", cwd=result.folder))
     defined, needed = symbols(result.library, tmp_path)
+    defined = {
+        name for name in defined if ".private." not in name and not name.startswith("__sync_")
+    }
     assert (result.folder / "licences/deploykit-LICENSE").exists()
     if aot:
         assert defined == {"digits_model_run"}
@@ -89,7 +95,7 @@ def test_the_example_builds_with_cmake_and_matches_the_host(exported, target, ao
     else:
         assert {name.partition("_")[0] for name in defined} == {"deploykit"}
         assert len(defined) == 11
-        assert_digits(sh(*EMULATORS[target], build / "example_cxx", cwd=result.folder), times=2)
+        assert_digits(sh(*launcher, build / "example_cxx", cwd=result.folder), times=2)
 
 
 @pytest.mark.parametrize("aot", [False, True], ids=["sdk", "aot"])
@@ -101,13 +107,19 @@ def test_it_links_with_debian_s_gcc(exported, target, aot, tmp_path):
     flags = sh("pkg-config", "--cflags", "--libs", result.name, env=environment).split()
     strict = ["-pedantic", "-Wall", "-Wextra", "-Werror", "-o", program]
     sh(GCC, "-std=c89", *strict, root / "example/example.c", *flags)
-    assert_digits(sh(*EMULATORS["s390x"], program, cwd=root))
+    assert_digits(sh(*S390X, program, cwd=root))
     if not aot:
         # With libstdc++ beside the library's own C++ library, each throwing its own exceptions.
         sh("s390x-linux-gnu-g++", "-std=c++11", *strict, root / "example/example.cc", *flags)
-        assert_digits(sh(*EMULATORS["s390x"], program, cwd=root), times=2)
-        failed = subprocess.run([*EMULATORS["s390x"], program, "nowhere"], capture_output=True)
+        assert_digits(sh(*S390X, program, cwd=root), times=2)
+        failed = subprocess.run([*S390X, program, "nowhere"], capture_output=True)
         assert (failed.returncode, b"nowhere/manifest.json" in failed.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("target", ["powerpc", "mips"])
+def test_merging_objects_keeps_calls_right_where_they_go_through_tables(exported, target, tmp_path):
+    build = cmake(exported(target, True).folder, tmp_path / "build")
+    assert_digits(sh(find_emulator(load_profile(target)).program, build / "example"))
 
 
 def test_two_models_link_into_one_program(exported, tmp_path):

@@ -107,6 +107,7 @@ def test_over_ssh(model, tmp_path, rounds, board, target, monkeypatch):
     result = deploykit.tune(model, records=tmp_path / "r", **options)
     assert (result.trials, result.failed_trials) == (4, 0)
     assert result.tuned <= result.default
+    assert result.unit == ("instructions" if launcher else "ms")
     assert deploykit.bench(model, records=tmp_path / "r", **options).emulated == bool(launcher)
 
 

@@ -81,7 +81,13 @@ def write_static_model(
     write_sealed_archive(
         objects, [f"{name}_run"], folder / f"lib/lib{name}.a", scratch, throws=False
     )
-    write_build_files(folder, name, toolchain, ["-lm"], False)
+    write_build_files(
+        folder,
+        name,
+        toolchain,
+        ["-lm", *["-no-pie"] * profile.architecture.exports_need_fixed_address],
+        False,
+    )
     return workspace
 
 

@@ -89,7 +89,7 @@ def run_campaign(
         raise InputError("without the pass Schedule there is nothing to tune")
     with ExitStack() as stack:
         device = stack.enter_context(reached(profile, subject.request, to_count=True))
-        farm = stack.enter_context(closing(Farm(device, threads)))
+        farm = stack.enter_context(closing(Farm(device, profile, threads)))
         records = _resumed(
             earlier,
             file,
@@ -232,9 +232,8 @@ def _notes(farm: Farm, overran: bool) -> list[str]:
     notes = {
         "The device is emulated, so this optimised the instruction count on one thread, not "
         "time.": farm.counting,
-        "The device is emulated and cannot count instructions, so this optimised QEMU's time, "
-        "which says "
-        "little about hardware. Use --device qemu.": farm.emulated and not farm.counting,
+        "The device is emulated and QEMU cannot count instructions, so this optimised QEMU's "
+        "time, which says little about hardware.": farm.emulated and not farm.counting,
         f"{farm.lost} session(s) ended midway, and their trials were measured again.": farm.lost,
         "The budget was too small to build the runtime or the model, and to measure it.": overran,
     }

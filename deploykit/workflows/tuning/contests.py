@@ -6,13 +6,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from deploykit.device.rpc import RemoteError
-from deploykit.device.session import LoadedModel, Session
+from deploykit.device.session import LoadedModel
 from deploykit.device.tracing import can_trace, traced_runs
 from deploykit.errors import DeviceError
 from deploykit.model.tensors import Tensors
 from deploykit.workflows.comparison import ROUNDING_ROOM, severity
 from deploykit.workflows.timing.kernels import median_lengths
 from deploykit.workflows.tuning.builds import Build
+from deploykit.workflows.tuning.farm import Station
 
 _FEWEST_TURNS, _MOST_TURNS = 3, 60
 _SAMPLES_A_TURN = 3
@@ -44,18 +45,17 @@ class Standing:
 
 
 def layer_ratio(
-    session: Session,
+    station: Station,
     default: Build,
     candidate: Build,
     inputs: Tensors,
     rules: Rules,
     seconds: float,
 ) -> float:
-    with _loaded(session, [default, candidate]) as models:
-        expected, actual = (model.run(inputs) for model in models)
+    with _tried(station, [default, candidate], inputs) as (models, (expected, actual)):
         if worst_severity(actual, expected, rules) > 1:
             raise WrongValues("it computed other values than the default schedule")
-        if session.counting:
+        if station.meter.counting:
             return models[1].measure_run() / models[0].measure_run()
         ratios = list[float]()
         for _ in range(_turns(seconds, 2 * (_SAMPLES_A_TURN + 1) * models[0].measure_run())):
@@ -69,13 +69,12 @@ def layer_ratio(
 
 
 def standings(
-    session: Session, builds: Sequence[Build], inputs: Tensors, seconds: float
+    station: Station, builds: Sequence[Build], inputs: Tensors, seconds: float
 ) -> list[Standing]:
     """For whole models. A stock server, which cannot trace, gives each kernel its share of work."""
-    with _loaded(session, builds) as models:
-        outputs = [model.run(inputs) for model in models]
+    with _tried(station, builds, inputs) as (models, outputs):
         costs = [[model.measure_run()] for model in models]
-        turns = 1 if session.counting else _turns(seconds / 2, sum(cost[0] for cost in costs))
+        turns = 1 if station.meter.counting else _turns(seconds / 2, sum(cost[0] for cost in costs))
         for _ in range(turns - 1):
             for model, history in zip(models, costs, strict=True):
                 history.append(model.measure_run())
@@ -117,10 +116,17 @@ def _turns(seconds: float, each: float) -> int:
 
 
 @contextmanager
-def _loaded(session: Session, builds: Sequence[Build]) -> Iterator[list[LoadedModel]]:
-    models = [session.load(build.program) for build in builds]
+def _tried(
+    station: Station, builds: Sequence[Build], inputs: Tensors
+) -> Iterator[tuple[list[LoadedModel], list[Tensors]]]:
+    """The builds, ready to be measured, and what they compute on the device."""
+    models, outputs = list[LoadedModel](), list[Tensors]()
     try:
-        yield models
+        for session in dict.fromkeys((station.session, station.meter)):
+            for build in builds:
+                models.append(session.load(build.program))
+                outputs.append(models[-1].run(inputs))
+        yield models[-len(builds) :], outputs[: len(builds)]
     finally:
         with suppress(DeviceError):
             for model in models:

@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from deploykit.device.base import Device
+from deploykit.device.counting import counting_session
 from deploykit.device.link import LinkError
 from deploykit.device.pool.protocol import summary
 from deploykit.device.remote import RemoteDevice
 from deploykit.device.rpc import CrashError, RemoteError
 from deploykit.device.session import Session
-from deploykit.errors import DeviceError
+from deploykit.errors import DeviceError, ToolError
+from deploykit.profile.schema import Profile
 
 Result = TypeVar("Result")
 # Work that has taken down so many sessions is at fault itself.
@@ -22,14 +24,17 @@ _MOST_TRIES = 3
 
 
 @dataclass(frozen=True, eq=False)
-class _Lease:
+class Station:
     session: Session
+    meter: Session
+    """Where costs are measured: for an emulator that cannot count, this machine's QEMU."""
     stack: ExitStack
 
 
 class Farm:
-    def __init__(self, device: Device, threads: int | None) -> None:
-        self._device, self._leases, self._wanted_threads = device, list[_Lease](), threads
+    def __init__(self, device: Device, profile: Profile, threads: int | None) -> None:
+        self._profile = profile
+        self._device, self._leases, self._wanted_threads = device, list[Station](), threads
         self.lost = self.most_at_once = 0
         self.counting: bool | None = None
         """Whether costs are instructions. The first device decides."""
@@ -42,19 +47,19 @@ class Farm:
         for lease in list(self._leases):
             self._drop(lease)
 
-    def run(self, work: Callable[[Session], Result]) -> Result:
+    def run(self, work: Callable[[Station], Result]) -> Result:
         (result,) = self.run_all([work])
         if isinstance(result, DeviceError):
             raise result
         return result
 
-    def run_all(self, works: Sequence[Callable[[Session], Result]]) -> list[Result | DeviceError]:
+    def run_all(self, works: Sequence[Callable[[Station], Result]]) -> list[Result | DeviceError]:
         results: dict[int, Result | DeviceError] = {}
         waiting, tries = queue.SimpleQueue[int](), [0] * len(works)
         for index in range(len(works)):
             waiting.put(index)
 
-        def serve(lease: _Lease) -> bool:
+        def serve(lease: Station) -> bool:
             """False if the session has ended."""
             while True:
                 try:
@@ -62,7 +67,7 @@ class Farm:
                 except queue.Empty:
                     return True
                 try:
-                    results[index] = works[index](lease.session)
+                    results[index] = works[index](lease)
                 except (LinkError, CrashError) as error:
                     tries[index] += 1
                     if tries[index] < _MOST_TRIES:
@@ -104,18 +109,24 @@ class Farm:
     def _add(self, device: Device | None = None) -> None:
         with ExitStack() as stack:
             session = stack.enter_context((device or self._device).open())
-            counts = session.emulated and session.can_count
+            meter = session
+            if session.emulated and session.can_count:
+                session.start_counting()
+            elif session.emulated:
+                with suppress(ToolError):
+                    meter = stack.enter_context(
+                        counting_session(self._profile, session.link.timeout)
+                    )
+            counts = meter.counting
             if self.counting is None:
                 self.counting, self.emulated = counts, session.emulated
             if (counts, session.emulated) != (self.counting, self.emulated):
                 raise DeviceError(f"{session.device} mixes real and emulated devices")
-            if counts:
-                session.start_counting()
             self.threads = session.use_threads(1 if counts else self._wanted_threads)
-            self._leases.append(_Lease(session, stack.pop_all()))
+            self._leases.append(Station(session, meter, stack.pop_all()))
         self.most_at_once = max(self.most_at_once, len(self._leases))
 
-    def _drop(self, lease: _Lease) -> None:
+    def _drop(self, lease: Station) -> None:
         self._leases.remove(lease)
         with suppress(DeviceError):
             lease.stack.close()
