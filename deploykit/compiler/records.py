@@ -47,6 +47,8 @@ class Records(pydantic.BaseModel):
     versions: dict[str, str]
     threads: int
     metric: Metric
+    unfinished: bool = False
+    """The last run stopped before it could choose among its trials."""
     sites: dict[str, SiteRecord] = {}
 
     @property

@@ -122,6 +122,11 @@ def _coverage(records: Records, found: Description) -> list[str]:
         "default "
         f"for {tried}, and do not cover {len(entries) - tuned - tried}."
     ]
+    if records.unfinished:
+        notes.append(
+            "The last 'tune' was cut short, so its trials are not in use. Run it again, however "
+            "briefly."
+        )
     if records.versions != current_versions():
         made_by = ", ".join(f"{name} {number}" for name, number in records.versions.items())
         notes.append(

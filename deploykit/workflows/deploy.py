@@ -1,5 +1,6 @@
 """The deploy verb."""
 
+import re
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -43,7 +44,7 @@ def deploy(
     the device's profile is known. A release that fails its test gives `passed` false.
     """
     request, tolerance = DeviceRequest(**options), Tolerance(rtol, atol)
-    root = PurePosixPath(str(to).removeprefix("~/"))
+    root = PurePosixPath(re.sub(r"^~(/|$)", "./", str(to)))
     if request.destination is None or request.destination.kind == "tracker":
         raise InputError("deploy needs one particular device", "Add --device ssh://USER@HOST.")
     if keep < 0 or not str(to) or "\0" in str(to):

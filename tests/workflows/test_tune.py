@@ -118,7 +118,11 @@ def test_ctrl_c_loses_nothing_and_the_next_run_resumes(model, tmp_path, rounds):
     ) as run:
         wait_until(lambda: records.exists() and tried(records))
         run.send_signal(signal.SIGINT)
-    before = tried(records)
+    before, bundle = tried(records), tmp_path / "bundle"
+    assert (
+        "cut short"
+        in deploykit.build(model, profile="armeb", records=records, output=bundle).notes[1]
+    )
     rounds(1)
     deploykit.tune(model, profile="armeb", records=records)
     after = tried(records)
@@ -159,3 +163,13 @@ def test_a_file_that_is_no_records_is_left_alone(model, cli, tmp_path, content):
     (tmp_path / "r").write_text(content)
     assert cli("tune", model, "--profile=host", "--records=r").status == 2
     assert (tmp_path / "r").read_text() == content
+
+
+def test_a_winner_that_loses_in_the_whole_model_is_not_kept(model, tmp_path, rounds, monkeypatch):
+    """Every trial is reported as a gain, and every candidate is really a loss."""
+    monkeypatch.setattr(trials, "layer_ratio", lambda *_, **__: 0.5)
+    monkeypatch.setattr(trials.Search, "candidates", lambda *_: [{"height": 1, "vectors": 1}])
+    rounds(1)
+    result = deploykit.tune(model, profile="armeb", records=tmp_path / "r")
+    assert result.tuned == result.default
+    assert not read_records(tmp_path / "r", load_profile("armeb")).chosen

@@ -1,8 +1,6 @@
 """RNN, GRU and LSTM: one matmul for the inputs of all steps, then a kernel that loops over them."""
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from tvm import tirx
@@ -13,135 +11,12 @@ from deploykit.compiler.operators.elementwise import cast
 from deploykit.compiler.operators.panels import accumulator_type
 from deploykit.compiler.schedules import loops
 from deploykit.compiler.schedules.approximations import approximated
-from deploykit.compiler.schedules.loops import load, sequence, store
+from deploykit.compiler.schedules.cells import FUNCTIONS, Cell
+from deploykit.compiler.schedules.loops import load, sequence
 from deploykit.compiler.schedules.temporaries import without_lets
 from deploykit.compiler.values import Value, from_dims, scalar
 
 _ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
-_FUNCTIONS: dict[str, Callable[[Any], Any]] = {
-    "relu": lambda x: tirx.max(tirx.const(0, x.ty), x),
-    "sigmoid": tirx.sigmoid,
-    "tanh": tirx.tanh,
-}
-_VECTORS_AT_ONCE = 4
-
-
-@dataclass(frozen=True)
-class _Cell:
-    """One step for one sequence. `rnn`, `gru` and `lstm` give the statements that update it."""
-
-    options: dict[str, Any]
-    activations: Sequence[str]
-    size: int
-    lanes: int
-    given: Callable[[Any], Any]
-    """The input's share of a gate's column."""
-    weight: Callable[[Any, Any], Any]
-    bias: Callable[[Any], Any]
-    peephole: Callable[[Any], Any] | None
-    gates: Any
-    states: Sequence[Any]
-
-    def rnn(self) -> list[loops.Stmt]:
-        hidden = self.states[0]
-        return [
-            self.recur(hidden, 0, 1),
-            self.fill(hidden, lambda j: self.activate(0, self.gate(0, j))),
-        ]
-
-    def gru(self) -> list[loops.Stmt]:
-        hidden, late = self.states[0], self.options.get("linear_before_reset")
-        declaration, spare = loops.scratch(self.size, hidden.dtype)
-
-        def reset(j: Any) -> Any:
-            gate = self.activate(0, self.gate(1, j))
-            return gate if late else gate * load(hidden, j)
-
-        def fresh(j: Any) -> Any:
-            column = 2 * self.size + j
-            recalled = (
-                load(self.gates, column) * load(spare, j) if late else load(self.gates, column)
-            )
-            return self.activate(1, recalled + self.given(column))
-
-        def mixed(j: Any) -> Any:
-            return load(spare, j) + self.activate(0, self.gate(0, j)) * (
-                load(hidden, j) - load(spare, j)
-            )
-
-        return [
-            declaration,
-            self.recur(hidden, 0, 2),
-            self.fill(spare, reset),
-            self.recur(hidden if late else spare, 2, 1),
-            self.fill(spare, fresh),
-            self.fill(hidden, mixed),
-        ]
-
-    def lstm(self) -> list[loops.Stmt]:
-        hidden, cell = self.states
-
-        def opened(index: int, j: Any) -> Any:
-            value = self.gate(index, j)
-            if self.peephole:
-                value += self.peephole(index * self.size + j) * load(cell, j)
-            return self.activate(0, value)
-
-        def remembered(j: Any) -> Any:
-            coupled = self.options.get("input_forget")
-            kept = tirx.const(1, cell.dtype) - opened(0, j) if coupled else opened(2, j)
-            return kept * load(cell, j) + opened(0, j) * self.activate(1, self.gate(3, j))
-
-        return [
-            self.recur(hidden, 0, 4),
-            self.fill(cell, remembered),
-            self.fill(
-                hidden, lambda j: opened(1, j) * _FUNCTIONS[self.activations[2]](load(cell, j))
-            ),
-        ]
-
-    def gate(self, index: int, j: Any) -> Any:
-        return load(self.gates, index * self.size + j) + self.given(index * self.size + j)
-
-    def activate(self, which: int, value: Any) -> Any:
-        if limit := self.options.get("clip"):
-            value = tirx.min(
-                tirx.const(limit, value.ty), tirx.max(tirx.const(-limit, value.ty), value)
-            )
-        return _FUNCTIONS[self.activations[which]](value)
-
-    def fill(self, target: Any, value: Callable[[Any], Any], *place: Any) -> loops.Stmt:
-        return loops.in_vectors(
-            self.size, self.lanes, lambda j, _: store(target, [*place, j], value(j))
-        )
-
-    def recur(self, source: Any, first: int, count: int) -> loops.Stmt:
-        """Puts `source @ weights + bias` into so many gates, a few registers at a time."""
-
-        def strip(start: Any, width: int) -> loops.Stmt:
-            declaration, totals = loops.scratch(width, source.dtype)
-
-            def across(body: Callable[[Any], loops.Stmt]) -> loops.Stmt:
-                def register(at: int) -> loops.Stmt:
-                    return loops.vector(min(self.lanes, width - at), lambda j: body(at + j))
-
-                return sequence(map(register, range(0, width, self.lanes)))
-
-            def add(k: Any) -> loops.Stmt:
-                return across(
-                    lambda j: store(
-                        totals, [j], load(totals, j) + load(source, k) * self.weight(k, start + j)
-                    )
-                )
-
-            begin = across(lambda j: store(totals, [j], self.bias(start + j)))
-            end = across(lambda j: store(self.gates, [start + j], load(totals, j)))
-            return sequence([declaration, begin, loops.loop(self.size, add), end])
-
-        width, origin = _VECTORS_AT_ONCE * self.lanes, first * self.size
-        whole, rest = divmod(count * self.size, width)
-        strips = loops.loop(whole, lambda i: strip(origin + i * width, width))
-        return sequence([strips, *([strip(origin + whole * width, rest)] if rest else [])])
 
 
 def _operands(context: Context, node: Node, dtype: str) -> list[Value]:
@@ -181,7 +56,7 @@ def _recurrent(context: Context, node: Node) -> list[Value]:
     kind, options, dtype = node.proto.op_type, node.attributes, accumulator_type(node[0].dtype)
     (directions, width, size), defaults = node[2].shape, _ACTIVATIONS[kind]
     names = [name.lower() for name in options.get("activations", defaults * directions)]
-    if not set(names) <= _FUNCTIONS.keys():
+    if not set(names) <= FUNCTIONS.keys():
         raise ValueError("only Relu, Sigmoid and Tanh are supported as its activations")
     if directions != 1 + (options.get("direction") == "bidirectional"):
         raise ValueError("its weights do not suit its direction")
@@ -203,8 +78,8 @@ def _recurrent(context: Context, node: Node) -> list[Value]:
             )
             length, backwards = load(lengths, row), way or options.get("direction") == "reverse"
 
-            def cell_at(step: Any) -> _Cell:
-                return _Cell(
+            def cell_at(step: Any) -> Cell:
+                return Cell(
                     options,
                     names[way * len(defaults) :],
                     size,

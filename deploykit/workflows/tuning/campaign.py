@@ -4,9 +4,7 @@ import functools
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from pathlib import Path
 
 from deploykit.compiler.records import (
@@ -29,49 +27,15 @@ from deploykit.workflows.cases import Inputs, generated_cases, given_cases
 from deploykit.workflows.compilation import describe, prepared
 from deploykit.workflows.results import TunedLayer, TuneResult
 from deploykit.workflows.subjects import Subject
-from deploykit.workflows.tuning.builds import Build, Builder, ChoicesBySite
-from deploykit.workflows.tuning.contests import Rules, Standing, standings, worst_severity
+from deploykit.workflows.tuning.builds import Build, Builder
+from deploykit.workflows.tuning.contests import Rules, Standing, standings
 from deploykit.workflows.tuning.farm import Farm
-from deploykit.workflows.tuning.tasks import Task, cost_by_site, make_tasks
+from deploykit.workflows.tuning.finals import Arena, choose
+from deploykit.workflows.tuning.tasks import Task, make_tasks
 from deploykit.workflows.tuning.trials import Trials
 
 _FINAL_SHARE, _MOST_FINAL_SECONDS = 0.05, 10.0
-# A timed build must beat the default in this share of their turns.
-_LEAST_WINS = 0.65
 _HOPELESS_TRIALS = 24
-
-
-@dataclass(frozen=True)
-class _Arena:
-    """Where whole builds of the model meet the default."""
-
-    model: Model
-    inputs: Tensors
-    default: Build
-    builder: Builder
-    farm: Farm
-    rules: Rules
-    seconds: float
-
-    def contest(
-        self, entries: Sequence[ChoicesBySite]
-    ) -> tuple[Standing, list[tuple[ChoicesBySite, Build, Standing]]]:
-        """The default's standing, and those of the entries that compile and compute the same."""
-        built = self.builder.build_all([(self.model, entry) for entry in entries])
-        pairs = [
-            (entry, b) for entry, b in zip(entries, built, strict=True) if isinstance(b, Build)
-        ]
-        builds = [self.default, *(build for _, build in pairs)]
-        first, *others = self.farm.run(
-            functools.partial(standings, builds=builds, inputs=self.inputs, seconds=self.seconds)
-        )
-        return first, [
-            (*pair, standing)
-            for pair, standing in zip(pairs, others, strict=True)
-            # Last bits grow through a quantized model, whose layers were each checked alone.
-            if self.rules.may_flip
-            or worst_severity(standing.outputs, first.outputs, self.rules) <= 1
-        ]
 
 
 def run_campaign(
@@ -95,6 +59,7 @@ def run_campaign(
             file,
             new_records(profile, farm.threads, "instructions" if farm.counting else "seconds"),
         )
+        records.unfinished = True
         save = functools.partial(write_records, file, records)
         save()
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="deploykit-")))
@@ -121,15 +86,16 @@ def run_campaign(
         precision = coarsest("float64", *manifest.precisions.values())
         rules = Rules(precision, is_quantized(model.graph), Cpu.of(profile).l2_bytes)
         final_seconds = min(_FINAL_SHARE * budget, _MOST_FINAL_SECONDS)
-        arena = _Arena(model, case.inputs, default, builder, farm, rules, final_seconds)
+        arena = Arena(model, case.inputs, default, builder, farm, rules, final_seconds)
         contest = 1.1 * building + (
             2 * measuring if farm.counting else max(2 * measuring, measuring + final_seconds)
         )
-        contests = 2 if 8 * contest < budget and not farm.counting else 1
+        thorough = 20 * contest < budget and not farm.counting
         trials = Trials(tasks, records, save, builder, farm, rules)
-        _search(trials, farm, start + 0.98 * budget - contests * contest)
+        _search(trials, farm, start + 0.98 * budget - contest * (3 if thorough else 1))
         with progress.step("Measuring the whole model"):
-            cost, ratio = _choose(arena, tasks, trials, records, contests, first.cost)
+            cost, ratio = choose(arena, tasks, trials, records, thorough, first.cost)
+        records.unfinished = False
         save()
     elapsed, scale = time.monotonic() - start, 1 if farm.counting else 1000
     return TuneResult(
@@ -146,7 +112,7 @@ def run_campaign(
         devices=farm.most_at_once,
         seconds=elapsed,
         layers=tuple(_layer(task, records) for task in tasks),
-        notes=tuple(_notes(farm, elapsed > 1.1 * budget)),
+        notes=(*_notes(farm, elapsed > 1.1 * budget), *arena.notes),
     )
 
 
@@ -187,39 +153,6 @@ def _search(trials: Trials, farm: Farm, deadline: float) -> None:
     if trials.made and all(trial.error for trial in trials.made):
         cause, count = Counter(trial.error for trial in trials.made).most_common(1)[0]
         raise DeviceError(f"all {len(trials.made)} trials failed, {count} of them thus: {cause}")
-
-
-def _choose(
-    arena: _Arena,
-    tasks: Sequence[Task],
-    trials: Trials,
-    records: Records,
-    contests: int,
-    profiled: float,
-) -> tuple[float, float]:
-    """Keeps the fastest whole build's choices. Gives the default's cost, and that one's ratio."""
-    earlier = {task.key: chosen for task in tasks if (chosen := records.chosen.get(task.key))}
-    winners = earlier | {
-        task.key: trial.choices for task in tasks if (trial := trials.winner(task))
-    }
-    if not winners:
-        return profiled, 1
-    first, entries = arena.contest([winners, *[earlier] * bool(earlier and earlier != winners)])
-    if contests > 1 and entries:
-        # A layer that wins alone may lose among its neighbours, whose caches it shares.
-        choices, build, standing = entries[0]
-        before = cost_by_site(arena.default.description, first.by_kernel)
-        after = cost_by_site(build.description, standing.by_kernel)
-        kept = {key: chosen for key, chosen in choices.items() if after[key] < before[key]}
-        entries += arena.contest([kept])[1] if kept and kept != choices else []
-    ranked = sorted(
-        (e for e in entries if e[2].ratio < 1 and e[2].wins >= _LEAST_WINS),
-        key=lambda e: e[2].ratio,
-    )
-    for task in tasks:
-        if task.key in records.sites:
-            records.sites[task.key].choices = dict(ranked[0][0].get(task.key, {})) if ranked else {}
-    return first.cost, ranked[0][2].ratio if ranked else 1
 
 
 def _layer(task: Task, records: Records) -> TunedLayer:

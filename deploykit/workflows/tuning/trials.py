@@ -18,6 +18,8 @@ _TRIAL_SECONDS, _CONFIRMING_SECONDS = 0.12, 0.3
 _CANDIDATES_A_DRAW = 4
 # Less than this is not worth a record, and is mostly noise.
 _LEAST_GAIN = 0.99
+# So near the best, a candidate may yet win within the whole model.
+_CLOSE = 1.02
 
 
 class Trials:
@@ -41,10 +43,13 @@ class Trials:
     def history(self, task: Task) -> list[Trial]:
         return self._records.sites.setdefault(task.key, SiteRecord()).trials
 
-    def winner(self, task: Task) -> Trial | None:
-        """The best of those that beat the default when they were measured again."""
+    def leaders(self, task: Task) -> list[Trial]:
+        """Those that beat the default when they were measured again, best first."""
         confirmed = [t for t in self.history(task) if t.measurements > 1 and _cost(t) < _LEAST_GAIN]
-        return min(confirmed, key=_cost, default=None)
+        return sorted(confirmed, key=_cost)
+
+    def winner(self, task: Task) -> Trial | None:
+        return next(iter(self.leaders(task)), None)
 
     def run_round(self, size: int) -> bool:
         """False if there is nothing left to try."""
@@ -59,6 +64,7 @@ class Trials:
                     if task not in self._searches:
                         self._searches[task] = Search(task, self.history(task))
                     fresh = self._searches[task].candidates(_CANDIDATES_A_DRAW)
+                fresh = [c for c in self._borrowed(task)[:1] if c not in fresh] + fresh
                 self._drawn[task] = [c for c in fresh if (task, Trial(choices=c)) not in batch]
             if self._drawn[task]:
                 batch.append((task, Trial(choices=self._drawn[task].pop(0))))
@@ -67,6 +73,15 @@ class Trials:
         if batch:
             self._try(batch)
         return bool(batch)
+
+    def _borrowed(self, task: Task) -> list[dict[str, int]]:
+        """What won at other sites and has not been tried at this one, best first."""
+        tried = [{}, *(trial.choices for trial in self.history(task))]
+        winners = sorted(filter(None, map(self.winner, self._drawn)), key=_cost)
+        own = (
+            task.in_effect({k: v for k, v in w.choices.items() if k in task.knobs}) for w in winners
+        )
+        return [choices for choices in own if choices not in tried]
 
     def _promise(self, task: Task, waiting: int) -> float:
         """A site's share of what is left of the model's cost, less the more it has been tried."""
@@ -94,7 +109,9 @@ class Trials:
             else:
                 twins.append((trial, same))
         self._measure(entrants, _TRIAL_SECONDS)
-        leaders = [e for e in entrants if _cost(e[1]) < min(_LEAST_GAIN, _cost(self.winner(e[0])))]
+        leaders = [
+            e for e in entrants if _cost(e[1]) < min(_LEAST_GAIN, _CLOSE * _cost(self.winner(e[0])))
+        ]
         self._measure(leaders, _CONFIRMING_SECONDS, again=True)
         for trial, same in twins:
             trial.ratio, trial.error = same.ratio, same.error
