@@ -23,6 +23,9 @@ unpack_packages() {
     for archive in "$TOOLS"/apt/archives/*.deb; do
         dpkg-deb --extract "$archive" "$UNPACKED"
     done
+    # A cross libc's linker scripts name its files where they would have been installed.
+    find "$UNPACKED" -path '*/usr/*-linux-gnu*/lib/lib*.so' -type f -size -4 \
+        -exec sed -i 's|/usr/[^ ]*/lib/||g' {} +
     use_unpacked_packages
 }
 

@@ -18,10 +18,11 @@ from deploykit.device.emulator import find_emulator
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.model.reference import Reference
 from deploykit.profile.lookup import load_profile
+from deploykit.toolchain.selection import select_toolchain
 from deploykit.workflows.compilation import compile_model
 
 IMAGE = {"image": (np.arange(64, dtype=np.float32) % 17 / 16).reshape(1, 1, 8, 8)}
-S390X = ["qemu-s390x", "-L", "/usr/s390x-linux-gnu"]
+
 GCC = "s390x-linux-gnu-gcc"
 
 
@@ -102,17 +103,18 @@ def test_the_example_builds_with_cmake_and_matches_the_host(exported, target, ao
 @pytest.mark.parametrize("target", ["s390x", "s390x-linux-gnu"])
 def test_it_links_with_debian_s_gcc(exported, target, aot, tmp_path):
     result, program = exported(target, aot), tmp_path / "program"
+    emulator = ["qemu-s390x", "-L", select_toolchain(load_profile("s390x-linux-gnu")).sysroot]
     root = shutil.copytree(result.folder, tmp_path / "moved")
     environment = os.environ | {"PKG_CONFIG_PATH": str(root / "lib/pkgconfig")}
     flags = sh("pkg-config", "--cflags", "--libs", result.name, env=environment).split()
     strict = ["-pedantic", "-Wall", "-Wextra", "-Werror", "-o", program]
     sh(GCC, "-std=c89", *strict, root / "example/example.c", *flags)
-    assert_digits(sh(*S390X, program, cwd=root))
+    assert_digits(sh(*emulator, program, cwd=root))
     if not aot:
         # With libstdc++ beside the library's own C++ library, each throwing its own exceptions.
         sh("s390x-linux-gnu-g++", "-std=c++11", *strict, root / "example/example.cc", *flags)
-        assert_digits(sh(*S390X, program, cwd=root), times=2)
-        failed = subprocess.run([*S390X, program, "nowhere"], capture_output=True)
+        assert_digits(sh(*emulator, program, cwd=root), times=2)
+        failed = subprocess.run([*emulator, program, "nowhere"], capture_output=True)
         assert (failed.returncode, b"nowhere/manifest.json" in failed.stderr) == (2, True)
 
 
