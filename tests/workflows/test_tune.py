@@ -19,7 +19,7 @@ from deploykit.compiler.records import SiteRecord, new_records, read_records, wr
 from deploykit.compiler.schedules import tiled
 from deploykit.model.preparation import prepare_model
 from deploykit.profile.lookup import load_profile
-from deploykit.workflows.tuning import campaign, trials
+from deploykit.workflows.tuning import campaign, finals, trials
 
 BODY = """
     [wide] a = Conv<pads=[1,1,1,1]>(x, w) b = Relu(a)
@@ -173,3 +173,21 @@ def test_a_winner_that_loses_in_the_whole_model_is_not_kept(model, tmp_path, rou
     result = deploykit.tune(model, profile="armeb", records=tmp_path / "r")
     assert result.tuned == result.default
     assert not read_records(tmp_path / "r", load_profile("armeb")).chosen
+
+
+def test_a_long_budget_compares_runners_up_within_the_whole_model(
+    model, tmp_path, rounds, monkeypatch
+):
+    rounds(4)
+    real, contests = finals.Arena.contest, []
+
+    def contest(self, teams):
+        contests.append(real(self, teams))
+        return contests[-1]
+
+    monkeypatch.setattr(finals.Arena, "contest", contest)
+    monkeypatch.setattr(campaign, "choose", lambda *given: finals.choose(*given[:-1], True))
+    result = deploykit.tune(model, profile="armeb", records=tmp_path / "r")
+    ratios = [entry.ratio for entries in contests for entry in entries]
+    assert len(ratios) > 1
+    assert result.tuned / result.default == pytest.approx(min(ratios))

@@ -21,7 +21,7 @@ def warmed_up(model: LoadedModel, first_run: float) -> float:
     """Runs until caches and clocks have settled, and returns the seconds that a run then takes."""
     if first_run > SECONDS_TO_SPEND:
         return first_run
-    estimate = max(model.measure_run(), 1e-6)
+    estimate = max(model.time(1, 1)[0], 1e-6)
     runs = int(_ROUND_SECONDS / estimate)
     return max(model.time(runs, 1)[0], 1e-7) if runs else estimate
 

@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
 
 from deploykit.compiler.records import (
@@ -22,6 +23,7 @@ from deploykit.model.preparation import Model
 from deploykit.model.reference import ReferenceFailure
 from deploykit.model.tensors import Tensors
 from deploykit.support import progress
+from deploykit.support.files import sha256
 from deploykit.support.processes import usable_cores
 from deploykit.workflows.cases import Inputs, generated_cases, given_cases
 from deploykit.workflows.compilation import describe, prepared
@@ -36,6 +38,8 @@ from deploykit.workflows.tuning.trials import Trials
 
 _FINAL_SHARE, _MOST_FINAL_SECONDS = 0.05, 10.0
 _HOPELESS_TRIALS = 24
+# A longer wait for the device is a first build of the runtime or a queue, and is not charged.
+_LONG_WAIT_SECONDS = 15
 
 
 def run_campaign(
@@ -53,7 +57,10 @@ def run_campaign(
         raise InputError("without the pass Schedule there is nothing to tune")
     with ExitStack() as stack:
         device = stack.enter_context(reached(profile, subject.request, to_count=True))
+        opening = time.monotonic()
         farm = stack.enter_context(closing(Farm(device, profile, threads)))
+        if (waited := time.monotonic() - opening) > _LONG_WAIT_SECONDS:
+            start += waited
         records = _resumed(
             earlier,
             file,
@@ -71,7 +78,9 @@ def run_campaign(
             (default,) = builder.build_all([(model, {})])
             if isinstance(default, Exception):
                 raise default
-            building = time.monotonic() - began
+            # It is loaded again and again, so a device that can keep its weights should.
+            kept = replace(default.program, params_hash=sha256(default.program.params))
+            default, building = replace(default, program=kept), time.monotonic() - began
             manifest = describe(model, default.description, profile, options)
             case = (
                 given_cases(inputs, manifest)[0]
@@ -92,9 +101,14 @@ def run_campaign(
         )
         thorough = 20 * contest < budget and not farm.counting
         trials = Trials(tasks, records, save, builder, farm, rules)
-        _search(trials, farm, start + 0.98 * budget - contest * (3 if thorough else 1))
+        _search(
+            trials,
+            farm,
+            start + 0.98 * budget - contest * (3 if thorough else 1 + bool(records.chosen)),
+        )
         with progress.step("Measuring the whole model"):
-            cost, ratio = choose(arena, tasks, trials, records, thorough, first.cost)
+            best = choose(arena, tasks, trials, records, thorough)
+        cost, ratio = (best.default_cost, best.ratio) if best else (first.cost, 1)
         records.unfinished = False
         save()
     elapsed, scale = time.monotonic() - start, 1 if farm.counting else 1000
@@ -168,6 +182,6 @@ def _notes(farm: Farm, overran: bool) -> list[str]:
         "The device is emulated and QEMU cannot count instructions, so this optimised QEMU's "
         "time, which says little about hardware.": farm.emulated and not farm.counting,
         f"{farm.lost} session(s) ended midway, and their trials were measured again.": farm.lost,
-        "The budget was too small to build the runtime or the model, and to measure it.": overran,
+        "The budget was too small to build and measure the model twice.": overran,
     }
     return [text for text, applies in notes.items() if applies]

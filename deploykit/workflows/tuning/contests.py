@@ -41,6 +41,7 @@ class Standing:
     wins: float
     """The share of turns in which it beat the first."""
     by_kernel: list[float]
+    is_traced: bool
     outputs: Tensors
 
 
@@ -94,6 +95,7 @@ def standings(
                 statistics.median(ratios),
                 wins,
                 by_kernel,
+                bool(traces),
                 outputs[index],
             )
         )

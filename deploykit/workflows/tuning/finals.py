@@ -4,13 +4,11 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from deploykit.compiler.records import (
-    Records,
-)
+from deploykit.compiler.records import Records
 from deploykit.model.preparation import Model
 from deploykit.model.tensors import Tensors
 from deploykit.workflows.tuning.builds import Build, Builder, ChoicesBySite
-from deploykit.workflows.tuning.contests import Rules, Standing, standings, worst_severity
+from deploykit.workflows.tuning.contests import Rules, standings, worst_severity
 from deploykit.workflows.tuning.farm import Farm
 from deploykit.workflows.tuning.tasks import Task, cost_by_site
 from deploykit.workflows.tuning.trials import Trials
@@ -21,8 +19,17 @@ _PLACES = 3
 
 
 @dataclass(frozen=True)
+class Entry:
+    choices: ChoicesBySite
+    default_cost: float
+    ratio: float
+    wins: float
+    ratio_by_site: dict[str, float]
+
+
+@dataclass(frozen=True)
 class Arena:
-    """Where whole builds of the model meet the default."""
+    """Whole builds meet the default one at a time, so a device holds two copies of the weights."""
 
     model: Model
     inputs: Tensors
@@ -33,67 +40,70 @@ class Arena:
     seconds: float
     notes: list[str] = field(default_factory=list)
 
-    def contest(
-        self, entries: Sequence[ChoicesBySite]
-    ) -> tuple[Standing, list[tuple[ChoicesBySite, Build, Standing]]]:
-        """The default's standing, and those of the entries that compile and compute the same."""
-        built = self.builder.build_all([(self.model, entry) for entry in entries])
-        pairs = [
-            (entry, b) for entry, b in zip(entries, built, strict=True) if isinstance(b, Build)
+    def contest(self, teams: Sequence[ChoicesBySite]) -> list[Entry]:
+        """For those that compile, and compute what the default does."""
+        built = self.builder.build_all([(self.model, team) for team in teams])
+        entries = [
+            self._entry(team, build, self.seconds / len(teams))
+            for team, build in zip(teams, built, strict=True)
+            if isinstance(build, Build)
         ]
-        builds = [self.default, *(build for _, build in pairs)]
-        first, *others = self.farm.run(
-            functools.partial(standings, builds=builds, inputs=self.inputs, seconds=self.seconds)
-        )
-        sound = [
-            (*pair, standing)
-            for pair, standing in zip(pairs, others, strict=True)
-            # Last bits grow through a quantized model, whose layers were each checked alone.
-            if self.rules.may_flip
-            or worst_severity(standing.outputs, first.outputs, self.rules) <= 1
-        ]
-        if len(sound) < len(entries):
+        if len(sound := list(filter(None, entries))) < len(teams):
             self.notes.append(
                 "A whole build did not compile or gave other values, and was dropped."
             )
-        return first, sound
+        return sound
+
+    def _entry(self, team: ChoicesBySite, build: Build, seconds: float) -> Entry | None:
+        first, own = self.farm.run(
+            functools.partial(
+                standings, builds=[self.default, build], inputs=self.inputs, seconds=seconds
+            )
+        )
+        # Last bits grow through a quantized model, whose layers were each checked alone.
+        if not self.rules.may_flip and worst_severity(own.outputs, first.outputs, self.rules) > 1:
+            return None
+        before = cost_by_site(self.default.description, first.by_kernel)
+        after = cost_by_site(build.description, own.by_kernel)
+        # A stock server cannot measure kernels, so there only the whole counts.
+        by_site = {
+            key: after[key] / cost if own.is_traced else own.ratio
+            for key, cost in before.items()
+            if cost
+        }
+        return Entry(team, first.cost, own.ratio, own.wins, by_site)
 
 
 def choose(
-    arena: Arena,
-    tasks: Sequence[Task],
-    trials: Trials,
-    records: Records,
-    thorough: bool,
-    profiled: float,
-) -> tuple[float, float]:
-    """Keeps the fastest whole build's choices. Gives the default's cost, and that one's ratio."""
+    arena: Arena, tasks: Sequence[Task], trials: Trials, records: Records, thorough: bool
+) -> Entry | None:
+    """Puts the fastest whole build's choices in the records. None if that is the default."""
     earlier = {task.key: chosen for task in tasks if (chosen := records.chosen.get(task.key))}
     leaders = {task.key: found for task in tasks if (found := trials.leaders(task))}
-    if not leaders and not earlier:
-        return profiled, 1
     teams = [
         earlier | {key: found[place % len(found)].choices for key, found in leaders.items()}
         for place in range(_PLACES if thorough else 1)
     ]
-    teams += [earlier] * bool(earlier)
-    first, entries = arena.contest([team for i, team in enumerate(teams) if team not in teams[:i]])
-    if thorough and entries:
-        # Alone, a layer does not share the caches with its neighbours. So each site gets the
-        # choice that was fastest within the whole model.
-        sides = [({}, arena.default, first), *entries]
-        costs = [
-            (team, cost_by_site(build.description, standing.by_kernel))
-            for team, build, standing in sides
-        ]
-        picks = {t.key: min(costs, key=lambda side: side[1][t.key])[0].get(t.key) for t in tasks}
-        mixed = {key: chosen for key, chosen in picks.items() if chosen}
-        entries += arena.contest([mixed])[1] if mixed and mixed not in teams else []
-    ranked = sorted(
-        (e for e in entries if e[2].ratio < 1 and e[2].wins >= _LEAST_WINS),
-        key=lambda e: e[2].ratio,
-    )
+    teams = [team for i, team in enumerate([*teams, earlier]) if team and team not in teams[:i]]
+    entries = arena.contest(teams)
+    if thorough and entries and (mixed := _best_of_each(entries, tasks)) and mixed not in teams:
+        entries += arena.contest([mixed])
+    faster = (entry for entry in entries if entry.ratio < 1 and entry.wins >= _LEAST_WINS)
+    best = min(faster, key=lambda entry: entry.ratio, default=None)
     for task in tasks:
         if task.key in records.sites:
-            records.sites[task.key].choices = dict(ranked[0][0].get(task.key, {})) if ranked else {}
-    return first.cost, ranked[0][2].ratio if ranked else 1
+            records.sites[task.key].choices = dict(best.choices.get(task.key, {})) if best else {}
+    return best
+
+
+def _best_of_each(entries: Sequence[Entry], tasks: Sequence[Task]) -> ChoicesBySite:
+    """Alone, a layer does not share the caches with its neighbours, so it may rank otherwise."""
+    mixed = {}
+    for key in (task.key for task in tasks):
+        options = [
+            (e.ratio_by_site.get(key, 1), e.choices[key]) for e in entries if key in e.choices
+        ]
+        ratio, choices = min(options, key=lambda option: option[0], default=(1, {}))
+        if ratio < 1:
+            mixed[key] = choices
+    return mixed
