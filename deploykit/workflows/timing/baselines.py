@@ -1,8 +1,10 @@
 """Compares a result with an earlier one, as `bench --json` printed it."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import Literal
 
@@ -28,8 +30,10 @@ def read_baseline(path: Path) -> list[BenchResult]:
         results = pydantic.TypeAdapter(list[BenchResult]).validate_python(
             fields.get("results", [fields])
         )
-        if not all(0 < result.latency_ms.min < float("inf") for result in results):
-            raise ValueError
+        for latency in (result.latency_ms for result in results):
+            # Against a NaN, nothing would ever be slower.
+            if not all(0 <= figure < math.inf for figure in astuple(latency)) or not latency.min:
+                raise ValueError
         return results
     except (ValueError, AttributeError, TypeError, RecursionError) as error:
         raise InputError(f"{path}: not the output of 'deploykit bench --json'") from error
