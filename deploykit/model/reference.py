@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from deploykit.model.loading import load_model
+from deploykit.model.signedness import has_byte_products, without_mixed_signs
 from deploykit.model.tensors import Array, Tensors
 
 ONNX_RUNTIME = "ONNX Runtime"
@@ -61,15 +62,20 @@ def _onnx_runtime(model: Path | onnx.ModelProto) -> _Runner:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(
-        str(model) if isinstance(model, Path) else model.SerializeToString(),
-        options,
-        ["CPUExecutionProvider"],
-        enable_fallback=False,
+        _source(model), options, ["CPUExecutionProvider"], enable_fallback=False
     )
     if any("bfloat16" in value.type for value in session.get_inputs() + session.get_outputs()):
         raise TypeError("its Python API cannot pass bfloat16")
     run: _Runner = session.run
     return run
+
+
+def _source(model: Path | onnx.ModelProto) -> str | bytes:
+    if isinstance(model, Path):
+        if not has_byte_products(onnx.load_model_from_string(model.read_bytes())):
+            return str(model)
+        model = load_model(model)
+    return (without_mixed_signs(model) if has_byte_products(model) else model).SerializeToString()
 
 
 def _onnx_reference(model: Path | onnx.ModelProto) -> _Runner:

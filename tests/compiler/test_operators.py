@@ -123,7 +123,7 @@ def test_a_statically_quantized_model_is_within_one_step(profile, tmp_path, form
             return next(self.sets, None)
 
     options = {"quant_format": quantization.QuantFormat[form], "per_channel": True}
-    options |= {"op_types_to_quantize": ["Conv", "Gemm", "Relu"], "reduce_range": True}
+    options |= {"op_types_to_quantize": ["Conv", "Gemm", "Relu"]}
     options |= {"activation_type": quantization.QuantType.QUInt8}
     quantization.quantize_static(DIGITS, tmp_path / "q.onnx", Calibration(), **options)
     model = onnx.load(tmp_path / "q.onnx")

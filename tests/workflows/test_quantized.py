@@ -30,10 +30,10 @@ def model(request, tmp_path_factory):
     plain.graph.output[0].type.tensor_type.elem_type = 1
     paths = saved(plain, folder / "float.onnx"), folder / "quantized.onnx"
     if request.param == "dynamic":
-        tools.quantize_dynamic(*paths, reduce_range=True)
+        tools.quantize_dynamic(*paths)
     else:
         form, kind = tools.QuantFormat[request.param], tools.QuantType.QUInt8
-        tools.quantize_static(*paths, Calibration(), form, activation_type=kind, reduce_range=True)
+        tools.quantize_static(*paths, Calibration(), form, activation_type=kind)
     return paths[1]
 
 
