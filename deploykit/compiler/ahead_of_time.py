@@ -14,6 +14,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 from tvm import relax, s_tir, tirx
+from tvm.tirx.build import codegen_build
 
 from deploykit.compiler import dims
 from deploykit.compiler.codegen import code_context, finished_object
@@ -72,11 +73,26 @@ def compile_plan(
         "idle": tirx.PrimFunc([], tirx.Evaluate(0)).with_attr("global_symbol", "idle")
     }
     with code_context(profile):
-        built = tvm.tirx.build(tvm.IRModule(kernels), llvm_target(profile))
+        built = _built_without_messages(tvm.IRModule(kernels), llvm_target(profile))
         _check_needs_no_runtime(built.inspect_source("ll"), nodes)
         path = scratch / ("kernels.ll" if profile.architecture.widens_arguments else "kernels.o")
         built.write_to_file(str(path), path.suffix[1:])
     return plan, finished_object(path, profile)
+
+
+def _built_without_messages(module: tvm.IRModule, target: Any) -> Any:
+    """As `tirx.build`. The caller gets only a status, so each check's text would be dead weight."""
+
+    def quiet(check: Any) -> Any:
+        return tirx.AssertStmt(check.condition, tvm.ir.StringImm(""), [tvm.ir.StringImm("")])
+
+    pipeline, finish, _ = tirx.get_tir_pipeline("default")
+    module = finish()(pipeline(tirx.transform.BindTarget(target.with_host(target))(module)))
+    functions = {
+        var: function.with_body(tvm_ffi.structural_map(function.body, (tirx.AssertStmt, quiet)))
+        for var, function in module.functions_items()
+    }
+    return codegen_build(tvm.IRModule(functions), target)
 
 
 def _self_contained(function: tirx.PrimFunc) -> tirx.PrimFunc:
@@ -115,6 +131,7 @@ def _plan(
     input_count: int,
 ) -> Plan:
     plan, known = Plan(), dict[Any, Any]()
+    stored: dict[tuple[str, bytes], int] = {}
 
     def fresh(
         kind: Any, shape: Sequence[Any], dtype: str, index: int = 0, maker: str = ""
@@ -136,8 +153,11 @@ def _plan(
         if isinstance(expr, relax.TupleGetItem):
             return value(expr.tuple_value)[expr.index]
         if isinstance(expr, tvm.ir.GenericConst):
-            plan.constants.append(array := expr.value.numpy())
-            return fresh("constant", array.shape, array.dtype.name, len(plan.constants) - 1)
+            array = expr.value.numpy()
+            index = stored.setdefault((array.dtype.name, array.tobytes()), len(stored))
+            if index == len(plan.constants):
+                plan.constants.append(array)
+            return fresh("constant", array.shape, array.dtype.name, index)
         if isinstance(expr, relax.Call) and expr.op.name == "relax.reshape":
             source = value(expr.args[0])
             return Operand(

@@ -3,6 +3,7 @@
 Usage: shipping.py MODEL.onnx... Their shapes must be fixed.
 """
 
+import io
 import os
 import statistics
 import subprocess
@@ -70,15 +71,16 @@ def timer(
 
 
 def size(model: Path, folder: Path) -> str:
-    """Kernels are the code in the bundle's library. All else that the program gains is counted."""
+    """All that the program gains is counted, but the weights and the kernels' machine code."""
     bundle = deploykit.build(model, profile="armeb", output=folder / "armeb").bundle
     export = deploykit.export(bundle, output=folder / "armeb-aot", aot=True, name="MODEL")
     gained = loaded_bytes(timer(export, folder / "with")) - loaded_bytes(
         timer(export, folder / "without", "(void)out, (void)workspace")
     )
     weights = sum(array.nbytes for array in read_params(bundle / "model.params").values())
-    with (bundle / "model.so").open("rb") as file:
-        kernels = ELFFile(file).get_section_by_name(".text")["sh_size"]
+    # All other functions have sections of their own.
+    merged = ELFFile(io.BytesIO(subprocess.check_output(["ar", "p", export.library])))
+    kernels = merged.get_section_by_name(".text")["sh_size"]
     extra = (gained - weights - kernels) / 1e3
     return f"{extra:.1f} KB to {kernels / 1e3:.0f} KB of kernels and {weights / 1e6:.2f} MB"
 

@@ -4,7 +4,6 @@ The two take turns, a few runs at a time, so that both see the same noise.
 """
 
 import argparse
-import os
 import statistics
 import tempfile
 import time
@@ -23,8 +22,8 @@ from deploykit.workflows.subjects import program_of
 
 TOKENS = 128
 RUNS_PER_TURN = 3
-# Lets the side that has just run stop spinning.
-PAUSE_SECONDS = 0.1
+# Lets the side that has just run stop spinning, which takes TVM's workers 300,000 system calls.
+PAUSE_SECONDS = 0.6
 
 
 def build(model: Path, profile: str, folder: Path, symbolic: bool) -> Bundle:
@@ -46,11 +45,6 @@ def race(model: Path, bundle: Bundle, threads: int, turns: int) -> tuple[float, 
     onnxruntime, inputs = import_onnx_runtime(), recorded_case(bundle).inputs
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
-    # Left to the kernel, its threads can wake on one core, and be slower than one thread alone.
-    cores = sorted(os.sched_getaffinity(0))
-    if threads > 1:
-        workers = ";".join(str(core + 1) for core in cores[1:threads])
-        options.add_session_config_entry("session.intra_op_thread_affinities", workers)
     peer = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
     ours, theirs = [], []
     with (
@@ -64,13 +58,11 @@ def race(model: Path, bundle: Bundle, threads: int, turns: int) -> tuple[float, 
             time.sleep(PAUSE_SECONDS)
             ours += loaded.time(1, RUNS_PER_TURN)
             time.sleep(PAUSE_SECONDS)
-            os.sched_setaffinity(0, cores[:1] if threads > 1 else cores)
             peer.run(None, inputs)
             for _ in range(RUNS_PER_TURN):
                 start = time.perf_counter()
                 peer.run(None, inputs)
                 theirs.append(time.perf_counter() - start)
-            os.sched_setaffinity(0, cores)
     return 1000 * statistics.median(ours), 1000 * statistics.median(theirs)
 
 

@@ -175,6 +175,37 @@ def test_two_models_link_into_one_program(exported, tmp_path):
         np.testing.assert_allclose(actual, wanted.ravel(), 1e-4, 1e-5)
 
 
+def test_a_static_model_keeps_its_checks_but_not_their_text(tmp_path):
+    model = model_of("y = Gather(w, i)", {"i": np.array([0])}, w=normal(5, 4))
+    bundle = deploykit.build(
+        saved(model, tmp_path / "m.onnx"), profile="host", output=tmp_path / "b"
+    )
+    result = deploykit.export(bundle.bundle, output=tmp_path / "out", aot=True, name="pick")
+    (tmp_path / "main.c").write_text("""
+        #include <pick.h>
+        static char workspace[PICK_WORKSPACE_BYTES];
+        int main(void) {
+          const int64_t last = 4, beyond = 5;
+          float row[4];
+          return pick_run(&last, row, workspace) || !pick_run(&beyond, row, workspace);
+        }
+    """)
+    include = result.folder / "include"
+    sh(
+        result.folder / "bin/cc",
+        "-I",
+        include,
+        "main.c",
+        result.library,
+        "-o",
+        "main",
+        cwd=tmp_path,
+    )
+    sh(tmp_path / "main")
+    assert b"Mismatched" in (bundle.bundle / folder.LIBRARY).read_bytes()
+    assert b"Mismatched" not in result.library.read_bytes()
+
+
 def test_what_needs_the_vm_is_refused_with_the_reason(cli, digits_bundle, tmp_path):
     outcome = cli("export", digits_bundle, "-o", "out", "--aot")
     assert (outcome.status, "--shape image=" in outcome.err) == (2, True)

@@ -31,7 +31,7 @@ def bits(weights):
     return {name: (a.dtype.name, a.shape, a.tobytes()) for name, a in weights.items()}
 
 
-@pytest.mark.parametrize(("source", "target"), itertools.permutations(FORMATS, 2))
+@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(FORMATS, 2)))
 @settings(max_examples=25)
 @given(data=st.data())
 def test_every_bit_survives(tmp_path_factory, source, target, data):
