@@ -54,7 +54,8 @@ def stock(trials: int, folder: Path) -> None:
     def build(module, target, _):
         import tvm
 
-        return tvm.tirx.build(module, target=target)
+        rewrite = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)
+        return tvm.tirx.build(rewrite(module), target=target)
 
     start = time.monotonic()
     data, filters = te.placeholder((1, 56, 56, 64)), te.placeholder((3, 3, 64, 64))

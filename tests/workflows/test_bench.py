@@ -10,7 +10,9 @@ import pytest
 from helpers import model_of, normal, saved
 
 import deploykit
+from deploykit.device.tracing import Span, Trace
 from deploykit.workflows.timing import baselines, noise, sampling
+from deploykit.workflows.timing.kernels import kernel_times
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +28,12 @@ def layers(path, count):
         model_of(f"{body} [soft] y = Softmax(x{count})", inputs, 18, symbolic, w=normal(96, 96)),
         path,
     )
+
+
+def test_kernels_add_up_though_each_run_is_held_up_in_another():
+    runs = [[4 if kernel == late else 1 for kernel in range(8)] for late in range(8)] + [[900] * 8]
+    traces = [Trace(sum(run), [Span("k", 0, length, []) for length in run]) for run in runs]
+    assert sum(kernel.ms for kernel in kernel_times(traces, [], None)) == pytest.approx(11_000)
 
 
 def test_emulated_kernels_add_up_and_are_labelled(cli, tmp_path):

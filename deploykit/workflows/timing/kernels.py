@@ -17,18 +17,23 @@ def calls_of(trace: Trace, kernels: Sequence[KernelCall]) -> Iterator[KernelCall
         yield next((kernel for kernel in remaining if kernel.name == span.kernel), unknown)
 
 
-def median_lengths(traces: Sequence[Trace]) -> list[float]:
+def lengths_by_kernel(traces: Sequence[Trace]) -> list[list[float]]:
     by_kernel = zip(*(trace.spans for trace in traces), strict=True)
-    return [statistics.median(span.length for span in spans) for spans in by_kernel]
+    return [[span.length for span in spans] for spans in by_kernel]
+
+
+def _middle_half(traces: Sequence[Trace]) -> list[Trace]:
+    outliers = (len(traces) + 1) // 4
+    return sorted(traces, key=lambda trace: trace.total)[outliers : len(traces) - outliers]
 
 
 def kernel_times(
     traces: Sequence[Trace], kernels: Sequence[KernelCall], counts: Trace | None
 ) -> tuple[KernelTime, ...]:
-    typical, lengths = (
-        sorted(traces, key=lambda trace: trace.total)[len(traces) // 2],
-        median_lengths(traces),
-    )
+    usual = _middle_half(traces)
+    typical = usual[len(usual) // 2]
+    # On a busy device each run is held up in another kernel, so medians would not add up to a run.
+    lengths = list(map(statistics.fmean, lengths_by_kernel(usual)))
     whole = sum(lengths) or 1
     return tuple(
         KernelTime(

@@ -11,7 +11,7 @@ from deploykit.device.tracing import can_trace, traced_runs
 from deploykit.errors import DeviceError
 from deploykit.model.tensors import Tensors
 from deploykit.workflows.comparison import ROUNDING_ROOM, severity
-from deploykit.workflows.timing.kernels import median_lengths
+from deploykit.workflows.timing.kernels import lengths_by_kernel
 from deploykit.workflows.tuning.builds import Build
 from deploykit.workflows.tuning.farm import Station
 
@@ -87,7 +87,8 @@ def standings(
     for index, (build, history) in enumerate(zip(builds, costs, strict=True)):
         ratios = [cost / max(first, 1e-9) for cost, first in zip(history, costs[0], strict=True)]
         work = [float(sum(term.factor for term in k.work)) for k, _ in build.description.running]
-        by_kernel = median_lengths([turn[index] for turn in traces]) if traces else work
+        lengths = lengths_by_kernel([turn[index] for turn in traces])
+        by_kernel = list(map(statistics.median, lengths)) if traces else work
         wins = statistics.fmean(ratio < 1 for ratio in ratios)
         results.append(
             Standing(
