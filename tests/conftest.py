@@ -14,6 +14,8 @@ from deploykit.support.cache import cache_root
 
 # For tests that import ONNX Runtime themselves.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+# Tests share their cores, so idle workers should soon sleep.
+os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "1000")
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -47,6 +47,13 @@ PATCHES = (
         "struct Done { std::atomic<int32_t>& left; ~Done() { --left; } } done{num_pending_};\n"
         "    par_errors_[task_id] =",
     ),
+    # An idle worker spins on after it is told to end, and a program's exit waits for that.
+    Patch(
+        "prompt-exit",
+        "thread_pool.cc",
+        "i < spin_count && pending_.load() == 0",
+        "i < spin_count && pending_.load() == 0 && !exit_now_.load(std::memory_order_relaxed)",
+    ),
 )
 
 
