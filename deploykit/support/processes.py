@@ -23,6 +23,7 @@ class Command:
     arguments: Sequence[str | os.PathLike[str]]
     environment: Mapping[str, str | None] = field(default_factory=dict)
     """Changes to this process's. None removes a variable."""
+    folder: os.PathLike[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ def started(command: Command, **streams: Any) -> Iterator[Child]:
         try:
             process = subprocess.Popen(
                 command.arguments,
+                cwd=command.folder,
                 env={
                     k: v for k, v in {**os.environ, **command.environment}.items() if v is not None
                 },

@@ -38,9 +38,7 @@ def compile_with_widening(source: Path, profile: Profile) -> Path:
         "-disable-llvm-passes",
     ]
     output = source.with_suffix(".o")
-    run_commands(
-        [zig_command("compiling the model", ["cc", *flags, "-c", str(source), "-o", str(output)])]
-    )
+    run_commands([zig_command("compiling the model", ["cc", *flags, "-c", source, "-o", output])])
     return output
 
 

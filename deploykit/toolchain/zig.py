@@ -98,7 +98,11 @@ def zig_command(purpose: str, arguments: Arguments) -> Command:
     caches = dict.fromkeys(
         ("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(cache_root() / "zig")
     )
-    return Command(purpose, [zig_program(), *arguments], {**CLEAN_ENVIRONMENT, **caches})
+    words = [word.absolute() if isinstance(word, Path) else word for word in arguments]
+    # Run from a folder above its own, as a project's is, zig keys its cache by relative paths, and
+    # then builds libc again for the user's compiler.
+    elsewhere = Path(__file__).parent
+    return Command(purpose, [zig_program(), *words], {**CLEAN_ENVIRONMENT, **caches}, elsewhere)
 
 
 def _spelt(llvm_name: str) -> str:

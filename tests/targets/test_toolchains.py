@@ -12,9 +12,10 @@ from helpers import DIGITS, assert_matches, model_of, normal
 import deploykit
 from deploykit import InputError, ToolError
 from deploykit.profile.lookup import load_profile
+from deploykit.support.processes import output_of
 from deploykit.toolchain.checks import check_artefact, needed_versions
 from deploykit.toolchain.selection import select_toolchain
-from deploykit.toolchain.zig import Zig
+from deploykit.toolchain.zig import Zig, zig_command, zig_program
 
 S390X = "s390x-linux-gnu"
 
@@ -61,6 +62,11 @@ def test_an_sdk(tmp_path, kind):
     flags = ("-march=z196",) * (kind == "yocto")
     assert toolchain.compiler == (str(sdk / "bin/s390x-vendor-linux-g++"), *flags)
     assert (toolchain.sysroot / "lib/libc.so.6").exists()
+
+
+def test_zig_finds_its_libc_by_the_same_path_from_any_folder(monkeypatch):
+    monkeypatch.chdir(zig_program().parent.parent)
+    assert f'"{zig_program().parent.resolve()}/lib"' in output_of(zig_command("asking", ["env"]))
 
 
 def test_a_wrong_compiler_is_caught_before_the_build(tmp_path, monkeypatch):
