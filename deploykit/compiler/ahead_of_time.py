@@ -23,6 +23,7 @@ from deploykit.compiler.target import llvm_target
 from deploykit.errors import InputError
 from deploykit.model.tensors import Array
 from deploykit.profile.schema import Profile
+from deploykit.toolchain.object_fixes import kernel_format
 
 ALIGNMENT = 64
 
@@ -75,7 +76,7 @@ def compile_plan(
     with code_context(profile):
         built = _built_without_messages(tvm.IRModule(kernels), llvm_target(profile))
         _check_needs_no_runtime(built.inspect_source("ll"), nodes)
-        path = scratch / ("kernels.ll" if profile.architecture.widens_arguments else "kernels.o")
+        path = scratch / f"kernels.{kernel_format(profile)}"
         built.write_to_file(str(path), path.suffix[1:])
     return plan, finished_object(path, profile)
 

@@ -18,7 +18,7 @@ from deploykit.profile.schema import Profile
 from deploykit.runtime.helpers import build_helpers
 from deploykit.support.processes import run_commands
 from deploykit.toolchain.checks import check_artefact
-from deploykit.toolchain.object_fixes import compile_with_widening, mend_object
+from deploykit.toolchain.object_fixes import compile_ir, kernel_format, mend_object
 from deploykit.toolchain.selection import select_toolchain
 
 # Storage rewriting would merge a register tile with the array that it is spilled to.
@@ -43,8 +43,7 @@ def write_library(module: tvm.IRModule, profile: Profile, path: Path, scratch: P
         packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(library).numpy().tobytes()
         return str(write_imports(packed, profile, scratch))
 
-    if profile.architecture.widens_arguments:
-        link.object_format = "ll"  # type: ignore[attr-defined]
+    link.object_format = kernel_format(profile)  # type: ignore[attr-defined]
     with code_context(profile):
         if tvm.get_global_func(_LOCAL_CUDA, allow_missing=True):
             # On a machine that has a GPU, TVM would compile the kernels for that one.
@@ -70,8 +69,8 @@ def code_context(profile: Profile) -> Iterator[None]:
 
 
 def finished_object(file: Path, profile: Profile) -> Path:
-    """From TVM's object or, where arguments must be widened, its LLVM IR."""
-    finished = compile_with_widening(file, profile) if file.suffix == ".ll" else file
+    """From TVM's object or its LLVM IR."""
+    finished = compile_ir(file, profile) if file.suffix == ".ll" else file
     mend_object(finished)
     return finished
 

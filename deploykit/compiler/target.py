@@ -7,7 +7,7 @@ import tvm
 
 from deploykit.compiler.choices import Choices
 from deploykit.profile.architectures import WordProduct
-from deploykit.profile.cpus import code_features, enabled_features, vector_unit
+from deploykit.profile.cpus import code_features, enabled_features, lacks_vector_fma, vector_unit
 from deploykit.profile.schema import Profile
 
 # Without a fused multiply-add, products in flight need registers of their own.
@@ -37,7 +37,7 @@ class Cpu:
         unit, enabled = vector_unit(profile), enabled_features(profile)
         bits = unit.bits if unit else 0
         registers = unit.registers if unit else profile.architecture.scalar_registers
-        if unit and unit.fma_feature and unit.fma_feature not in enabled:
+        if lacks_vector_fma(profile):
             registers -= _REGISTERS_FOR_PRODUCTS
         products = (
             p

@@ -63,6 +63,11 @@ def vector_unit(profile: Profile) -> VectorUnit | None:
     return next((u for u in profile.architecture.vector_units if u.feature in enabled), None)
 
 
+def lacks_vector_fma(profile: Profile) -> bool:
+    unit = vector_unit(profile)
+    return bool(unit and unit.fma_feature and unit.fma_feature not in enabled_features(profile))
+
+
 def host_cpu(machine_fingerprint: str) -> str:
     """LLVM's name for this machine's CPU. The fingerprint keeps a shared cache apart."""
     return _remembered(("host", machine_fingerprint), lambda: [_llvm().llvm_get_system_cpu()])[0]

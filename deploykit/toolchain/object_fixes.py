@@ -5,6 +5,7 @@ import struct
 from collections.abc import Callable
 from pathlib import Path
 
+from deploykit.profile.cpus import lacks_vector_fma
 from deploykit.profile.schema import Profile
 from deploykit.support.processes import run_commands
 from deploykit.toolchain.zig import Zig, zig_command
@@ -13,20 +14,18 @@ _PPC_PLT_CALL = 18
 _PPC_TABLE_OFFSET = 0x8000
 
 
-def compile_with_widening(source: Path, profile: Profile) -> Path:
-    """Compiles LLVM IR, having marked each 32-bit argument and result as extended to 64 bits.
+def kernel_format(profile: Profile) -> str:
+    """What to ask TVM for: an object, or LLVM IR for `compile_ir`.
 
-    TVM does not, so half of such a register is left over from before. GCC's code then reads
-    "0 tasks" as some other number.
+    TVM's code generator always asks for fused multiply-adds, which rules out ARMv7's unfused one.
+    The separate products then spill the tile, and the inner loop is twice as long.
     """
+    return "ll" if profile.architecture.widens_arguments or lacks_vector_fma(profile) else "o"
 
-    def widened(line: str) -> str:
-        if "@llvm." in line or not re.match(r"define |declare |\s.*\bcall ", line):
-            return line
-        line = re.sub(r"(?<!range)(\(|, )i32(?=[ ,)])", r"\1i32 signext", line)
-        return re.sub(r"\bi32 (?=[@%][^ (,]+\()", "signext i32 ", line)
 
-    source.write_text("\n".join(map(widened, source.read_text().splitlines())))
+def compile_ir(source: Path, profile: Profile) -> Path:
+    if profile.architecture.widens_arguments:
+        source.write_text("\n".join(map(_widened, source.read_text().splitlines())))
     # It is optimised already.
     flags = [
         *Zig(profile).target_flags,
@@ -40,6 +39,18 @@ def compile_with_widening(source: Path, profile: Profile) -> Path:
     output = source.with_suffix(".o")
     run_commands([zig_command("compiling the model", ["cc", *flags, "-c", source, "-o", output])])
     return output
+
+
+def _widened(line: str) -> str:
+    """Marks each 32-bit argument and result as extended to 64 bits.
+
+    TVM does not, so half of such a register is left over from before. GCC's code then reads
+    "0 tasks" as some other number.
+    """
+    if "@llvm." in line or not re.match(r"define |declare |\s.*\bcall ", line):
+        return line
+    line = re.sub(r"(?<!range)(\(|, )i32(?=[ ,)])", r"\1i32 signext", line)
+    return re.sub(r"\bi32 (?=[@%][^ (,]+\()", "signext i32 ", line)
 
 
 def mend_object(path: Path) -> None:

@@ -5,9 +5,19 @@ import os
 
 import numpy as np
 import pytest
-from helpers import assert_computes, assert_matches, model_of, normal, run_model, schedules_of
+from helpers import (
+    assert_computes,
+    assert_matches,
+    model_of,
+    normal,
+    run_model,
+    saved,
+    schedules_of,
+)
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+
+import deploykit
 
 few = settings(max_examples=int(os.environ.get("DEPLOYKIT_TEST_EXAMPLES", "6")))
 channels = st.sampled_from([1, 2, 3, 5, 8, 16, 17, 24, 33, 70])
@@ -264,3 +274,10 @@ def test_concat_and_pad_along_any_axis(profile, data, axis, count):
     }
     body = f"c = Concat<axis={axis}>({', '.join(inputs)}) r = Relu(c) y = Pad(r, pads)"
     assert_computes(profile, body, inputs, pads=ints(data, 8, -1, 3))
+
+
+def test_armv7_needs_less_than_an_instruction_for_each_product(tmp_path):
+    model = model_of("y = MatMul(x, w)", {"x": normal(64, 512)}, w=normal(512, 64))
+    result = deploykit.verify(saved(model, tmp_path / "m.onnx"), profile="armeb", instructions=True)
+    assert result.passed
+    assert result.instructions < 64 * 512 * 64
