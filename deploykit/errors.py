@@ -10,6 +10,8 @@ class DeploykitError(Exception):
     """Says what happened and where. `hint` says what to try."""
 
     exit_status = 3
+    device_lost = False
+    """Whether the device went away or was killed, so that another might do."""
 
     def __init__(self, message: str, hint: str | None = None) -> None:
         super().__init__(message)
@@ -41,7 +43,9 @@ class DeviceError(DeploykitError):
 def suggest(name: str, known: Iterable[str]) -> str:
     """A hint that offers the nearest known name, or lists them."""
     by_folded = {choice.casefold(): choice for choice in known}
-    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    nearest = difflib.get_close_matches(name.casefold(), by_folded)
+    # The commonest slip is to swap two letters.
+    nearest.sort(key=lambda choice: sorted(choice) != sorted(name.casefold()))
     if nearest:
         return f"Did you mean '{by_folded[nearest[0]]}'?"
     choices = sorted(by_folded.values())

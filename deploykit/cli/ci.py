@@ -1,7 +1,7 @@
 """deploykit ci"""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,9 +10,10 @@ from deploykit.cli import options
 from deploykit.cli.console import command
 from deploykit.report.as_files import write_html, write_junit
 from deploykit.report.as_text import ci_text
+from deploykit.support.defaults import DEFAULT_TIMEOUT
 
 
-@command(ci_text)
+@command(ci_text, options.connecting)
 def ci(
     config: Annotated[
         Path | None, typer.Argument(metavar="[CONFIG.yaml]", help="Default: deploykit-ci.yaml.")
@@ -20,13 +21,20 @@ def ci(
     junit: Annotated[Path | None, options.text("FILE", "Write JUnit XML.")] = None,
     html: options.Html = None,
     baseline: Annotated[
-        Path | None, options.text("FILE.json", "Fail if instruction counts grew since this result.")
+        Path | None,
+        options.text("FILE.json", "Fail if counts or latencies grew since this result."),
     ] = None,
-    jobs: Annotated[int | None, options.text("N", "Cells at a time. Default: one a core.")] = None,
+    jobs: Annotated[
+        int | None, options.text("N", "Cells at a time. Default: one a core or board.")
+    ] = None,
     device: Annotated[str | None, options.text("D", options.DEVICE_HELP)] = None,
+    **shared: Any,
 ) -> object:
     """Verify many models on many profiles."""
-    result = deploykit.ci(config, baseline=baseline, jobs=jobs, device=device)
+    if shared["timeout"] == DEFAULT_TIMEOUT:
+        # The file may have one.
+        del shared["timeout"]
+    result = deploykit.ci(config, baseline=baseline, jobs=jobs, device=device, **shared)
     if junit:
         write_junit(result, junit)
     if html:

@@ -107,7 +107,7 @@ def _execute(verb: Callable[[], Any], render: Callable[[Any], str], json: bool, 
             _tell(traceback.format_exc())
         # Inside TVM or an import, an interrupt can come back as another exception.
         if stopped_by:
-            print("interrupted", file=sys.stderr)
+            _tell("\n".join(["interrupted", *getattr(error, "__notes__", ())]))
             sys.exit(128 + stopped_by[0])
         _fail(_as_known(error), json)
     return result
@@ -131,7 +131,8 @@ def _as_known(error: BaseException) -> DeploykitError:
 def _fail(error: DeploykitError, json: bool) -> NoReturn:
     _tell(f"error: {error}")
     if json:
-        print(to_json({"error": error.message, "hint": error.hint, "status": error.exit_status}))
+        fields = {"error": error.message, "hint": error.hint, "status": error.exit_status}
+        print(to_json(fields | {"device_lost": True} if error.device_lost else fields))
     sys.exit(error.exit_status)
 
 

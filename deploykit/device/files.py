@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
+from deploykit.device.memory import is_on_ram_disk
 from deploykit.device.rpc.client import CHUNK_BYTES
 from deploykit.device.session import Session
 from deploykit.errors import InputError
@@ -43,6 +44,9 @@ class RemoteFiles:
     def upload(self, source: Path, path: Place, executable: bool = False) -> None:
         mode = 0o755 if executable else 0o644
         size = source.stat().st_size
+        (mounts,) = self._session.read_facts("mounts")
+        if is_on_ram_disk(mounts.decode(errors="replace"), str(path)):
+            self._session.check_memory(size, f"{path.name} on a RAM disk")
         with (
             source.open("rb") as file,
             self._session.transfer(f"Sending {path.name} to", size) as advance,

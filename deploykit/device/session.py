@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from deploykit.device.link import Link
+from deploykit.device.memory import check_memory
 from deploykit.device.rpc.client import RemoteError, RpcClient
 from deploykit.device.rpc.values import RemoteObject
 from deploykit.device.runners.base import LoadedModel, Program
@@ -53,6 +54,10 @@ class Session:
         if "fact" not in self.extensions:
             return [b""] * len(names)
         return self.client.call_each("deploykit.fact", [(name,) for name in names])
+
+    def check_memory(self, size: int, what: str) -> None:
+        (meminfo,) = self.read_facts("meminfo")
+        check_memory(meminfo.decode(errors="replace"), size, what, self.device)
 
     def use_threads(self, count: int | None) -> int:
         """Sets the number of threads, before the first run. Returns how many it will be."""

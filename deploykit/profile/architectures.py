@@ -54,7 +54,7 @@ class Alignment:
 @dataclass(frozen=True)
 class Architecture:
     name: str
-    """As LLVM and zig spell it."""
+    """As LLVM spells it."""
     spellings: str
     """A pattern for the first part of a triple, and for `uname -m`."""
     bits: int
@@ -74,6 +74,12 @@ class Architecture:
     fpu_feature: str | None = None
     """Without this feature, a CPU has no floating-point unit."""
     alignment: Alignment | None = None
+    zig_name: str | None = None
+    """If zig spells it otherwise."""
+    oldest_kernel: tuple[int, ...] = (2, 6, 39)
+    """By default, the oldest that musl supports."""
+    needed_feature: str | None = None
+    """Without it, floats are not rounded to their own width."""
     llvm_abi: str | None = None
     agent_cpu: str | None = None
     """A CPU whose agent suits the whole architecture. Without one, each CPU gets its own."""
@@ -98,6 +104,8 @@ class Architecture:
     """Flags that `uname -m` implies, with a pattern for it."""
     cpu_signs: tuple[tuple[str, str], ...] = ()
     """CPUs, best first, each with a pattern for a device's machine name, flags and cpuinfo."""
+    lacking: Mapping[str, str] = field(default_factory=dict)
+    """Features that no flag can be trusted for, with a pattern for the cpuinfo of CPUs without."""
 
 
 def _same(names: str) -> dict[str, str]:
@@ -108,10 +116,16 @@ def _arm_parts(**parts: str) -> tuple[tuple[str, str], ...]:
     return tuple((f"cortex-{name}", rf"CPU part\s*: 0x{part}") for name, part in parts.items())
 
 
+# The big cores of Exynos 8890 to 9810. Their kernels report the features of the little ones.
+_MONGOOSE = r"implementer\s*: 0x53\n(.*\n){2}CPU part\s*: 0x00[12]"
+_ARM1136_R0 = r"variant\s*: 0x0\nCPU part\s*: 0xb36"
+_BEFORE_POWER7 = r"cpu\s*: (POWER[3-6]\b|Cell|PPC970|PA6T)"
+_BEFORE_Z196 = r"machine = 20\d\d"
+
 # fmt: off
 _X86_64 = Architecture(
     "x86_64", "x86_64|amd64", 64, "little", elf_machine=62, qemu="x86_64", qemu_cpu="max",
-    default_cpu="x86-64", agent_cpu="baseline", scalar_registers=16,
+    default_cpu="x86-64", agent_cpu="baseline", scalar_registers=16, also_runs="i686",
     vector_units=(
         VectorUnit("avx512f", 512, 32, 1024), VectorUnit("avx", 256, 16, 512, "fma"),
         VectorUnit("sse2", 128, 16, 256, "fma"),
@@ -127,12 +141,19 @@ _X86_64 = Architecture(
         ("x86-64-v4", r"\bavx512vl\b"), ("x86-64-v3", r"\bavx2\b"), ("x86-64-v2", r"\bsse4_2\b"),
     ),
 )
+_I686 = Architecture(
+    "i686", "i[3-6]86|x86", 32, "little", elf_machine=3, qemu="i386", qemu_cpu="max",
+    zig_name="x86", default_cpu="pentium4", agent_cpu="pentium4", scalar_registers=8,
+    vector_units=(VectorUnit("sse2", 128, 8),), needed_feature="sse2", flags_line="flags",
+    kernel_flags={**_same("sse2 ssse3"), "sse4.1": "sse4_1", "sse4.2": "sse4_2"},
+)
 _AARCH64 = Architecture(
     "aarch64", "aarch64|arm64", 64, "little", elf_machine=183, qemu="aarch64", qemu_cpu="max",
     default_cpu="generic", agent_cpu="baseline", scalar_registers=32, also_runs="arm",
     vector_units=(VectorUnit("neon", 128, 32, maximum_keeps_nan=True, unrolling=4),),
     kernel_flags={"dotprod": "asimddp", "fullfp16": "asimdhp", **_same("i8mm sve sve2")},
     cpu_signs=_arm_parts(a53="d03", a35="d04", a55="d05", a57="d07", a72="d08", a76="d0b"),
+    lacking={"dotprod": _MONGOOSE, "fullfp16": _MONGOOSE},
 )
 _ARM = Architecture(
     "arm", r"arm(v\d\w*(?<!b))?", 32, "little", elf_machine=40, qemu="arm", qemu_cpu="max",
@@ -155,9 +176,12 @@ _ARM = Architecture(
     },
     cpu_signs=(
         *_arm_parts(a5="c05", a7="c07", a8="c08", a9="c09", a15="c0f"),
-        ("cortex-a7", r"\bvfpv4\b"), ("cortex-a9", r"\bv7\b"), ("arm1176jzf-s", r"\bv6\b"),
+        # The Cortex-A8 has only what every ARMv7 has.
+        ("cortex-a7", r"\bvfpv4\b"), ("cortex-a8", r"\bv7\b"),
+        ("arm1176jzf-s", r"CPU part\s*: 0xb(76|56|02)"), ("arm1136jf-s", r"\bv6\b"),
         ("xscale", "XScale"), ("arm926ej-s", r"\bv5te\b"), ("arm920t", ""),
     ),
+    lacking={"v6k": _ARM1136_R0},
 )
 _MIPS = Architecture(
     "mips", "mips(eb)?", 32, "big", elf_machine=8, qemu="mips", qemu_cpu="24Kf",
@@ -165,13 +189,14 @@ _MIPS = Architecture(
     triple_endings=("", "eabi", "eabihf"), hard_float=Abi("eabihf"), soft_float=Abi("eabi"),
     alignment=Alignment("mips32r6", plugin_rule=None),
     flags_line="isa", kernel_flags=_same("mips32r2"),
-    cpu_signs=(("mips32r2", r"mips32r2|MIPS (24|34|74|1004)K"), ("mips32", "")),
+    cpu_signs=(("mips32r2", r"mips32r2|MIPS (24|34|74|1004)K|Octeon"), ("mips32", "")),
 )
 _MIPS64 = replace(
     _MIPS, name="mips64", spellings="mips64", bits=64, qemu="mips64", qemu_cpu="5KEf",
     default_cpu="mips64r2", scalar_registers=32, also_runs="mips",
     triple_endings=("", "abi64"), hard_float=Abi("abi64"), soft_float=Abi("abi64"),
     kernel_flags=_same("mips64r2"), cpu_signs=(("mips64r2", "mips64r2|Octeon"), ("mips64", "")),
+    lacking={"cnmips": r"cpu model\s*: (?!Cavium)"},
 )
 _POWERPC = Architecture(
     "powerpc", "powerpc|ppc", 32, "big", elf_machine=20, qemu="ppc", qemu_cpu="7450",
@@ -184,10 +209,19 @@ _POWERPC = Architecture(
 _POWERPC64 = replace(
     _POWERPC, name="powerpc64", spellings="powerpc64|ppc64", bits=64, elf_machine=21, qemu="ppc64",
     qemu_cpu="power9", default_cpu="e5500", also_runs="powerpc", llvm_abi="elfv2",
+    # Linux starts ELFv2 programs only from this version.
+    oldest_kernel=(3, 13),
     triple_endings=("",), hard_float=Abi(), soft_float=None,
     vector_units=(VectorUnit("vsx", 128, 32),),
     kernel_flags=_same("altivec vsx"), hwcap_bits={"altivec": 28, "vsx": 7},
-    cpu_signs=(("pwr8", "POWER(8|9|1[01])"), ("pwr7", r"\bvsx\b"), ("970", "PPC970")),
+    cpu_signs=(
+        ("pwr8", "POWER(8|9|1[01])|ppc64le"), ("pwr7", r"\bvsx\b"), ("970", "PPC970"),
+        ("e5500", "e[56]500"), ("ppc64", ""),
+    ),
+    lacking={
+        "isel": _BEFORE_POWER7, "power8-vector": r"cpu\s*: POWER7",
+        "power9-vector": r"cpu\s*: POWER[78]", "power10-vector": r"cpu\s*: POWER[789]",
+    },
 )
 _S390X = Architecture(
     "s390x", "s390x", 64, "big", elf_machine=22, qemu="s390x", qemu_cpu="max",
@@ -195,6 +229,7 @@ _S390X = Architecture(
     vector_units=(VectorUnit("vector-enhancements-1", 128, 32),),
     flags_line="features", kernel_flags={"vector": "vx", "vector-enhancements-1": "vxe"},
     hwcap_bits={"vx": 11, "vxe": 13}, cpu_signs=(("z14", r"\bvxe\b"), ("z13", r"\bvx\b")),
+    lacking={"load-store-on-cond": _BEFORE_Z196},
 )
 _RISCV64 = Architecture(
     "riscv64", "riscv64(gc)?", 64, "little", elf_machine=243, qemu="riscv64", qemu_cpu="rv64",
@@ -202,7 +237,7 @@ _RISCV64 = Architecture(
     # LLVM is given vectors of two registers, which halves the instructions.
     # Told of `v` itself, TVM makes masked loops of every vector of a fixed length.
     vector_units=(VectorUnit("v", 256, 16, for_tvm=("-v", "+zve64d", "+zvl128b")),),
-    kernel_flags=_same("v"), hwcap_bits={"v": 21},
+    kernel_flags=_same("v"), hwcap_bits={"a": 0, "c": 2, "d": 3, "f": 5, "m": 12, "v": 21},
     alignment=Alignment(
         "unaligned-scalar-mem", "RISCV", gcc_flag="-mstrict-align", glibc_ignores=True
     ),
@@ -210,6 +245,7 @@ _RISCV64 = Architecture(
 
 ARCHITECTURES = (
     _X86_64,
+    _I686,
     _AARCH64,
     replace(_AARCH64, name="aarch64_be", spellings="aarch64_be", byte_order="big",
             qemu="aarch64_be", also_runs="armeb", misjoins_narrow_lanes=True),

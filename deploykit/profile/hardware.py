@@ -12,6 +12,9 @@ from deploykit.profile.triples import find_architecture
 
 _AT_HWCAP = 16
 _ELF_HEADER_BYTES = 52
+# Before it, vendors' kernels report the draft of the vector extension, which is another encoding.
+_RISCV_VECTORS_SINCE = (6, 5)
+_X86 = ("x86_64", "i686")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,7 @@ class Facts:
     auxv: bytes = b""
     """That program's auxiliary vector."""
     emulator: str = ""
+    mounts: str = ""
 
     @staticmethod
     def from_raw(raw: Mapping[str, bytes]) -> "Facts":
@@ -42,7 +46,7 @@ class Facts:
     @property
     def emulated(self) -> bool:
         """QEMU shows its guests the host's /proc/cpuinfo."""
-        foreign = self.architecture is not None and self.architecture.name != "x86_64"
+        foreign = self.architecture is not None and self.architecture.name not in _X86
         return bool(
             self.emulator or (foreign and re.search("GenuineIntel|AuthenticAMD", self.cpuinfo))
         )
@@ -75,6 +79,15 @@ class Facts:
         return int(total[1]) * 1024 if total else None
 
     @property
+    def kernel_version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.kernel)[:3]))
+
+    @property
+    def own_cpuinfo(self) -> str:
+        """Empty under qemu-user, where it describes another machine."""
+        return "" if self.emulated else self.cpuinfo
+
+    @property
     def libc_name(self) -> str:
         version = re.search(r"(?:glibc|GLIBC[^)]*\)|GNU libc\)|Version) (\d+\.[\d.]+)", self.libc)
         signs = {"glibc": r"(?i)glibc|ld-linux|ld64\.so|ld\.so", "musl": "musl", "uClibc": "uClibc"}
@@ -82,44 +95,74 @@ class Facts:
         return f"{name} {version[1]}" if name and version else name or "unknown"
 
     def flags(self, architecture: Architecture) -> set[str] | None:
-        """The kernel's names for what the CPU can do. None if it does not say."""
-        line = re.search(rf"^{architecture.flags_line}\s*:(.*)", self.cpuinfo, re.M)
-        if (
-            architecture.hwcap_bits
-            and architecture is self.architecture
-            and self._hwcap is not None
-        ):
-            flags = {
-                name for name, bit in architecture.hwcap_bits.items() if self._hwcap >> bit & 1
-            }
-        elif line and architecture.elf_machine == getattr(self.architecture, "elf_machine", None):
-            flags = set(line[1].split())
-        else:
+        """The kernel's names for what every core can do. None if it does not say."""
+        flags = self._reported_flags(architecture)
+        if flags is None:
             return None
-        patterns = architecture.machine_flags.items()
-        flags |= {flag for flag, pattern in patterns if re.match(pattern, self.machine)}
+        flags |= self._implied_flags(architecture)
         # Old kernels do not report the upper sixteen registers, which NEON always brings.
-        return flags | {"d32"} if "neon" in flags else flags
+        if "neon" in flags:
+            flags.add("d32")
+        # A 64-bit revision of MIPS includes the 32-bit one, though Octeon's line leaves it out.
+        flags |= {flag.replace("mips64r", "mips32r") for flag in flags}
+        names = architecture.kernel_flags
+        return flags - {names[f] for f in self._lacking(architecture) if f in names}
 
     def absent(self, architecture: Architecture, features: frozenset[str]) -> list[str]:
         """Those of LLVM's `features` that the CPU is known to lack."""
         flags, names = self.flags(architecture), architecture.kernel_flags
-        return (
-            []
-            if flags is None
-            else sorted(f for f in features & names.keys() if names[f] not in flags)
-        )
+        if flags is None:
+            flags = self._implied_flags(architecture)
+            names = {name: name for name in architecture.machine_flags if self.machine}
+        unlisted = {feature for feature, flag in names.items() if flag not in flags}
+        return sorted(features & (unlisted | self._lacking(architecture)))
 
     def cpu_and_features(self, architecture: Architecture, triple: str) -> tuple[str, list[str]]:
-        """The nearest CPU that LLVM knows, and the features that make up the difference."""
-        flags = self.flags(architecture) or set()
-        signs = " ".join([self.machine, *flags, self.cpuinfo])
+        """The nearest CPU that LLVM knows, and the features that make up the difference.
+
+        What the kernel does not tell is taken to be absent.
+        """
+        flags = self.flags(architecture) or self._implied_flags(architecture)
+        if self.kernel_version < _RISCV_VECTORS_SINCE:
+            flags.discard("v")
+        signs = " ".join([self.machine, *flags, self._without_odd_cores(architecture)])
         matches = (cpu for cpu, pattern in architecture.cpu_signs if re.search(pattern, signs))
         cpu = next(matches, architecture.default_cpu)
-        implied = cpus.features_of(triple, cpu)
-        optional = architecture.kernel_flags.keys() - architecture.machine_flags.keys()
-        extra = sorted(f for f in optional - implied if architecture.kernel_flags[f] in flags)
-        return cpu, [f"+{f}" for f in extra] + [f"-{f}" for f in self.absent(architecture, implied)]
+        implied, names = cpus.features_of(triple, cpu), architecture.kernel_flags
+        optional = names.keys() - architecture.machine_flags.keys()
+        extra = sorted(f for f in optional - implied if names[f] in flags)
+        if self.flags(architecture) is None and not architecture.fpu_feature:
+            # There the CPU was chosen as the least, or by its name.
+            return cpu, []
+        absent = sorted(f for f in optional & implied if names[f] not in flags)
+        return cpu, [f"+{f}" for f in extra] + [f"-{f}" for f in absent]
+
+    def _reported_flags(self, architecture: Architecture) -> set[str] | None:
+        hwcap = self._hwcap
+        if architecture.hwcap_bits and architecture is self.architecture and hwcap is not None:
+            return {name for name, bit in architecture.hwcap_bits.items() if hwcap >> bit & 1}
+        lines = re.findall(rf"^{architecture.flags_line}\s*:(.*)", self.cpuinfo, re.M)
+        if lines and architecture.elf_machine == getattr(self.architecture, "elf_machine", None):
+            return set.intersection(*(set(line.split()) for line in lines))
+        return None
+
+    def _implied_flags(self, architecture: Architecture) -> set[str]:
+        """By the machine's name, and by programs that pass floats in the FPU's registers."""
+        patterns = architecture.machine_flags.items()
+        flags = {flag for flag, pattern in patterns if re.match(pattern, self.machine)}
+        if architecture is self.architecture and self.elf_flags & architecture.hard_float.elf_flag:
+            flags |= {"vfp", "vfpv3"} if "v7" in flags else {"vfp"}
+        return flags
+
+    def _lacking(self, architecture: Architecture) -> set[str]:
+        patterns = architecture.lacking.items()
+        return {feature for feature, pattern in patterns if re.search(pattern, self.own_cpuinfo)}
+
+    def _without_odd_cores(self, architecture: Architecture) -> str:
+        """The cpuinfo, unless it has an unknown kind of core, which may lack what others have."""
+        parts = set(re.findall(r"CPU part\s*: \w+", self.cpuinfo))
+        known = [p for p in parts if any(re.fullmatch(s, p) for _, s in architecture.cpu_signs)]
+        return "" if len(parts) > max(1, len(known)) else self.cpuinfo
 
     @property
     def _has_header(self) -> bool:

@@ -69,7 +69,7 @@ def load_profile(name_or_path: PathLike | None) -> Profile:
         program = _program_at(layer, file.emulator.program) or program
         emulated_cpu = file.emulator.cpu or emulated_cpu
 
-    return Profile(
+    profile = Profile(
         name=own.document.path.stem,
         description=own.file.description or "",
         triple=triple,
@@ -80,6 +80,10 @@ def load_profile(name_or_path: PathLike | None) -> Profile:
         caches=CacheSection(**caches),
         gpu=_gpu_of(layers),
     )
+    needed = profile.architecture.needed_feature
+    if needed and needed not in cpus.enabled_features(profile):
+        raise InputError(f"{own.document.path}: without {needed}, floats would round differently")
+    return profile
 
 
 def _locate(reference: str, folder: Path) -> Path:

@@ -6,6 +6,7 @@ from deploykit.errors import InputError
 from deploykit.profile import cpus
 from deploykit.profile.architectures import Architecture
 from deploykit.profile.hardware import Facts
+from deploykit.profile.limits import mips_has_fpu, why_unsupported
 from deploykit.profile.schema import (
     FORMAT_VERSION,
     SOFT_FLOAT,
@@ -27,13 +28,21 @@ def profile_from_facts(facts: Facts, name: str, device: str) -> Profile:
     """The agent is static, so the profile may use an FPU that the device's own programs ignore."""
     if (arch := facts.architecture) is None:
         raise InputError(f"{device} is '{facts.machine}', which deploykit does not support")
+    if reason := why_unsupported(facts):
+        raise InputError(f"deploykit does not support {device}: {reason}")
     flag = arch.hard_float.elf_flag
     ending = "" if "" in arch.triple_endings else "eabihf" if facts.elf_flags & flag else "eabi"
     triple = f"{arch.name}-unknown-linux-musl{ending}"
     cpu, features = facts.cpu_and_features(arch, triple)
+    if facts.absent(arch, cpus.features_of(triple, cpu, tuple(features))):
+        raise InputError(f"deploykit does not support {device}: its CPU is older than the {cpu}")
     if arch.soft_float and not flag and not _has_fpu(facts, arch, triple, cpu, features):
-        features = [SOFT_FLOAT] if arch.fpu_feature is None else [f"-{arch.fpu_feature}"]
-        triple += "eabi" if arch.fpu_feature else ""
+        if arch.fpu_feature:
+            # Among these is the e500, which lacks `lwsync`. All have `msync`.
+            features = [f"-{arch.fpu_feature}", "+msync"]
+            triple += "eabi"
+        else:
+            features = [*features, SOFT_FLOAT]
     return Profile(
         name=name,
         description=f"{facts.machine}, Linux {facts.kernel}, {facts.cores} core(s)",
@@ -48,5 +57,4 @@ def profile_from_facts(facts: Facts, name: str, device: str) -> Profile:
 def _has_fpu(facts: Facts, arch: Architecture, triple: str, cpu: str, features: list[str]) -> bool:
     if arch.fpu_feature:
         return arch.fpu_feature in cpus.features_of(triple, cpu, tuple(features))
-    # Without one, a MIPS kernel emulates each instruction at great cost, or refuses to.
-    return "FPU" in facts.cpuinfo
+    return bool(mips_has_fpu(facts))

@@ -232,6 +232,8 @@ def ci_text(result: CiResult) -> str:
 def goal_figures(cell: Cell) -> dict[str, str]:
     """Those that were measured, by name."""
     figures = {} if cell.accuracy is None else {"accuracy": layout.percent(cell.accuracy)}
+    if cell.latency_ms is not None:
+        figures["latency"] = f"{cell.latency_ms:.3g} ms"
     sizes = {"flash": cell.flash_bytes, "RAM": cell.ram_bytes}
     return figures | {name: layout.size(size) for name, size in sizes.items() if size is not None}
 

@@ -12,6 +12,8 @@ from deploykit.toolchain.base import Arguments, Toolchain
 
 C_FLAGS = ["-std=gnu11", "-Os", "-g0", "-D_GNU_SOURCE", "-D_FILE_OFFSET_BITS=64"]
 C_FLAGS += ["-ffunction-sections", "-fdata-sections", *OWN_CODE_WARNINGS]
+# zig passes -fno-PIC, which clang has no use for on MIPS64.
+C_FLAGS += ["-Wno-option-ignored"]
 
 
 def compile_command(toolchain: Toolchain, source: Path, includes: Sequence[Path]) -> Command:

@@ -27,7 +27,7 @@ _C_FLAGS += " -fno-strict-aliasing -fasynchronous-unwind-tables -Wa,--noexecstac
 _C_FLAGS += " -D_XOPEN_SOURCE=700 -Qunused-arguments -w"
 _HOT_FOLDERS = ("internal", "string")
 _MUSL_ARCHITECTURES = {"armeb": "arm", "aarch64_be": "aarch64", "mipsel": "mips"}
-_MUSL_ARCHITECTURES |= {"mips64el": "mips64", "powerpc64le": "powerpc64"}
+_MUSL_ARCHITECTURES |= {"mips64el": "mips64", "powerpc64le": "powerpc64", "i686": "i386"}
 _START = "../crt/crt1.c"
 _UNDEFINED = re.compile(r"undefined (?:hidden |protected )?symbol: (\w+)$", re.M)
 
@@ -105,7 +105,8 @@ class _Parts:
     def _c_flags(self, file: str) -> list[str]:
         own = self._architecture
         folders = [f"musl/arch/{own}", "musl/arch/generic", "musl/src/include", "musl/src/internal"]
-        folders += ["musl/include", f"include/{own}-linux-musl", "include/generic-musl", "musl/src"]
+        headers = f"include/{self._zig.profile.architecture.zig_name or own}-linux-musl"
+        folders += ["musl/include", headers, "include/generic-musl", "musl/src"]
         flags = [*_C_FLAGS.split(), *(f"-I{libc_folder() / folder}" for folder in folders)]
         flags.append("-O3" if file.startswith(_HOT_FOLDERS) else "-Os")
         return [*flags, "-DCRT"] if file == _START else flags

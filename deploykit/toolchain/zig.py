@@ -58,7 +58,8 @@ class Zig:
     def _flags_for(self, cpu: str) -> list[str]:
         abi = self.profile.abi.zig
         libc = f"gnu{abi}.{self.glibc}" if self.glibc else f"musl{abi}"
-        return ["-target", f"{self.profile.architecture.name}-linux-{libc}", f"-mcpu={cpu}"]
+        name = self.profile.architecture.zig_name or self.profile.architecture.name
+        return ["-target", f"{name}-linux-{libc}", f"-mcpu={cpu}"]
 
     def cc(self, purpose: str, arguments: Arguments) -> Command:
         return zig_command(purpose, ["cc", *self.runtime_flags, *arguments])
@@ -74,7 +75,9 @@ class Zig:
         # With -Os, zig links the libc that it has already built. A later -O wins.
         flags = [*self._flags_for(program_cpu(self.profile)), "-Os"]
         zig = str(zig_program())
-        compilers = {name: [zig, name, *flags] for name in ("cc", "c++")}
+        settings = [f"{name}={value}" for name, value in _clang_settings(flags).items()]
+        launcher = ["env", *settings] if settings else []
+        compilers = {name: [*launcher, zig, name, *flags] for name in ("cc", "c++")}
         return compilers | {name: [zig, name] for name in ("ar", "ranlib")}
 
     def private_libraries(self, scratch: Path) -> list[Path]:
@@ -133,4 +136,16 @@ def zig_command(purpose: str, arguments: Arguments) -> Command:
     # Run from a folder above its own, as a project's is, zig keys its cache by relative paths, and
     # then builds libc again for the user's compiler.
     elsewhere = Path(__file__).parent
-    return Command(purpose, [zig_program(), *words], {**CLEAN_ENVIRONMENT, **caches}, elsewhere)
+    environment = {**CLEAN_ENVIRONMENT, **caches, **_clang_settings(arguments)}
+    return Command(purpose, [zig_program(), *words], environment, elsewhere)
+
+
+def _clang_settings(arguments: Arguments) -> dict[str, str]:
+    """zig takes the float ABI from the target's name, and has no name for a soft one on MIPS64.
+
+    This variable reaches every run of clang, also those by which zig builds its libc.
+    """
+    is_soft = any(re.match(r"-mcpu=.*\+soft_float", str(word)) for word in arguments)
+    if is_soft and any(str(word).startswith("mips64-linux-") for word in arguments):
+        return {"CCC_OVERRIDE_OPTIONS": "# +-msoft-float"}
+    return {}

@@ -3,15 +3,16 @@
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Unpack
 
 from deploykit.bundle.folder import Bundle
 from deploykit.device.files import RemoteFiles
-from deploykit.device.rpc import RemoteError
+from deploykit.device.link import LinkError
 from deploykit.device.selection import DeviceRequest, reached
+from deploykit.device.transports.base import Device
 from deploykit.errors import DeviceError, InputError
 from deploykit.model.max_shapes import MaxShapes
 from deploykit.runtime.sdk import build_runner
@@ -70,10 +71,7 @@ def deploy(
         if opened and release:
             bounded, toolchain = bounded_bundle(opened, max_shapes), device.toolchain_for(target)
             sources = _sources(bounded, release, toolchain, request.aot, Path(scratch))
-        with device.open() as session:
-            releases = Releases(
-                RemoteFiles(session), root, device.launcher or session.facts.emulator.split()
-            )
+        with _releases_on(device, root) as releases:
             releases.lock(request.timeout)
             before = releases.current
             passed, summary, sent = (
@@ -82,7 +80,7 @@ def deploy(
             return DeployResult(
                 passed,
                 summary,
-                session.device,
+                device.name,
                 str(root),
                 releases.current,
                 before,
@@ -90,6 +88,24 @@ def deploy(
                 tuple(sent),
                 sum(sources[name].stat().st_size for name in sent),
             )
+
+
+@contextmanager
+def _releases_on(device: Device, root: PurePosixPath) -> Iterator[Releases]:
+    """If the link fails or the user interrupts, it says what state they are left in."""
+    releases = None
+    try:
+        with device.open() as session:
+            launcher = device.launcher or session.facts.emulator.split()
+            yield (releases := Releases(RemoteFiles(session), root, launcher))
+    except (LinkError, KeyboardInterrupt) as error:
+        if releases is None:
+            raise
+        state = f"{releases.state} The next deploy clears what this one left."
+        if isinstance(error, LinkError):
+            raise type(error)(error.message, f"{error.hint or ''} {state}".strip()) from error
+        error.add_note(state)
+        raise
 
 
 def _sources(
@@ -126,10 +142,12 @@ def _install(
                 f"The release failed its test on the device, and nothing changed: {fault}",
                 sent,
             )
-    except RemoteError as error:
+    except LinkError:
+        raise
+    except DeviceError as error:
         with suppress(DeviceError):
             releases.discard_draft()
-        raise DeviceError(error.message, "The current release is as it was.") from error
+        raise DeviceError(error.message, f"{error.hint or ''} {releases.state}".strip()) from error
     name = releases.commit(release)
     releases.prune(keep)
     return True, f"{name} passed its test on the device, and is current.", sent

@@ -1,10 +1,11 @@
 """The load verb: a model that is loaded once, and run many times."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Unpack
 
 from deploykit.bundle.folder import Bundle
+from deploykit.device.link import LinkError
 from deploykit.device.selection import reached
 from deploykit.device.session import Session
 from deploykit.errors import InputError
@@ -63,7 +64,9 @@ def loaded_in(session: Session, bundle: Bundle) -> Iterator[LoadedModel]:
         yield model
     finally:
         model._is_open = False
-    model._model.release()
+    # The block may have caught the loss of the device, which freed the model with it.
+    with suppress(LinkError):
+        model._model.release()
 
 
 @contextmanager

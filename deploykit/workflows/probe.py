@@ -36,6 +36,8 @@ def probe(
         raise DeviceError(f"{name} says nothing about itself", hint)
     found = profile_from_facts(facts, saved_to.stem if saved_to else "board", name)
     notes = []
+    if not facts.cpuinfo:
+        notes.append(f"{name} has no /proc, so the profile assumes the least that its kind has.")
     try:
         check_device_fits(found, facts, name)
     except InputError as error:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -360,6 +360,10 @@ class Cell:
     accuracy: float | None = None
     flash_bytes: int | None = None
     ram_bytes: int | None = None
+    device: str | None = None
+    latency_ms: float | None = None
+    bench: dict[str, Any] | None = None
+    """What `bench --json` printed, which a later run takes as its baseline."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def run_heavy(bundle, board, address=None, timeout=60, **ssh):
 
 
 def suffixes(board):
-    return sorted(path.suffix for path in board.files())
+    return sorted(path.suffix for path in board.files() if not path.name.startswith("self-test"))
 
 
 @pytest.mark.parametrize("server", ["openssh", "dropbear"])

@@ -5,7 +5,9 @@ import struct
 import pytest
 
 from deploykit.device.fit import check_device_fits
+from deploykit.device.memory import available_bytes, is_on_ram_disk
 from deploykit.errors import InputError
+from deploykit.profile.cpus import enabled_features, vector_unit
 from deploykit.profile.hardware import Facts
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.writing import profile_from_facts, profile_yaml
@@ -19,7 +21,103 @@ def header(bits, order, machine, flags=0):
 
 HARD_ARM, AARCH64 = header(32, "<", 40, 0x05000400), header(64, "<", 183)
 PI_4 = "Features\t: half thumb vfp edsp neon vfpv3 tls vfpv4 idiva idivt\nCPU part\t: 0xd08"
+OCTEON = "cpu model\t\t: Cavium Octeon+ V0.1\nisa\t\t\t: mips1 mips2 mips3 mips4 mips5 mips64r2"
+MIPS32, MIPS64, POWER = header(32, ">", 8), header(64, ">", 8), header(64, ">", 21)
+RISCV, S390X = header(64, "<", 243), header(64, ">", 22)
+
+
+def arm_core(features, part, implementer="0x41", variant="0x0"):
+    lines = [f"Features\t: {features}", f"CPU implementer\t: {implementer}", "CPU architecture: 8"]
+    return "\n".join([*lines, f"CPU variant\t: {variant}", f"CPU part\t: {part}", "", ""])
+
+
+def hwcap(layout, bits):
+    return struct.pack(layout, 16, bits)
+
+
+def riscv(kernel, letters):
+    bits = sum(1 << ord(letter) - ord("a") for letter in letters)
+    return Facts("riscv64", kernel, "hart\t: 0", elf_header=RISCV, auxv=hwcap("<QQ", bits))
+
+
+def power(kernel, cpu, bits):
+    return Facts("ppc64", kernel, f"cpu\t\t: {cpu}", elf_header=POWER, auxv=hwcap(">QQ", bits))
+
+
+A55 = "fp asimd fphp asimdhp asimddp"
 BOARDS = {
+    "edgerouter, edgeos": Facts("mips64", "3.10.107", OCTEON, elf_header=MIPS32),
+    "edgerouter, openwrt": Facts("mips64", "5.15.1", OCTEON, elf_header=MIPS64),
+    "malta 64": Facts(
+        "mips64",
+        "6.1.0",
+        "cpu model\t\t: MIPS 5KE V0.0  FPU V0.0\nisa\t\t\t: mips1 mips64r2",
+        elf_header=MIPS64,
+    ),
+    "p5600": Facts(
+        "mips",
+        "5.4.0",
+        "isa\t\t\t: mips1 mips2 mips32r1 mips32r2",
+        elf_header=header(32, ">", 8, 0x70001407),
+    ),
+    "i6400": Facts("mips", "5.4.0", "isa\t\t\t: mips32r1 mips32r2 mips32r6", elf_header=MIPS32),
+    "lexra": Facts("mips", "3.10.90", "isa\t\t\t: mips1", elf_header=MIPS32),
+    "strongarm": Facts("armv4l", "3.2.0", "Features\t: swp half", elf_header=header(32, "<", 40)),
+    "omap2420": Facts(
+        "armv6l", "3.2.0", arm_core("swp half thumb vfp edsp", "0xb36"), elf_header=HARD_ARM
+    ),
+    "armada xp": Facts(
+        "armv7l",
+        "4.4.0",
+        arm_core("half thumb vfp edsp vfpv3 vfpv3d16", "0x584", "0x56"),
+        elf_header=HARD_ARM,
+    ),
+    "no proc": Facts("armv7b", "4.4.0", elf_header=header(32, ">", 40, 0x05800200)),
+    "no proc, hard float": Facts("armv7l", "4.4.0", elf_header=HARD_ARM),
+    "no proc, power": Facts("ppc64", "4.4.0", elf_header=POWER),
+    "exynos 9810": Facts(
+        "aarch64",
+        "4.9.59",
+        arm_core(A55, "0xd05") + arm_core(A55, "0x002", "0x53"),
+        elf_header=AARCH64,
+    ),
+    "unlike cores": Facts(
+        "aarch64",
+        "4.9.0",
+        arm_core(A55, "0xd05") + arm_core("fp asimd", "0x800", "0x51"),
+        elf_header=AARCH64,
+    ),
+    "graviton 3": Facts("aarch64", "6.1.0", arm_core(f"{A55} i8mm", "0xd40"), elf_header=AARCH64),
+    "p2020, old kernel": Facts(
+        "ppc",
+        "3.0.48",
+        "cpu\t\t: e500v2",
+        elf_header=header(32, ">", 20),
+        auxv=hwcap(">II", 0x84E08000),
+    ),
+    "power6": power("4.19.0", "POWER6 (architected), altivec supported", 0xDC007600),
+    "ps3": power("4.19.0", "Cell Broadband Engine, altivec supported", 0xDC010000),
+    "power7, old kernel": power("3.10.0", "POWER7 (architected)", 0xDC0065C2),
+    "power9": Facts(
+        "ppc64le",
+        "6.1.0",
+        "cpu\t\t: POWER9",
+        elf_header=header(64, "<", 21),
+        auxv=hwcap("<QQ", 0xDC0065C2),
+    ),
+    "z10": Facts(
+        "s390x",
+        "3.10.0",
+        "processor 0: version = FF,  identification = 0123,  machine = 2097",
+        elf_header=S390X,
+        auxv=hwcap(">QQ", 0x3FF),
+    ),
+    "z15": Facts("s390x", "6.1.0", "machine = 8561", elf_header=S390X, auxv=hwcap(">QQ", 0x2BFF)),
+    "e51": riscv("6.1.0", "imac"),
+    "d1": riscv("5.4.61", "imafdcv"),
+    "k1": riscv("6.6.36", "imafdcv"),
+    "geode": Facts("i586", "4.19.0", "flags\t\t: fpu cmov mmx", elf_header=header(32, "<", 3)),
+    "n270": Facts("i686", "4.19.0", "flags\t\t: fpu sse2 ssse3", elf_header=header(32, "<", 3)),
     "pi zero": Facts(
         "armv6l",
         "6.1.21+",
@@ -95,7 +193,22 @@ BOARDS = {
         ("ixp425", "armeb-unknown-linux-musleabi", "xscale", ""),
         ("ath79", "mips-unknown-linux-musl", "mips32r2", "+soft-float"),
         ("mt7621", "mipsel-unknown-linux-musl", "mips32r2", "+soft-float"),
-        ("p1010", "powerpc-unknown-linux-musleabi", "ppc", "-hard-float"),
+        ("p1010", "powerpc-unknown-linux-musleabi", "ppc", "-hard-float +msync"),
+        ("p2020, old kernel", "powerpc-unknown-linux-musleabi", "ppc", "-hard-float +msync"),
+        ("edgerouter, edgeos", "mips-unknown-linux-musl", "mips32r2", "+soft-float"),
+        ("edgerouter, openwrt", "mips64-unknown-linux-musl", "mips64r2", "+soft-float"),
+        ("malta 64", "mips64-unknown-linux-musl", "mips64r2", ""),
+        ("omap2420", "arm-unknown-linux-musleabihf", "arm1136jf-s", ""),
+        ("armada xp", "arm-unknown-linux-musleabihf", "cortex-a8", "-d32 -neon"),
+        ("no proc", "armeb-unknown-linux-musleabi", "cortex-a8", "-d32 -neon -vfp2sp -vfp3d16sp"),
+        ("no proc, hard float", "arm-unknown-linux-musleabihf", "cortex-a8", "-d32 -neon"),
+        ("no proc, power", "powerpc64-unknown-linux-musl", "ppc64", "-altivec"),
+        ("exynos 9810", "aarch64-unknown-linux-musl", "generic", ""),
+        ("unlike cores", "aarch64-unknown-linux-musl", "generic", ""),
+        ("power6", "powerpc64-unknown-linux-musl", "ppc64", ""),
+        ("ps3", "powerpc64-unknown-linux-musl", "ppc64", ""),
+        ("d1", "riscv64-unknown-linux-musl", "sifive-u54", ""),
+        ("n270", "i686-unknown-linux-musl", "pentium4", "+ssse3"),
         ("atom", "x86_64-unknown-linux-musl", "x86-64-v2", "+movbe"),
     ],
 )
@@ -118,6 +231,15 @@ def test_the_written_profile_loads_and_fits(tmp_path, board, triple, cpu, featur
         ("bcm63xx", "mips", "lacks mips32r2"),
         ("p1010", "powerpc", "lacks hard-float"),
         ("atom", "x86-64-v3", "lacks avx, avx2"),
+        ("edgerouter, openwrt", "mips64", "its CPU has no FPU"),
+        ("omap2420", "armv6", "lacks v6k"),
+        ("exynos 9810", "aarch64-dotprod", "lacks dotprod"),
+        ("unlike cores", "aarch64-dotprod", "lacks dotprod"),
+        ("power6", "powerpc64", "lacks isel"),
+        ("ps3", "powerpc64", "lacks isel"),
+        ("power7, old kernel", "powerpc64", r"Linux 3\.10\.0, and the agent needs 3\.13"),
+        ("z10", "s390x", "lacks load-store-on-cond"),
+        ("no proc", "armeb-v5", "runs BE8 code"),
     ],
 )
 def test_a_misfit_names_both_sides(board, profile, cause):
@@ -127,10 +249,74 @@ def test_a_misfit_names_both_sides(board, profile, cause):
 
 @pytest.mark.parametrize(
     ("board", "profile"),
-    [("pi 5", "armhf"), ("pi 4, 32-bit programs", "aarch64"), ("tegra 2", "armv6")],
+    [
+        ("pi 5", "armhf"),
+        ("pi 4, 32-bit programs", "aarch64"),
+        ("tegra 2", "armv6"),
+        ("edgerouter, edgeos", "mips"),
+        ("edgerouter, openwrt", "mips64-octeon"),
+        ("p2020, old kernel", "powerpc-e500"),
+        ("atom", "i686"),
+    ],
 )
 def test_a_kernel_runs_more_than_its_programs_show(board, profile):
     assert check_device_fits(load_profile(profile), BOARDS[board], board) is None
+
+
+@pytest.mark.parametrize(
+    ("board", "profile", "reason"),
+    [
+        ("p5600", "mips", "encode NaN as IEEE 754-2008"),
+        ("i6400", "mips", "release 6"),
+        ("lexra", "mips", "only mips1"),
+        ("strongarm", "armel", "armv4l"),
+        ("e51", "riscv64", "lacks the extensions D, F"),
+        ("geode", "i686", "lacks SSE2"),
+        ("z10", "s390x", "older than the z196|lacks load-store-on-cond"),
+    ],
+)
+def test_a_cpu_that_no_profile_suits_is_refused_with_the_reason(board, profile, reason):
+    with pytest.raises(InputError, match=reason):
+        profile_from_facts(BOARDS[board], "b", board)
+    with pytest.raises(InputError, match=reason):
+        check_device_fits(load_profile(profile), BOARDS[board], board)
+
+
+def test_lwsync_is_refused_only_where_the_kernel_does_not_emulate_it():
+    profile = load_profile("powerpc-e500").model_copy(update={"features": ("-hard-float",)})
+    assert check_device_fits(profile, BOARDS["p1010"], "p1010") is None
+    with pytest.raises(InputError, match="lacks lwsync"):
+        check_device_fits(profile, BOARDS["p2020, old kernel"], "p2020")
+
+
+@pytest.mark.parametrize(
+    ("board", "shipped"),
+    [
+        ("pi 5", "aarch64-dotprod"),
+        ("graviton 3", "aarch64-i8mm"),
+        ("k1", "riscv64-v"),
+        ("z15", "s390x-z14"),
+        ("power9", "powerpc64le"),
+    ],
+)
+def test_probe_gives_the_vector_instructions_of_the_shipped_profile(board, shipped):
+    probed, profile = profile_from_facts(BOARDS[board], "b", board), load_profile(shipped)
+    optional = profile.architecture.kernel_flags.keys()
+    assert enabled_features(profile) & optional <= enabled_features(probed)
+    assert vector_unit(probed) == vector_unit(profile) is not None
+
+
+def test_available_memory_on_old_and_new_kernels():
+    old = "MemFree: 10 kB\nBuffers: 1 kB\nCached: 20 kB\nShmem: 5 kB\nSwapFree: 100 kB"
+    assert available_bytes(old) == 126 * 1024
+    assert available_bytes(f"{old}\nMemAvailable: 7 kB") == 107 * 1024
+    assert available_bytes("") is None
+
+
+def test_a_path_is_on_the_nearest_mount():
+    mounts = "rootfs / rootfs rw\n/dev/root / squashfs ro\nnone /my\\040tmp tmpfs rw"
+    paths = ["/opt/model", "/my tmp/a/b", "/my tmp2", "model"]
+    assert [is_on_ram_disk(mounts, path) for path in paths] == [False, True, False, False]
 
 
 def test_a_kernel_that_is_too_old():

@@ -1,17 +1,23 @@
 """deploykit ci, and the fixture for users' own tests."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 from boards import tool
-from helpers import DIGITS, ROOT, model_of, normal, saved
+from helpers import DIGITS, ROOT, model_of, normal, saved, wait_until
 
 import deploykit
 from deploykit.device.destinations import read_project
+from deploykit.support.processes import Command, started
 from deploykit.workflows.shared.ci_config import read_matrix
 
 
@@ -135,3 +141,63 @@ def test_the_fixture_gives_a_session_for_each_profile(tmp_path):
     )
     assert "test_mine[armeb] PASSED" in run.stdout
     assert "assert 'little' == 'big'" in run.stdout
+
+
+def test_each_option_of_verify_has_a_key(tmp_path):
+    model = {"path": "m.onnx", "const": {"k": "k.npy"}, "disable_pass": ["FuseOps"], "threads": 2}
+    model |= {"params": "w.npz", "opt_level": 1, "dump": "ir"}
+    profiles = [{"profile": "armeb", "name": "left", "device": "ssh://a", "records": "r.json"}]
+    (task,) = read_matrix(write(tmp_path / "c.yaml", models=[model], profiles=profiles)).tasks
+    assert (task.profile, task.device) == ("left", "ssh://a")
+    assert {word.replace(f"{tmp_path}/", "") for word in task.arguments} == {
+        *("m.onnx", "--profile=armeb", "--const=k=k.npy", "--disable-pass=FuseOps", "--threads=2"),
+        *("--params=w.npz", "--records=r.json", "--opt-level=1", "--dump=ir/left"),
+    }
+
+
+def test_a_cell_on_a_board_is_held_to_its_latency(cli, board, tmp_path):
+    saved(model_of("y = MatMul(x, w)", {"x": normal(9, 64)}, w=normal(64, 64)), tmp_path / "m.onnx")
+    profiles = [{"profile": "host", "device": board.address}]
+    config = write(tmp_path / "c.yaml", models=["m.onnx"], profiles=profiles, latency=True)
+    first = json.loads(cli("ci", config, "--json", *board.flags[2:]).out)
+    (cell,) = first["cells"]
+    assert (cell["status"], cell["device"], cell["latency_ms"] > 0) == (
+        "passed",
+        board.address,
+        True,
+    )
+    # A baseline that no machine reaches, so that the verdict does not hang on a time.
+    cell["bench"]["latency_ms"] = dict.fromkeys(cell["bench"]["latency_ms"], 1e-9)
+    write(tmp_path / "base.json", **first)
+    outcome = cli("ci", config, "--baseline=base.json", *board.flags[2:])
+    assert (outcome.status, "slower" in outcome.out) == (1, True)
+
+
+def test_a_pool_of_three_survives_the_loss_of_a_busy_device(tmp_path):
+    for name in "ab":
+        saved(model_of("y = Exp(x)", {"x": normal(3)}), tmp_path / f"{name}.onnx")
+    config = write(tmp_path / "c.yaml", models=["a.onnx", "b.onnx"], profiles=["armeb"])
+    agent = deploykit.build(profile="armeb").agent
+    with (
+        deploykit.tracker(port=0) as tracker,
+        ExitStack() as stack,
+        ThreadPoolExecutor() as threads,
+    ):
+        words = ["qemu-armeb", agent, "--tracker", tracker.address, "--key", "k"]
+        pids = [stack.enter_context(started(Command("", words))).process.pid for _ in range(3)]
+        wait_until(
+            lambda: [d.free for d in deploykit.devices(tracker=tracker.address).devices] == [3]
+        )
+        running = threads.submit(deploykit.ci, config, device=f"tracker://{tracker.address}/k")
+
+        def serving():
+            return [p for p in pids if Path(f"/proc/{p}/task/{p}/children").read_text()]
+
+        # Held still, the first session shows that the other cell does not wait for it.
+        (victim, *_) = wait_until(serving, 300)
+        os.killpg(victim, signal.SIGSTOP)
+        wait_until(lambda: len(serving()) == 2, 300)
+        os.killpg(victim, signal.SIGKILL)
+        result = running.result()
+    assert result.passed, result
+    assert sum("lost its device" in note for cell in result.cells for note in cell.notes) == 1

@@ -36,7 +36,7 @@ CHUNK_BYTES = 120 * 1024
 _MOST_UNANSWERED = 32
 _TRACEBACK = re.compile(r"^Traceback.*\n?(?:  .*\n?)*", re.M)
 
-_CRASH_HINTS = {
+CRASH_HINTS = {
     "SIGILL": "The profile asks for instructions that this CPU does not have. "
     "'deploykit probe' writes one that fits.",
     "SIGKILL": "It was killed, probably because the device ran out of memory.",
@@ -270,7 +270,9 @@ class RpcClient:
             cause = first.removeprefix("SessionCrash: ")
             text = f"the session on {self._link.peer} crashed: {cause}"
             text += f"\nIt printed: {printed}" if printed else ""
-            return CrashError(text, _CRASH_HINTS.get(cause))
+            crash = CrashError(text, CRASH_HINTS.get(cause))
+            crash.device_lost = cause == "SIGKILL"
+            return crash
         return RemoteError(f"{self._link.peer} failed: {_TRACEBACK.sub('', message).strip()}")
 
     def _receive_values(self, size: int) -> list[Any]:

@@ -3,7 +3,7 @@
 import hashlib
 import struct
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from deploykit.model.tensors import Array, dlpack_type, raw_bytes
 from deploykit.support import progress
 
 _ALIGNMENT = 64
+_ARE_PAGEABLE = "deploykit.weights.are_pageable"
 
 
 def bind_weights(
@@ -22,6 +23,7 @@ def bind_weights(
     content_hash: str,
     byte_order: str,
     device: str,
+    check_memory: Callable[[int, str], None],
 ) -> RemoteObject:
     """A function on the device that calls `function` with the weights after its own arguments."""
     index = b""
@@ -35,6 +37,9 @@ def bind_weights(
         checksum = zlib.crc32(chunk, checksum)
     name = hashlib.sha256(f"{content_hash} {byte_order}".encode() + index).hexdigest()[:32]
     if not client.call("deploykit.weights.open", name, size, checksum):
+        # An agent from an earlier release cannot say.
+        if not (client.has_function(_ARE_PAGEABLE) and client.call(_ARE_PAGEABLE)):
+            check_memory(size, "the weights")
         with progress.step(f"Sending weights to {device}", size) as advance:
             calls = ((chunk,) for chunk in _chunks(weights, byte_order))
             client.call_each("deploykit.weights.append", calls, lambda sent: advance(len(sent[0])))

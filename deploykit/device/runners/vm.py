@@ -81,10 +81,14 @@ class VmModel(LoadedModel):
                 content_hash,
                 architecture.byte_order,
                 session.device,
+                session.check_memory,
             )
             self._held.append(self._set_arguments)
             return
-        with session.transfer("Sending weights to", sum(w.nbytes for w in weights)) as advance:
+        size = sum(array.nbytes for array in weights)
+        if self.dl_device == CPU:
+            session.check_memory(size, "the weights")
+        with session.transfer("Sending weights to", size) as advance:
             self._weights = [self._client.put(array, advance, self.dl_device) for array in weights]
         self._held += self._weights
 

@@ -75,5 +75,5 @@ class Shell:
             except LinkError:
                 output = b""
             if (status := process.wait()) < 0:
-                raise LinkError(f"the link to {self.name} broke")
+                raise process.link.loss() or LinkError(f"the link to {self.name} broke")
             return Finished(status, output, process.errors())

@@ -16,6 +16,7 @@ from deploykit.device.session import Session
 from deploykit.device.shell.base import LOGIN_SECONDS, Shell
 from deploykit.device.shell.facts import collect_facts
 from deploykit.device.shell.placement import place_agent
+from deploykit.device.shell.self_test import run_self_test
 from deploykit.device.transports.base import Destination, Device, Starter
 from deploykit.profile.hardware import Facts
 from deploykit.profile.schema import Profile
@@ -42,6 +43,7 @@ class Board(Device):
         self._log_in = log_in
         self._shell: Shell | None = None
         self._agent: str | None = None
+        self._passed_self_test = False
 
     def shell(self) -> Shell:
         """Logs in, the first time and after a broken link."""
@@ -91,6 +93,7 @@ class Board(Device):
     def _start_agent(self, stack: ExitStack) -> Link:
         assert self._profile is not None
         if self._agent is None:
+            self._test_once()
             agent = build_agent(select_toolchain(self._profile))
             folder = self._destination.ssh.folder
             self._agent = place_agent(self.shell(), agent, folder, self.launcher)
@@ -99,9 +102,16 @@ class Board(Device):
         return self._start([self._agent, *flags], greet, stack)
 
     def _start_runner(self, program: Path, kind: str, stack: ExitStack) -> Link:
+        self._test_once()
         folder = self._destination.ssh.folder
         path = place_agent(self.shell(), program, folder, self.launcher, kind)
         return self._start([path, "--stdio"], RpcClient, stack)
+
+    def _test_once(self) -> None:
+        assert self._profile is not None
+        if not self._passed_self_test:
+            run_self_test(self.shell(), self._profile, self._destination.ssh.folder, self.launcher)
+            self._passed_self_test = True
 
     def _start(
         self, words: Sequence[object], await_answer: Callable[[Link], object], stack: ExitStack

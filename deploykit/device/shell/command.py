@@ -3,9 +3,11 @@
 import shlex
 import socket
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from deploykit.device import liveness
 from deploykit.device.children import explained_by, linked_child
 from deploykit.device.link import Link, LinkError, SilenceError
 from deploykit.device.shell.base import LOGIN_SECONDS, RemoteProcess, Shell
@@ -30,6 +32,7 @@ class CommandShell(Shell):
         self.name = name
         self._command = command
         self._timeout = timeout
+        self._can_overlap = False
 
     def close(self) -> None:
         """Nothing is kept between scripts."""
@@ -42,6 +45,8 @@ class CommandShell(Shell):
             process.link.hurried(LOGIN_SECONDS),
         ):
             self._await_mark(process.link)
+            # A command that admits one shell at a time cannot be asked whether its board lives.
+            self._can_overlap = self._answers(liveness.PULSE_SECONDS)
             self._check_echo(process.link)
             if (status := process.wait()) != _STATUS:
                 fault = f"it ended with status {status} where its shell gave {_STATUS}"
@@ -60,7 +65,24 @@ class CommandShell(Shell):
             # command has ended already, waiting for that answer reports it.
             with suppress(LinkError):
                 link.send(f"exec {command}\n".encode(errors="surrogateescape"))
+            if self._can_overlap:
+                link.is_alive = self._is_alive
             yield RemoteProcess(link, child.output, wait)
+
+    def _is_alive(self) -> bool:
+        deadline = time.monotonic() + liveness.longest_silence()
+        while (left := deadline - time.monotonic()) > 0:
+            if self._answers(left):
+                return True
+            time.sleep(min(left, 1))
+        return False
+
+    def _answers(self, seconds: float) -> bool:
+        """Whether another run of the command gives a shell in time."""
+        with suppress(LinkError), linked_child(self._command, self.name, seconds) as (link, _):
+            link.send(b'echo @@deploykit-"echo"; exit\n')
+            return bool(link.receive_until(_MARK, _MOST_BYTES))
+        return False
 
     def _await_mark(self, link: Link) -> None:
         try:

@@ -12,6 +12,7 @@ _SCRIPT = """
     s kernel; uname -r
     s cpuinfo; cat /proc/cpuinfo
     s meminfo; cat /proc/meminfo
+    s mounts; cat /proc/mounts
     s elf_header; dd if=/proc/self/exe bs=64 count=1 || dd if=/bin/sh bs=64 count=1
     s auxv; cat /proc/self/auxv
     s libc; ls /lib/ld* /lib64/ld*; ldd --version 2>&1

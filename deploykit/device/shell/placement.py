@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from deploykit.device.fit import probe_hint
+from deploykit.device.memory import check_memory, is_on_ram_disk
 from deploykit.device.shell.base import Shell
+from deploykit.device.shell.facts import collect_facts
 from deploykit.errors import DeviceError
 from deploykit.support import progress
 
 _CHUNK_BYTES = 2**15
 # A model's runner holds its weights, and a small board may have room for only one.
-_MOST_KEPT = {"agent": 3, "runner": 3, "model": 1}
+_MOST_KEPT = {"agent": 3, "runner": 3, "self-test": 3, "model": 1}
 _BAD_FOLDER, _CANNOT_EXECUTE, _NOT_FOUND, _ILLEGAL_INSTRUCTION = 10, 126, 127, 132
 
 # RAM disks come first, to spare the flash. Only a folder of the user's own is trusted. The agent
@@ -25,6 +27,7 @@ _FIND = """
 """
 # It also removes the drafts of dead shells, and all but the newest few programs of its kind.
 _UPLOAD = """
+    { echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null
     d=$1 n=$2 s=$3 z=$4 m=$5; shift 5; ulimit -c 0; umask 077; mkdir -p "$d" || exit 10
     [ -O "$d" ] && [ ! -h "$d" ] || { echo "it belongs to another user" >&2; exit 10; }
     cd "$d" || exit 10
@@ -54,7 +57,14 @@ def place_agent(
             return f"{place}/{name}"
         places.append(place)
     refusals = []
+    facts = collect_facts(shell)
     for place in places:
+        try:
+            if is_on_ram_disk(facts.mounts, place):
+                check_memory(facts.meminfo, len(content), f"the {kind}", shell.name)
+        except DeviceError as error:
+            refusals.append(f"\n  {place.removesuffix('/.')}: {error.message}")
+            continue
         with progress.step(f"Sending the {kind} to {shell.name}", len(content)) as advance:
             arguments = (place, name, checksum, len(content), _MOST_KEPT[kind], *launcher)
             upload = shell.run(_UPLOAD, *arguments, feed=chunks_of(content, advance))

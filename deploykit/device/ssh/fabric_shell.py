@@ -11,16 +11,18 @@ from typing import Any
 import fabric
 import paramiko
 
-from deploykit.device.link import Link, LinkError
+from deploykit.device.link import Link, LinkError, board_gone
 from deploykit.device.shell.base import LOGIN_SECONDS, RemoteProcess, Shell
 from deploykit.device.ssh.authentication import Authenticator
 from deploykit.device.ssh.config import HostSettings, resolve_host
 from deploykit.device.ssh.host_keys import HostKeyCheck
 from deploykit.device.ssh.login import Login, parse_login
+from deploykit.device.ssh.watched import WatchedTransport
 from deploykit.errors import DeviceError, InputError
 from deploykit.support.ssh_options import SshOptions
 
 _MAX_JUMPS = 8
+_CLOSING_SECONDS = 0.2
 # One pass in OpenSSL, where the others take a cipher and then a MAC.
 _FASTEST_CIPHER = "aes128-gcm@openssh.com"
 
@@ -42,10 +44,11 @@ class FabricShell(Shell):
         self._config = fabric.Config(ssh_config=paramiko.SSHConfig(), lazy=True)
         self._connections: list[Any] = []
         try:
-            self._transport: paramiko.Transport = self._open(login, None, 0).transport
+            self._transport: WatchedTransport = self._open(login, None, 0).transport
         except BaseException:
             self.close()
             raise
+        self._transport.start_watching()
 
     def close(self) -> None:
         while self._connections:
@@ -56,6 +59,9 @@ class FabricShell(Shell):
         try:
             channel = self._transport.open_session(timeout=self._patience)
         except (paramiko.SSHException, OSError, EOFError) as error:
+            if not self._transport.is_active():
+                # Not as a silence: that may be long past, and a new login is worth a try.
+                raise board_gone(self.name, fell_silent=False) from error
             raise LinkError(f"cannot run a command on {self.name}: {error}") from error
         try:
             # Unlike exec_command, this does not wait without a deadline for the server's consent.
@@ -65,10 +71,19 @@ class FabricShell(Shell):
             with suppress(OSError, EOFError):
                 self._transport._send_user_message(request)  # type: ignore[attr-defined]
             stream = _ChannelStream(channel, self._timeout)
-            yield RemoteProcess(Link(stream, self.name, self._timeout), stream.errors, stream.wait)
+            link = Link(stream, self.name, self._timeout)
+            link.loss = self._loss
+            yield RemoteProcess(link, stream.errors, stream.wait)
         finally:
             with suppress(OSError, EOFError):
                 channel.close()
+
+    def _loss(self) -> LinkError | None:
+        # Paramiko closes the channels first.
+        self._transport.join(_CLOSING_SECONDS)
+        if self._transport.is_active():
+            return None
+        return board_gone(self.name, self._transport.fell_silent)
 
     def _open(self, login: Login, gateway: Any, depth: int) -> Any:
         """Logs in, through any jump hosts. Fabric could follow those, but checks no key there."""
@@ -119,11 +134,10 @@ class FabricShell(Shell):
                 # Paramiko retries a write for ever, so the kernel must give up on a dead link.
                 patience = int(min(1000 * self._timeout, 2**31 - 1))
                 stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
-            transport = paramiko.Transport(stream, **keywords)
+            transport = WatchedTransport(stream, **keywords)
             security = transport.get_security_options()
             security.key_types = check.preferred(security.key_types)
             security.ciphers = sorted(security.ciphers, key=lambda name: name != _FASTEST_CIPHER)
-            transport.set_keepalive(30)
             return transport
 
         keys = list(settings.identity_files)

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from deploykit.device import liveness
 from deploykit.device.children import explained_by, linked_child
-from deploykit.device.link import Link
+from deploykit.device.link import Link, LinkError, board_gone
 from deploykit.device.shell.base import LOGIN_SECONDS, RemoteProcess, Shell
 from deploykit.device.ssh.login import Login
 from deploykit.errors import ToolError
@@ -18,6 +19,7 @@ from deploykit.support.processes import Command, started
 from deploykit.support.ssh_options import SshOptions
 
 _SSH_FAILED = 255
+_CLOSING_SECONDS = 0.5
 _TYPING_SECONDS = 300.0
 
 
@@ -45,6 +47,7 @@ class SystemShell(Shell):
             patience = _TYPING_SECONDS if interactive else min(timeout, LOGIN_SECONDS)
             with explained_by(child.output):
                 Link(ours, f"ssh to {name}", patience).receive_until(b"ready\n", 2**16)
+            self._master = child
             self._stack = stack.pop_all()
 
     def close(self) -> None:
@@ -62,7 +65,15 @@ class SystemShell(Shell):
                 status = child.process.returncode
                 return -1 if status in (None, _SSH_FAILED) else status
 
+            link.loss = self._loss
             yield RemoteProcess(link, child.output, wait)
+
+    def _loss(self) -> LinkError | None:
+        with suppress(subprocess.TimeoutExpired):
+            self._master.process.wait(_CLOSING_SECONDS)
+        if self._master.process.returncode is None:
+            return None
+        return board_gone(self.name, "not responding" in self._master.output())
 
     def _command(self, remote: str, *flags: str) -> Command:
         return Command(
@@ -71,7 +82,9 @@ class SystemShell(Shell):
 
 
 def _flags(login: Login, options: SshOptions, interactive: bool, timeout: float) -> list[str]:
-    flags = ["-T", "-oClearAllForwardings=yes", "-oRemoteCommand=none", "-oServerAliveInterval=30"]
+    flags = ["-T", "-oClearAllForwardings=yes", "-oRemoteCommand=none"]
+    flags += [f"-oServerAliveInterval={max(1, int(liveness.PULSE_SECONDS))}"]
+    flags += [f"-oServerAliveCountMax={liveness.MOST_MISSED_PULSES - 1}"]
     flags += [f"-oConnectTimeout={max(1, int(min(timeout, LOGIN_SECONDS)))}"]
     if not interactive:
         flags.append("-oBatchMode=yes")

@@ -3,9 +3,9 @@
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from deploykit.errors import InputError
 from deploykit.profile.lookup import load_profile
@@ -25,6 +25,16 @@ class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, str_strip_whitespace=True)
 
 
+class _Target(_Section):
+    profile: str
+    name: str | None = None
+    device: str | None = None
+    records: str | None = None
+
+
+_Targets = list[Annotated[_Target, section_or("profile")]]
+
+
 class _Model(_Section):
     path: str
     name: str | None = None
@@ -35,7 +45,17 @@ class _Model(_Section):
     signature: str | None = None
     rtol: Amount | None = None
     atol: Amount | None = None
-    profiles: list[str] | None = None
+    profiles: _Targets | None = None
+    constants: dict[str, str] = Field({}, validation_alias=AliasChoices("constants", "const"))
+    params: str | None = None
+    records: str | None = None
+    opt_level: int | None = None
+    disabled_passes: list[str] = Field(
+        [], validation_alias=AliasChoices("disabled_passes", "disable_pass")
+    )
+    threads: Annotated[int, Field(ge=1)] | None = None
+    dump: str | None = None
+    latency: bool | None = None
     state: dict[str, str] = {}
     dataset: str | None = None
     labels: str | None = None
@@ -51,11 +71,13 @@ class _File(_Section):
         list[Annotated[_Model, section_or("path")]],
         Field(min_length=1),
     ]
-    profiles: list[str] = []
+    profiles: _Targets = []
     aot: bool | None = None
     instructions: bool = False
     baseline: str | None = None
     slowdown_percent: Amount = 2
+    latency: bool = False
+    latency_percent: Amount | None = None
     timeout: Annotated[float, Field(gt=0, lt=1e8)] | None = None
 
 
@@ -69,6 +91,10 @@ class Task:
     """For `deploykit evaluate`, if the model has labels."""
     inspection: list[str] | None = None
     """For `deploykit inspect`, if the model has limits."""
+    timing: list[str] | None = None
+    """For `deploykit bench`, if its latency counts."""
+    latency_percent: float | None = None
+    device: str | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +103,15 @@ class Matrix:
     instructions: bool
     baseline: Path | None
     slowdown_percent: float
+    timeout: float | None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """By model and profile."""
+
+    counts: dict[tuple[str, str], int]
+    benches: dict[tuple[str, str], Any]
 
 
 def read_matrix(path: Path | None) -> Matrix:
@@ -89,36 +124,43 @@ def read_matrix(path: Path | None) -> Matrix:
     for index, model in enumerate(file.models):
         where = document.where("models", index)
         _check_goals(model, document, index)
-        if not (references := model.profiles or file.profiles):
+        if not (targets := model.profiles or file.profiles):
             raise InputError(f"{where}: the model has no profiles")
         name = model.name or model.path.removesuffix(".onnx").removesuffix(".tflite")
-        for reference in map(document.profile_reference, references):
+        for target in targets:
             try:
-                cell = name, load_profile(reference).name
+                profile = load_profile(document.profile_reference(target.profile))
             except InputError as error:
                 keys = ("models", index, "profiles") if model.profiles else ("profiles",)
                 raise InputError(f"{document.where(*keys)}: {error.message}", error.hint) from error
+            cell = name, target.name or profile.name
             if cell in tasks:
-                hint = "Give each model its own 'name', and list a profile once."
+                hint = "Give each model, and each use of a profile, its own 'name'."
                 raise InputError(f"{where}: {cell[0]} on {cell[1]} appears twice", hint)
-            tasks[cell] = _task(cell, model, reference, file, document)
+            tasks[cell] = _task(cell, model, target, file, document)
     baseline = Path(document.beside(file.baseline)) if file.baseline else None
-    return Matrix(list(tasks.values()), file.instructions, baseline, file.slowdown_percent)
+    return Matrix(
+        list(tasks.values()), file.instructions, baseline, file.slowdown_percent, file.timeout
+    )
 
 
-def read_baseline(path: Path) -> dict[tuple[str, str], int]:
+def read_baseline(path: Path) -> Baseline:
     """From what an earlier `ci --json` printed."""
     check_readable(path, "baseline", MAX_BASELINE_BYTES)
     try:
         earlier = json.loads(path.read_bytes())
         check_version(path, earlier["format_version"], FORMAT_VERSION)
-        cells = [cell for cell in earlier["cells"] if cell["instructions"]]
-        counts = {(cell["model"], cell["profile"]): int(cell["instructions"]) for cell in cells}
+        cells = {(cell["model"], cell["profile"]): cell for cell in earlier["cells"]}
+        counts = {key: int(c["instructions"]) for key, c in cells.items() if c["instructions"]}
+        benches = {key: cell["bench"] for key, cell in cells.items() if cell.get("bench")}
     except (ValueError, LookupError, TypeError, RecursionError, OverflowError) as error:
         raise InputError(f"{path}: not the output of 'deploykit ci --json'") from error
-    if not counts:
-        raise InputError(f"{path}: it holds no instruction counts", "Set 'instructions: true'.")
-    return counts
+    if not counts and not benches:
+        raise InputError(
+            f"{path}: it holds no instruction counts and no latencies",
+            "Set 'instructions: true' or 'latency: true'.",
+        )
+    return Baseline(counts, benches)
 
 
 def _check_goals(model: _Model, document: Document, index: int) -> None:
@@ -135,35 +177,51 @@ def _check_goals(model: _Model, document: Document, index: int) -> None:
 
 
 def _task(
-    cell: tuple[str, str], model: _Model, profile: str, file: _File, document: Document
+    cell: tuple[str, str], model: _Model, target: _Target, file: _File, document: Document
 ) -> Task:
-    inputs = model.inputs and document.beside(model.inputs)
-    dataset = model.dataset and document.beside(model.dataset)
-    common = [
+    def beside(name: str | None) -> str | None:
+        return name and document.beside(name)
+
+    aot = file.aot if model.aot is None else model.aot
+    common = _compiling(model, target, document) + ["--aot"] * bool(aot)
+    inputs, dataset = flags_of(inputs=beside(model.inputs)), flags_of(dataset=beside(model.dataset))
+    threads = flags_of(threads=model.threads)
+    dump = Path(document.beside(model.dump), cell[1]) if model.dump else None
+    verifying = flags_of(rtol=model.rtol, atol=model.atol, dump=dump)
+    task = Task(*cell, [*common, *(inputs or dataset), *threads, *verifying], device=target.device)
+    if model.labels:
+        is_file = model.labels.lower().endswith(".npy")
+        labels = document.beside(model.labels) if is_file else model.labels
+        goal = flags_of(labels=labels, scores=model.scores, min_accuracy=model.min_accuracy)
+        task = replace(task, evaluation=[*common, *dataset, *threads, *goal])
+    if limits := flags_of(max_ram=model.max_ram, max_flash=model.max_flash):
+        export = ["--sdk"] if aot is False else []
+        task = replace(task, inspection=[*common, *inputs, *limits, *export])
+    if file.latency if model.latency is None else model.latency:
+        timing = [*common, *inputs, *threads]
+        task = replace(task, timing=timing, latency_percent=file.latency_percent)
+    return task
+
+
+def _compiling(model: _Model, target: _Target, document: Document) -> list[str]:
+    """The arguments that every check of a cell takes."""
+    files = {"params": model.params, "records": model.records or target.records}
+    words = [
         document.beside(model.path),
-        *_flags(profile=profile, timeout=file.timeout, signature=model.signature),
+        *flags_of(profile=document.profile_reference(target.profile)),
+        *flags_of(signature=model.signature, opt_level=model.opt_level),
+        *flags_of(**{key: document.beside(name) for key, name in files.items() if name}),
         *(f"--state={name}={output}" for name, output in model.state.items()),
+        *(f"--const={name}={document.beside(file)}" for name, file in model.constants.items()),
+        *(f"--disable-pass={name}" for name in model.disabled_passes),
     ]
     for flag, shapes in (("--shape", model.shapes), ("--max-shape", model.max_shapes)):
         for name, shape in shapes.items():
             sizes = shape if isinstance(shape, str) else "x".join(map(str, shape))
-            common.append(f"{flag}={name}={sizes}")
-    aot = file.aot if model.aot is None else model.aot
-    if aot:
-        common.append("--aot")
-    cases = _flags(inputs=inputs) or _flags(dataset=dataset)
-    task = Task(*cell, [*common, *cases, *_flags(rtol=model.rtol, atol=model.atol)])
-    if model.labels:
-        is_file = model.labels.lower().endswith(".npy")
-        labels = document.beside(model.labels) if is_file else model.labels
-        goal = _flags(labels=labels, scores=model.scores, min_accuracy=model.min_accuracy)
-        task = replace(task, evaluation=[*common, *_flags(dataset=dataset), *goal])
-    if limits := _flags(max_ram=model.max_ram, max_flash=model.max_flash):
-        export = ["--sdk"] if aot is False else []
-        task = replace(task, inspection=[*common, *_flags(inputs=inputs), *limits, *export])
-    return task
+            words.append(f"{flag}={name}={sizes}")
+    return words
 
 
-def _flags(**values: object) -> list[str]:
+def flags_of(**values: object) -> list[str]:
     given = {name: value for name, value in values.items() if value is not None}
     return [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]

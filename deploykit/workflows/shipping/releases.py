@@ -14,6 +14,7 @@ from typing import Literal
 import pydantic
 
 from deploykit.device.files import RemoteFiles
+from deploykit.device.rpc.client import CRASH_HINTS
 from deploykit.errors import DeviceError, InputError
 from deploykit.support import progress
 from deploykit.support.cache import content_key
@@ -24,6 +25,8 @@ RUNNER = "run"
 FORMAT_VERSION = 1
 RECORD = "release.json"
 _NAME = re.compile(r"\d{6,}-[0-9a-f]{8}")
+# Those whose numbers are the same on every architecture.
+_SIGNALS = {4: "SIGILL", 8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV"}
 
 
 class Limits(pydantic.BaseModel):
@@ -52,6 +55,8 @@ class Releases:
         self._launcher = launcher
         self._all = root / "releases"
         self._draft = root / "releases/.draft"
+        self.state = "Nothing was changed."
+        """What to tell the user if the link fails now."""
 
     def lock(self, timeout: float) -> None:
         self._files.make_folders(self._all)
@@ -68,6 +73,7 @@ class Releases:
                 "Choose another folder with --to.",
             )
         self._files.remove(self._draft)
+        self.state = f"The current release is as it was: {self.current or 'there is none'}."
 
     @property
     def names(self) -> list[str]:
@@ -132,6 +138,9 @@ class Releases:
             status, printed = self._files.execute(
                 [*self._launcher, posixpath.join(".", folder / RUNNER), "test"]
             )
+        if -status in _SIGNALS:
+            cause = _SIGNALS[-status]
+            return f"the runner crashed: {cause}. {CRASH_HINTS[cause]} {printed}".strip()
         return (printed or f"the runner ended with status {status}") if status else None
 
     def commit(self, release: Release) -> str:
@@ -145,7 +154,10 @@ class Releases:
         self._files.remove(self._draft)
 
     def switch_to(self, name: str) -> None:
+        before = self.current or "none"
+        self.state = f"The current release is either {before} or {name}, and it is whole."
         self._files.replace_link(self._root / "current", PurePosixPath("releases", name))
+        self.state = f"The current release is now {name}, which passed its test."
 
     def prune(self, keep: int) -> None:
         """Keeps the current release, and so many to which rollbacks would lead."""

@@ -17,8 +17,9 @@ def choose_nr(
 ) -> int:
     lanes = cpu.lanes(dtype)
     needed = dims.ceil_div(typical(columns), lanes)
+    most = min(needed, (cpu.registers - 1) // 2)
     if parameters.nr_vectors:
-        return lanes * int(min(parameters.nr_vectors, needed, (cpu.registers - 1) // 2))
+        return lanes * int(min(parameters.nr_vectors, most))
 
     def cost(vectors: int) -> float:
         mr = choose_mr(cpu, parameters, vectors, rows)
@@ -26,7 +27,7 @@ def choose_nr(
         per_tile = whole * _step_cost(mr, vectors) + (_step_cost(mr, rest) if rest else 0)
         return float(dims.ceil_div(typical(rows), mr) * per_tile)
 
-    return lanes * min(range(1, min(_MOST_VECTORS, needed) + 1), key=cost)
+    return lanes * min(range(1, min(_MOST_VECTORS, most) + 1), key=cost)
 
 
 def choose_mr(cpu: Cpu, parameters: TileParameters, vectors: int, rows: dims.Dim) -> int:

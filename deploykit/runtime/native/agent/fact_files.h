@@ -4,6 +4,7 @@
 static const char* const kFactFiles[][2] = {
     {"cpuinfo", "/proc/cpuinfo"},
     {"meminfo", "/proc/meminfo"},
+    {"mounts", "/proc/mounts"},
     {"status", "/proc/self/status"},
     {"loadavg", "/proc/loadavg"},
     {"stat", "/proc/stat"},

@@ -6,6 +6,7 @@
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
@@ -102,6 +103,14 @@ void WeightBlock::Append(std::string_view bytes) {
   received_ += bytes.size();
   received_checksum_ = Crc32(bytes.data(), bytes.size(), received_checksum_);
   if (received_ == size_) Finish();
+}
+
+bool WeightBlock::IsPageable() const {
+  constexpr uint32_t kTmpfs = 0x01021994, kRamfs = 0x858458f6;
+  struct statfs disk;
+  if (draft_ < 0 || fstatfs(draft_, &disk) != 0) return false;
+  const uint32_t kind = disk.f_type;
+  return kind != kTmpfs && kind != kRamfs;
 }
 
 // Checked at every use, because flash decays and a power cut leaves holes.

@@ -21,6 +21,8 @@ class WeightBlock {
   void Append(std::string_view bytes);
 
   bool complete() const { return complete_; }
+  // Whether it will be a file on a disk, which the kernel need not hold in memory all at once.
+  bool IsPageable() const;
   char* data() const { return data_; }
   size_t size() const { return size_; }
 

@@ -58,6 +58,7 @@ void RegisterWeightFunctions(const Options& options) {
              if (!current) TVM_FFI_THROW(ValueError) << "no weights are open";
              current->Append({bytes->data, bytes->size});
            })
+      .def("deploykit.weights.are_pageable", [] { return current && current->IsPageable(); })
       .def("deploykit.weights.bind", Bind);
 }
 

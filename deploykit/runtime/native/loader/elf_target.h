@@ -41,6 +41,9 @@ struct Machine {
 #if defined(__x86_64__)
 constexpr Machine kMachine = {
     EM_X86_64, R_X86_64_RELATIVE, R_X86_64_64, R_X86_64_GLOB_DAT, R_X86_64_JUMP_SLOT, 0, 0};
+#elif defined(__i386__)
+constexpr Machine kMachine = {EM_386, R_386_RELATIVE, R_386_32, R_386_GLOB_DAT, R_386_JMP_SLOT, 0,
+                              0};
 #elif defined(__aarch64__)
 constexpr Machine kMachine = {
     EM_AARCH64, R_AARCH64_RELATIVE, R_AARCH64_ABS64, R_AARCH64_GLOB_DAT, R_AARCH64_JUMP_SLOT, 0, 0};

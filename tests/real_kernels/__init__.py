@@ -1,0 +1,1 @@
+"""Boards with real kernels under qemu-system, made from Debian's packages."""
