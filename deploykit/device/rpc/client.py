@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from deploykit.device import crashes
 from deploykit.device.link import Link, LinkError, SilenceError
 from deploykit.device.rpc.values import (
     CPU,
@@ -35,17 +36,6 @@ CHUNK_BYTES = 120 * 1024
 # Requests sent ahead of their replies. Few enough that the replies never fill a pipe.
 _MOST_UNANSWERED = 32
 _TRACEBACK = re.compile(r"^Traceback.*\n?(?:  .*\n?)*", re.M)
-
-CRASH_HINTS = {
-    "SIGILL": "The profile asks for instructions that this CPU does not have. "
-    "'deploykit probe' writes one that fits.",
-    "SIGKILL": "It was killed, probably because the device ran out of memory.",
-    "SIGALRM": "It ran, or waited for a request, past its time limit. Raise --timeout.",
-    "SIGSEGV": "It touched memory that is not its own.",
-    "SIGBUS": "It probably made an unaligned access, which this CPU cannot. If the bundle is from "
-    "an earlier release of deploykit, build it again.",
-    "SIGFPE": "The model divided an integer by zero.",
-}
 
 Item = TypeVar("Item")
 Reply = TypeVar("Reply")
@@ -270,7 +260,7 @@ class RpcClient:
             cause = first.removeprefix("SessionCrash: ")
             text = f"the session on {self._link.peer} crashed: {cause}"
             text += f"\nIt printed: {printed}" if printed else ""
-            crash = CrashError(text, CRASH_HINTS.get(cause))
+            crash = CrashError(text, crashes.HINTS.get(cause))
             crash.device_lost = cause == "SIGKILL"
             return crash
         return RemoteError(f"{self._link.peer} failed: {_TRACEBACK.sub('', message).strip()}")

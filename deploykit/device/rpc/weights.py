@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from deploykit.device.rpc.client import CHUNK_BYTES, RpcClient
+from deploykit.device.rpc.client import CHUNK_BYTES, RemoteError, RpcClient
 from deploykit.device.rpc.values import RemoteObject
 from deploykit.model.tensors import Array, dlpack_type, raw_bytes
 from deploykit.support import progress
@@ -36,7 +36,13 @@ def bind_weights(
     for chunk in _chunks(weights, byte_order):
         checksum = zlib.crc32(chunk, checksum)
     name = hashlib.sha256(f"{content_hash} {byte_order}".encode() + index).hexdigest()[:32]
-    if not client.call("deploykit.weights.open", name, size, checksum):
+    try:
+        is_cached = client.call("deploykit.weights.open", name, size, checksum)
+    except RemoteError as error:
+        if "no memory" in error.message:
+            check_memory(size, "the weights")
+        raise
+    if not is_cached:
         # An agent from an earlier release cannot say.
         if not (client.has_function(_ARE_PAGEABLE) and client.call(_ARE_PAGEABLE)):
             check_memory(size, "the weights")

@@ -7,13 +7,14 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from functools import partial
 from pathlib import Path
 
+from deploykit.device.crashes import crash_of
 from deploykit.device.emulation.qemu import EMULATOR_VARIABLE
 from deploykit.device.fit import check_agent_fits, check_device_fits
 from deploykit.device.link import Link, LinkError, SilenceError
 from deploykit.device.rpc.client import RpcClient
 from deploykit.device.rpc.handshake import greet
 from deploykit.device.session import Session
-from deploykit.device.shell.base import LOGIN_SECONDS, Shell
+from deploykit.device.shell.base import LOGIN_SECONDS, RemoteProcess, Shell
 from deploykit.device.shell.facts import collect_facts
 from deploykit.device.shell.placement import place_agent
 from deploykit.device.shell.self_test import run_self_test
@@ -99,13 +100,17 @@ class Board(Device):
             self._agent = place_agent(self.shell(), agent, folder, self.launcher)
         flags = ["--stdio", "--timeout", max(_LEAST_IDLE_SECONDS, math.ceil(self._timeout))]
         flags += ["--cache", posixpath.dirname(self._agent), *self._destination.cache_flags]
-        return self._start([self._agent, *flags], greet, stack)
+        return self._start('exec "$@"', [self._agent, *flags], greet, stack).link
 
     def _start_runner(self, program: Path, kind: str, stack: ExitStack) -> Link:
         self._test_once()
         folder = self._destination.ssh.folder
         path = place_agent(self.shell(), program, folder, self.launcher, kind)
-        return self._start([path, "--stdio"], RpcClient, stack)
+        # It has no supervisor, so the shell stays to give the signal that ends it as a status.
+        process = self._start('"$@"; exit $?', [path, "--stdio"], RpcClient, stack)
+        loss, runner = process.link.loss, f"the runner on {self.name}"
+        process.link.loss = lambda: loss() or crash_of(runner, process.wait() - 128)
+        return process.link
 
     def _test_once(self) -> None:
         assert self._profile is not None
@@ -114,9 +119,12 @@ class Board(Device):
             self._passed_self_test = True
 
     def _start(
-        self, words: Sequence[object], await_answer: Callable[[Link], object], stack: ExitStack
-    ) -> Link:
-        script = 'exec "$@"'
+        self,
+        script: str,
+        words: Sequence[object],
+        await_answer: Callable[[Link], object],
+        stack: ExitStack,
+    ) -> RemoteProcess:
         if any("qemu" in word for word in self.launcher):
             script = f"export {EMULATOR_VARIABLE}=qemu; {script}"
         with ExitStack() as attempt:
@@ -124,7 +132,7 @@ class Board(Device):
             with process.link.hurried(LOGIN_SECONDS):
                 await_answer(process.link)
             stack.push(attempt.pop_all())
-        return process.link
+        return process
 
 
 def read_board_facts(board: Board) -> Facts | None:

@@ -13,8 +13,8 @@ from typing import Literal
 
 import pydantic
 
+from deploykit.device.crashes import crash_of
 from deploykit.device.files import RemoteFiles
-from deploykit.device.rpc.client import CRASH_HINTS
 from deploykit.errors import DeviceError, InputError
 from deploykit.support import progress
 from deploykit.support.cache import content_key
@@ -25,8 +25,6 @@ RUNNER = "run"
 FORMAT_VERSION = 1
 RECORD = "release.json"
 _NAME = re.compile(r"\d{6,}-[0-9a-f]{8}")
-# Those whose numbers are the same on every architecture.
-_SIGNALS = {4: "SIGILL", 8: "SIGFPE", 9: "SIGKILL", 11: "SIGSEGV"}
 
 
 class Limits(pydantic.BaseModel):
@@ -138,9 +136,8 @@ class Releases:
             status, printed = self._files.execute(
                 [*self._launcher, posixpath.join(".", folder / RUNNER), "test"]
             )
-        if -status in _SIGNALS:
-            cause = _SIGNALS[-status]
-            return f"the runner crashed: {cause}. {CRASH_HINTS[cause]} {printed}".strip()
+        if crash := crash_of("the runner", -status):
+            return f"{crash.message}. {crash.hint} {printed}".strip()
         return (printed or f"the runner ended with status {status}") if status else None
 
     def commit(self, release: Release) -> str:
