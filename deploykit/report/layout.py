@@ -32,9 +32,10 @@ def tensor(described: Tensor) -> str:
 
 
 def few(names: Sequence[str], most: int = 3) -> str:
-    return one_line(", ".join(names[:most])) + f" and {len(names) - most} more" * (
-        len(names) > most
-    )
+    """A layer is known by its Conv, not by the conversions around it, so those come last."""
+    ordered = sorted(names, key=lambda name: "quantizelinear" in name.lower())
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return one_line(", ".join(ordered[:most])) + rest
 
 
 def counts(by_name: Mapping[str, int]) -> str:
