@@ -51,4 +51,7 @@ def llvm_target(profile: Profile) -> tvm.target.Target:
     width = Cpu.of(profile).vector_bits or 128
     unit = vector_unit(profile)
     features = [*code_features(profile), *(unit.for_tvm if unit else ())]
+    if not features and (implied := unit.feature if unit else profile.architecture.fpu_feature):
+        # A function that names no feature gets those of zig's command line, which can lack NEON.
+        features = [f"+{implied}"]
     return tvm.target.Target({**options, "mattr": features, "vector-width": width})

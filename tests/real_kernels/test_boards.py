@@ -13,6 +13,7 @@ from helpers import DIGITS, model_of, normal, saved
 import deploykit
 from deploykit import DeviceError
 from deploykit.device.files import RemoteFiles
+from deploykit.device.memory import available_bytes
 from deploykit.profile.lookup import load_profile
 from real_kernels.debian import run
 from real_kernels.machines import DISK_MB, MACHINES, booted
@@ -170,7 +171,8 @@ def test_weights_that_would_not_fit_in_memory_are_not_sent(board):
 @pytest.mark.parametrize("aot", [False, True], ids=["agent", "aot"])
 def test_a_run_that_exhausts_the_memory(board, aot):
     # Each tensor fits, so that the kernel grants it, and the two together do not.
-    rows = int(board.machine.memory_mb * 0.4e6) // 4096
+    available = available_bytes(board.shell("cat /proc/meminfo"))
+    rows = int(0.51 * available) // 4096
     body = "a = Mul(x, r) b = CumSum(a, zero) c = CumSum(b, one) d = Mul(b, c) y = ReduceMax(d)"
     inputs, weights = {"x": normal(1, 1024)}, {"r": normal(rows, 1), "zero": 0, "one": 1}
     hungry = build(board, model_of(body, inputs, **weights), "hungry")

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from aot import run_ahead_of_time
-from helpers import assert_computes, model_of, normal
+from helpers import DIGITS, assert_computes, model_of, normal
 
+import deploykit
 from deploykit.profile.lookup import load_profile
 
 BODY = """
@@ -35,3 +36,14 @@ def test_every_family(name):
 def test_stores_that_llvm_merges_wrongly_on_arm():
     body = "a = Transpose<perm=[1,2,3,0]>(x) b = Transpose<perm=[1,2,0,3]>(z) y = MatMul(a, b)"
     assert_computes("armeb", body, {"x": normal(3, 2, 2, 6), "z": normal(3, 2, 2, 9)})
+
+
+def test_a_cpu_that_is_only_named_gets_its_vector_unit(tmp_path):
+    """As `probe` writes it, with no list of features."""
+    (tmp_path / "a7.yaml").write_text("{triple: armeb-linux-musleabi, cpu: cortex-a7}")
+    named, shipped = (
+        deploykit.verify(DIGITS, profile=profile, instructions=True)
+        for profile in (tmp_path / "a7.yaml", "armeb")
+    )
+    assert named.passed
+    assert named.instructions < 1.1 * shipped.instructions
