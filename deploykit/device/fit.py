@@ -58,7 +58,7 @@ def _check_cpu(profile: Profile, facts: Facts, device: str) -> None:
     arch = profile.architecture
     needed = enabled_features(profile)
     if arch.fpu_feature and not has_fpu(profile):
-        needed &= arch.machine_flags.keys() | arch.lacking.keys()
+        needed &= arch.machine_flags.keys()
     if absent := facts.absent(arch, frozenset(needed)):
         raise misfit(profile, device, f"its CPU ({facts.machine}) lacks {', '.join(absent)}")
     if has_fpu(profile) and mips_has_fpu(facts) is False:

@@ -118,7 +118,6 @@ def _arm_parts(**parts: str) -> tuple[tuple[str, str], ...]:
 
 # The big cores of Exynos 8890 to 9810. Their kernels report the features of the little ones.
 _MONGOOSE = r"implementer\s*: 0x53\n(.*\n){2}CPU part\s*: 0x00[12]"
-_ARM1136_R0 = r"variant\s*: 0x0\nCPU part\s*: 0xb36"
 _BEFORE_POWER7 = r"cpu\s*: (POWER[3-6]\b|Cell|PPC970|PA6T)"
 _BEFORE_Z196 = r"machine = 20\d\d"
 
@@ -177,11 +176,9 @@ _ARM = Architecture(
     cpu_signs=(
         *_arm_parts(a5="c05", a7="c07", a8="c08", a9="c09", a15="c0f"),
         # The Cortex-A8 has only what every ARMv7 has.
-        ("cortex-a7", r"\bvfpv4\b"), ("cortex-a8", r"\bv7\b"),
-        ("arm1176jzf-s", r"CPU part\s*: 0xb(76|56|02)"), ("arm1136jf-s", r"\bv6\b"),
+        ("cortex-a7", r"\bvfpv4\b"), ("cortex-a8", r"\bv7\b"), ("arm1176jzf-s", r"\bv6\b"),
         ("xscale", "XScale"), ("arm926ej-s", r"\bv5te\b"), ("arm920t", ""),
     ),
-    lacking={"v6k": _ARM1136_R0},
 )
 _MIPS = Architecture(
     "mips", "mips(eb)?", 32, "big", elf_machine=8, qemu="mips", qemu_cpu="24Kf",

@@ -39,8 +39,10 @@ def _mips(facts: Facts, flags: set[str] | None) -> str | None:
 
 
 def _arm(facts: Facts, _: set[str] | None) -> str | None:
-    if re.match(r"armv[1-4]", facts.machine):
-        return f"its CPU is {facts.machine}, and ARMv5 is the least"
+    if re.match(r"armv([1-3]|4[lb])", facts.machine):
+        return f"its CPU is {facts.machine}, which lacks the BX instruction that the EABI needs"
+    if re.search(r"variant\s*: 0x0\nCPU part\s*: 0xb36", facts.own_cpuinfo):
+        return "its CPU is an ARM1136 r0, which lacks the atomics on bytes that LLVM uses for ARMv6"
     return None
 
 

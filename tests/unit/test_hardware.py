@@ -63,6 +63,9 @@ BOARDS = {
     "i6400": Facts("mips", "5.4.0", "isa\t\t\t: mips32r1 mips32r2 mips32r6", elf_header=MIPS32),
     "lexra": Facts("mips", "3.10.90", "isa\t\t\t: mips1", elf_header=MIPS32),
     "strongarm": Facts("armv4l", "3.2.0", "Features\t: swp half", elf_header=header(32, "<", 40)),
+    "s3c2440": Facts(
+        "armv4tl", "3.2.0", "Features\t: swp half thumb", elf_header=header(32, "<", 40)
+    ),
     "omap2420": Facts(
         "armv6l", "3.2.0", arm_core("swp half thumb vfp edsp", "0xb36"), elf_header=HARD_ARM
     ),
@@ -198,7 +201,7 @@ BOARDS = {
         ("edgerouter, edgeos", "mips-unknown-linux-musl", "mips32r2", "+soft-float"),
         ("edgerouter, openwrt", "mips64-unknown-linux-musl", "mips64r2", "+soft-float"),
         ("malta 64", "mips64-unknown-linux-musl", "mips64r2", ""),
-        ("omap2420", "arm-unknown-linux-musleabihf", "arm1136jf-s", ""),
+        ("s3c2440", "arm-unknown-linux-musleabi", "arm920t", ""),
         ("armada xp", "arm-unknown-linux-musleabihf", "cortex-a8", "-d32 -neon"),
         ("no proc", "armeb-unknown-linux-musleabi", "cortex-a8", "-d32 -neon -vfp2sp -vfp3d16sp"),
         ("no proc, hard float", "arm-unknown-linux-musleabihf", "cortex-a8", "-d32 -neon"),
@@ -232,7 +235,7 @@ def test_the_written_profile_loads_and_fits(tmp_path, board, triple, cpu, featur
         ("p1010", "powerpc", "lacks hard-float"),
         ("atom", "x86-64-v3", "lacks avx, avx2"),
         ("edgerouter, openwrt", "mips64", "its CPU has no FPU"),
-        ("omap2420", "armv6", "lacks v6k"),
+        ("s3c2440", "armel", "lacks v5te"),
         ("exynos 9810", "aarch64-dotprod", "lacks dotprod"),
         ("unlike cores", "aarch64-dotprod", "lacks dotprod"),
         ("power6", "powerpc64", "lacks isel"),
@@ -270,6 +273,7 @@ def test_a_kernel_runs_more_than_its_programs_show(board, profile):
         ("i6400", "mips", "release 6"),
         ("lexra", "mips", "only mips1"),
         ("strongarm", "armel", "armv4l"),
+        ("omap2420", "armv6", "ARM1136 r0"),
         ("e51", "riscv64", "lacks the extensions D, F"),
         ("geode", "i686", "lacks SSE2"),
         ("z10", "s390x", "older than the z196|lacks load-store-on-cond"),
