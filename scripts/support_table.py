@@ -1,6 +1,7 @@
 """Tries every shipped profile, and rewrites the table in docs/targets.md.
 
 Usage: `support_table.py MNIST_FOLDER MOBILENETV2.onnx [PROFILE...]`. Rows that are not named stay.
+So does the last column, which records what `scripts/real-kernels` has passed on.
 """
 
 import os
@@ -19,8 +20,9 @@ from deploykit.toolchain.selection import select_toolchain
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/targets.md"
 HEADER = (
-    "| Profile | Byte order | Ran on | MNIST | Every dtype | MobileNetV2 | Exports |\n"
-    + "|---" * 7
+    "| Profile | Byte order | Ran on | MNIST | Every dtype | MobileNetV2 | Exports "
+    + "| Real kernel |\n"
+    + "|---" * 8
     + "|\n"
 )
 
@@ -61,6 +63,8 @@ def row(name: str, mnist: Path, mobilenet: Path) -> str:
             if profile.toolchain.glibc and not select_toolchain(profile).sysroot:
                 # There is no libc to run a dynamic program with.
                 results[-1] = "not run"
+    earlier = re.search(rf"^\| `{name}` \|.* (?:\| )([^|]+) \|$", PAGE.read_text(), re.M)
+    results.append(earlier[1] if earlier else "not run")
     line = f"| `{name}` | {profile.architecture.byte_order} | {place} | {' | '.join(results)} |\n"
     print(line, end="", flush=True)
     return line

@@ -12,7 +12,7 @@ class Layers:
 
     def __init__(self, seed):
         self.random = np.random.default_rng(seed)
-        self.inputs, self._stored, self._body, self._definition = {}, {}, [], []
+        self.inputs, self.stored, self._body, self._definition = {}, {}, [], []
 
     @property
     def model(self):
@@ -37,16 +37,16 @@ class Layers:
         n = self._operands(op, shapes, *dtypes, weight_zero)
         ratios, bias, low = self._ratios(op, n), self._bias(op, n), np.iinfo(dtypes[0]).min
         scales = np.float32(2 ** np.rint(np.log2(ratios)) if has_ties else ratios)
-        self._stored |= {
+        self.stored |= {
             f"s{n}": scales,
             "one": np.float32(1),
             f"yz{n}": np.array(low + 99, dtypes[0]),
         }
         along = (-1, *[1] * (len(shapes[1]) - 2)) if op == "Conv" else (-1,)
-        self._stored |= {f"ratio{n}": scales.reshape(along).astype(np.float64)}
-        self._stored |= {f"b{n}": bias, f"bias{n}": bias.reshape(along) * (op == "Conv")}
-        self._stored |= {"low": np.float64(-99), "high": np.float64(156)}
-        self._stored[f"zero{n}"] = np.float64(low + 99)
+        self.stored |= {f"ratio{n}": scales.reshape(along).astype(np.float64)}
+        self.stored |= {f"b{n}": bias, f"bias{n}": bias.reshape(along) * (op == "Conv")}
+        self.stored |= {"low": np.float64(-99), "high": np.float64(156)}
+        self.stored[f"zero{n}"] = np.float64(low + 99)
         operands = f"x{n}, one, xz{n}, w{n}, s{n}, wz{n}, one, yz{n}" + f", b{n}" * (op == "Conv")
         self._body.append(f"y{n} = QLinear{op}{attributes}({operands})")
         self._definition.append(f"""
@@ -63,8 +63,8 @@ class Layers:
         fractions, exponents = np.frexp(self._ratios(op, n))
         # Powers of two, at which every rounding meets ties.
         fractions[::3] = 0.5
-        self._stored |= {f"m{n}": np.int32(fractions * 2**31), f"e{n}": np.int32(31 - exponents)}
-        self._stored[f"b{n}"] = self._bias(op, n)
+        self.stored |= {f"m{n}": np.int32(fractions * 2**31), f"e{n}": np.int32(31 - exponents)}
+        self.stored[f"b{n}"] = self._bias(op, n)
         text = f"sum{n} = {op}Integer{attributes}(x{n}, w{n}, xz{n}, wz{n})"
         if op == "Conv":
             text += f" last{n} = Transpose<perm=[0, 2, 3, 1]>(sum{n}) all{n} = Add(last{n}, b{n})"
@@ -79,9 +79,9 @@ class Layers:
         n, limits = len(self.inputs), np.iinfo(dtype)
         self.inputs[f"x{n}"] = self._extreme(dtype, shapes[0])
         weights = self._extreme(weight_dtype, shapes[1] if op == "Conv" else shapes[1][::-1])
-        self._stored[f"w{n}"] = weights if op == "Conv" else weights.T.copy()
-        self._stored[f"xz{n}"] = np.array(self.size(limits.min + 90, limits.max - 90), dtype)
-        self._stored[f"wz{n}"] = np.array(weight_zero, weight_dtype)
+        self.stored[f"w{n}"] = weights if op == "Conv" else weights.T.copy()
+        self.stored[f"xz{n}"] = np.array(self.size(limits.min + 90, limits.max - 90), dtype)
+        self.stored[f"wz{n}"] = np.array(weight_zero, weight_dtype)
         return n
 
     def _extreme(self, dtype, shape):
@@ -93,7 +93,7 @@ class Layers:
         return values
 
     def _columns_and_depth(self, op, n):
-        weights = self._stored[f"w{n}"]
+        weights = self.stored[f"w{n}"]
         columns = weights.shape[0 if op == "Conv" else 1]
         return columns, weights.size // columns
 
@@ -108,7 +108,7 @@ class Layers:
         return self.random.integers(-9000, 9000, self._columns_and_depth(op, n)[0], np.int32)
 
     def _model_of(self, lines):
-        model = model_of(" ".join(lines), self.inputs, 21, **self._stored)
+        model = model_of(" ".join(lines), self.inputs, 21, **self.stored)
         model.opset_import.append(onnx.helper.make_opsetid("deploykit", 1))
         return model
 

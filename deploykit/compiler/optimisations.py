@@ -7,6 +7,8 @@ from deploykit.errors import InputError, suggest
 
 INTEGER_ONLY_REVISION = 3
 """Of the kernels. From this one on, quantized operators stay in integers."""
+INTEGER_WINOGRAD_REVISION = 4
+"""From this one on, quantized convolutions may go by Winograd's method."""
 HIGHEST_LEVEL = 3
 LEVELS = {
     "CanonicalizeBindings": 1,
@@ -34,6 +36,11 @@ class Optimisations:
     def is_integer_only(self) -> bool:
         revision = self.kernel_revision or INTEGER_ONLY_REVISION
         return self.runs("IntegerOnly") and revision >= INTEGER_ONLY_REVISION
+
+    @property
+    def has_integer_winograd(self) -> bool:
+        revision = self.kernel_revision or INTEGER_WINOGRAD_REVISION
+        return self.runs("Winograd") and revision >= INTEGER_WINOGRAD_REVISION
 
 
 def suspects(disabled: frozenset[str]) -> list[str]:

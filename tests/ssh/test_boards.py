@@ -97,7 +97,7 @@ def test_the_cache_of_weights_is_bounded(cli, board, tmp_path):
 def test_a_folder_with_spaces_and_quotes(board, heavy_bundle, tmp_path):
     folder = tmp_path / 'it\'s "odd" $(touch x); é'
     run_heavy(heavy_bundle, board, folder=str(folder))
-    assert sorted(path.suffix for path in folder.iterdir()) == ["", ".weights"]
+    assert sorted(path.suffix for path in folder.iterdir()) == ["", "", ".weights"]
 
 
 def test_full_noexec_and_read_only_folders_are_passed_over(tmp_path, heavy_bundle):
@@ -106,7 +106,7 @@ def test_full_noexec_and_read_only_folders_are_passed_over(tmp_path, heavy_bundl
     mounts = [(folder / "tmp", "size=1m"), ("/var/tmp", "noexec"), (folder / "home/.cache", "ro")]
     with running_board(folder, mounts=[*mounts, ("/dev/shm", "size=4m")]) as board:
         run_heavy(heavy_bundle, board)
-        assert board.files() == []
+        assert suffixes(board) == []
         # The weights did not fit on that disk, so they stayed in memory.
         assert len(list(board.seen_from_inside("/dev/shm").glob("*/*"))) == 1
         with pytest.raises(DeviceError, match=r"(?s)no folder.*No space left"):

@@ -3,7 +3,7 @@
 from deploykit.compiler.microkernels import arm, power, x86
 from deploykit.compiler.microkernels.arithmetic import Arithmetic
 from deploykit.compiler.microkernels.microkernel import MicroKernel
-from deploykit.compiler.optimisations import INTEGER_ONLY_REVISION
+from deploykit.compiler.optimisations import INTEGER_ONLY_REVISION, INTEGER_WINOGRAD_REVISION
 from deploykit.compiler.target import Cpu
 from deploykit.profile.cpus import enabled_features
 from deploykit.profile.schema import Profile
@@ -24,7 +24,8 @@ MICROKERNELS = (
     MicroKernel("16c2_avx512bw", _X86, "avx512bw", 16, 2, "int16", x86.X86(16, 4), x86.pmaddwd,
                 revision=1),
     MicroKernel("8c2_avx2", _X86, "avx2", 8, 2, "int16", x86.X86(8, 4), x86.pmaddwd, revision=1),
-    MicroKernel("4c2_sse2", _X86, "sse2", 4, 2, "int16", x86.X86(4, 4), x86.pmaddwd, revision=1),
+    MicroKernel("4c2_sse2", (*_X86, "i686"), "sse2", 4, 2, "int16", x86.X86(4, 4), x86.pmaddwd,
+                revision=1),
     MicroKernel("2x2c8_neoni8mm", _AARCH64, "i8mm", 2, 8, "int8", arm.NEON_V8, arm.smmla,
                 mr=2, lhs="int8", depth=16),
     MicroKernel("4c4_neondot_be", ("aarch64_be",), "dotprod", 4, 4, "int8", arm.NEON_V8,
@@ -80,4 +81,4 @@ def word_microkernel_for(profile: Profile, revision: int | None = None) -> Micro
 
 
 def newest_revision() -> int:
-    return max(row.revision for row in MICROKERNELS)
+    return max(INTEGER_WINOGRAD_REVISION, *(row.revision for row in MICROKERNELS))

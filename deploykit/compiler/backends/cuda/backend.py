@@ -35,7 +35,7 @@ class CudaBackend:
         self.microkernels: list[MicroKernel] = []
         self.cpu = Cpu.of(profile)
         self.is_integer_only = optimisations.is_integer_only
-        self.uses_winograd = False
+        self.uses_winograd = self.uses_integer_winograd = False
         self.maximum_keeps_nan = False
         self.tunable: Mapping[str, tuple[str, ...]] = {MATMUL: MatmulParameters.stored_names()}
         self.notes: tuple[str, ...] = () if nvrtc_folders() else (_SOURCE_ONLY,)

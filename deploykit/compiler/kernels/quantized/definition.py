@@ -24,7 +24,7 @@ from deploykit.compiler.building.values import (
 )
 from deploykit.compiler.kernels.family import Routine, tagged
 from deploykit.compiler.kernels.geometry import WindowAxis
-from deploykit.compiler.kernels.quantized import depthwise
+from deploykit.compiler.kernels.quantized import depthwise, winograd
 from deploykit.compiler.kernels.quantized.layer import Layer, Taps
 from deploykit.compiler.kernels.quantized.product import QuantizedProduct
 from deploykit.compiler.kernels.quantized.staging import shifted_zero_point
@@ -110,6 +110,10 @@ def quantized_layer(context: Context, operands: Operands, scaling: Scaling) -> V
         has_offset=scaling.offset is not None,
     )
     prepare = _depthwise if operands.is_depthwise else _product
+    if context.backend.uses_integer_winograd and winograd.suits_winograd(
+        context.backend.microkernels[0], layer, rows, channels, columns
+    ):
+        prepare = _winograd
     routine, weights, packed_columns = prepare(context, operands, scaling, layer, rows)
     (result,) = context.emit.routine(
         "quantized_" + ("depthwise" if operands.is_depthwise else "conv" if window else "matmul"),
@@ -153,6 +157,24 @@ def _product(
         QuantizedProduct(layer, tile, parameters.mc),
         packed,
         _packed_columns(context, rows_of_columns, layer, columns, tile.nr, layer.groups),
+    )
+
+
+def _winograd(
+    context: Context, operands: Operands, scaling: Scaling, layer: Layer, rows: Sequence[dims.Dim]
+) -> tuple[Routine, Value, Value]:
+    parameters, backend = ProductParameters.read(context.choices), context.backend
+    *_, channels, columns = operands.filters.shape
+    patches = winograd.count_patches(rows)
+    tile = choose_tile(backend.microkernels, backend.cpu, parameters, patches, channels, columns)
+    weights, zero_points = _wide_filters(context, operands)
+    taps = (weights - zero_points).reshape(9, channels * columns)
+    points = taps.like(Constant(winograd.FILTER_TRANSFORM)) @ taps
+    packed, _ = tile.packed(points.astype("int16").reshape(winograd.POINTS * channels, columns), 1)
+    return (
+        winograd.QuantizedWinograd(layer, tile, parameters.mc),
+        packed,
+        _packed_columns(context, scaling.values, layer, columns, tile.nr, 1),
     )
 
 
