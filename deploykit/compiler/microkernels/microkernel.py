@@ -40,6 +40,8 @@ class MicroKernel:
     """Whether that is free for the activations, so that they need no wider copy."""
     registers: int = 0
     """How many a tile may use, if not as many as one of floats."""
+    most_vectors: int = 0
+    """In a row of a tile, if the usual number would spill."""
     tile: Literal["broadcast", "rotated", "wide rotated"] = "broadcast"
     """How activations reach it. Each has its module in `kernels/quantized/tiles`."""
     revision: int = 3

@@ -1,5 +1,7 @@
 """Every micro-kernel. A layer gets the first that its CPU supports and that suits its rows."""
 
+from dataclasses import replace
+
 from deploykit.compiler.microkernels import arm, power, x86
 from deploykit.compiler.microkernels.arithmetic import Arithmetic
 from deploykit.compiler.microkernels.microkernel import MicroKernel
@@ -13,6 +15,7 @@ _AARCH64 = ("aarch64", "aarch64_be")
 _ARM = ("arm", "armeb")
 _POWER = ("powerpc64", "powerpc64le")
 _SCALAR = Arithmetic(1)
+_MOST_VECTORS_REVISION = 4
 
 # fmt: off
 MICROKERNELS = (
@@ -45,9 +48,9 @@ MICROKERNELS = (
                 widens_as_it_loads=True, registers=10),
     MicroKernel("4c4_altivec", _POWER, "vsx", 4, 4, "int8", Arithmetic(4, 4), power.vmsummbm,
                 lhs="uint8", depth=16),
-    # PowerPC has no load that extends a byte's sign.
+    # PowerPC has no load that extends a byte's sign. LLVM unrolls its loops, which takes registers.
     MicroKernel("1c1_powerpc", ("powerpc", *_POWER), None, 1, 1, "int32", _SCALAR,
-                lhs="uint8", rhs="uint8", widens_as_it_loads=True, registers=17),
+                lhs="uint8", rhs="uint8", widens_as_it_loads=True, registers=17, most_vectors=6),
     MicroKernel("4c1_z14", ("s390x",), "vector", 4, 1, "int32", Arithmetic(4, 4)),
     # Each vector is a group of two registers.
     MicroKernel("8c1_rvv", ("riscv64",), "v", 8, 1, "int16", Arithmetic(8),
@@ -63,8 +66,9 @@ MICROKERNELS = (
 def microkernels_for(profile: Profile, revision: int | None = None) -> list[MicroKernel]:
     """Best first. With `revision`, rows that came later are left out."""
     features, lanes = enabled_features(profile), Cpu.of(profile).lanes("int32")
+    is_unlimited = revision is not None and revision < _MOST_VECTORS_REVISION
     return [
-        row
+        replace(row, most_vectors=0) if is_unlimited else row
         for row in MICROKERNELS
         if profile.architecture.name in (row.architectures or [profile.architecture.name])
         and (row.feature is None or row.feature in features)

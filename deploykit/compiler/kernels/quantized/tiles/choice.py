@@ -44,7 +44,8 @@ def choose_tile(
     kernel = next(row for row in microkernels if row.mr <= count)
     lanes = kernel.arithmetic.lanes
     heights = list(range(kernel.mr, min(_LARGEST_MR, count) + 1, kernel.mr))
-    widths = list(range(1, min(_MOST_VECTORS, dims.ceil_div(columns, lanes)) + 1))
+    most_vectors = kernel.most_vectors or _MOST_VECTORS
+    widths = list(range(1, min(most_vectors, dims.ceil_div(columns, lanes)) + 1))
     if kernel.kr == 1 and kernel.arithmetic.registers_per_load > 1:
         # A load of fewer than eight bytes is no quicker.
         widths = sorted({vectors + vectors % 2 for vectors in widths}) if columns > 4 else widths
