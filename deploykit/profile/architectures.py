@@ -92,6 +92,8 @@ class Architecture:
     """LLVM's options that keep it from getting a kernel wrong."""
     misjoins_narrow_lanes: bool = False
     """Whether LLVM does, as `toolchain/narrow_lanes.py` describes."""
+    overruns_half_stores: bool = False
+    """Whether LLVM does, as `toolchain/half_stores.py` describes."""
     also_runs: str | None = None
     """The 32-bit architecture whose programs its kernel can run."""
     kernel_flags: Mapping[str, str] = field(default_factory=dict)
@@ -222,7 +224,7 @@ _POWERPC64 = replace(
 )
 _S390X = Architecture(
     "s390x", "s390x", 64, "big", elf_machine=22, qemu="s390x", qemu_cpu="max",
-    default_cpu="z196", scalar_registers=16, widens_arguments=True,
+    default_cpu="z196", scalar_registers=16, widens_arguments=True, overruns_half_stores=True,
     vector_units=(VectorUnit("vector-enhancements-1", 128, 32),),
     flags_line="features", kernel_flags={"vector": "vx", "vector-enhancements-1": "vxe"},
     hwcap_bits={"vx": 11, "vxe": 13}, cpu_signs=(("z14", r"\bvxe\b"), ("z13", r"\bvx\b")),

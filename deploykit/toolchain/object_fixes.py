@@ -4,9 +4,10 @@ import re
 import struct
 from pathlib import Path
 
-from deploykit.profile.cpus import lacks_vector_fma
+from deploykit.profile.cpus import enabled_features, lacks_vector_fma
 from deploykit.profile.schema import Profile
 from deploykit.support.processes import run_commands
+from deploykit.toolchain.half_stores import with_half_stores_near
 from deploykit.toolchain.narrow_lanes import with_narrow_lanes_hidden
 from deploykit.toolchain.zig import Zig, zig_command
 
@@ -23,6 +24,7 @@ def kernel_format(profile: Profile) -> str:
     architecture = profile.architecture
     needs_mending = (
         architecture.widens_arguments
+        or architecture.overruns_half_stores
         or architecture.misjoins_narrow_lanes
         or architecture.code_generator_flags
     )
@@ -34,6 +36,8 @@ def compile_ir(source: Path, profile: Profile) -> Path:
         source.write_text("\n".join(map(_widened, source.read_text().splitlines())))
     if profile.architecture.misjoins_narrow_lanes:
         source.write_text(with_narrow_lanes_hidden(source.read_text()))
+    if profile.architecture.overruns_half_stores and "vector" in enabled_features(profile):
+        source.write_text(with_half_stores_near(source.read_text()))
     # It is optimised already.
     flags = [
         *Zig(profile).target_flags,

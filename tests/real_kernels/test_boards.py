@@ -176,12 +176,14 @@ def test_a_run_that_exhausts_the_memory(board, aot):
     body = "a = Mul(x, r) b = CumSum(a, zero) c = CumSum(b, one) d = Mul(b, c) y = ReduceMax(d)"
     inputs, weights = {"x": normal(1, 1024)}, {"r": normal(rows, 1), "zero": 0, "one": 1}
     hungry = build(board, model_of(body, inputs, **weights), "hungry")
-    kills = board.console.count("Out of memory")
+    earlier = len(board.console)
     with pytest.raises(DeviceError, match="ran out of memory"):
         deploykit.verify(hungry, aot=aot, **board.options)
     result = deploykit.deploy(hungry, to="/data/app", aot=aot, **board.options)
     assert (result.passed, "ran out of memory" in result.summary) == (False, True)
-    assert board.console.count("Out of memory") >= kills + 2
+    # Each had volunteered, and so went first whatever the size of the board's own programs.
+    victims = re.findall(r"Killed process.*oom_score_adj:(\d+)", board.console[earlier:])
+    assert victims == ["1000", "1000"]
 
 
 def test_a_board_with_no_proc(board, cli):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from aot import run_ahead_of_time
-from helpers import DIGITS, assert_computes, model_of, normal
+from helpers import DIGITS, assert_computes, model_of, normal, outputs_of
 
 import deploykit
 from deploykit.profile.lookup import load_profile
@@ -47,3 +47,9 @@ def test_a_cpu_that_is_only_named_gets_its_vector_unit(tmp_path):
     )
     assert named.passed
     assert named.instructions < 1.1 * shipped.instructions
+
+
+def test_a_float16_that_is_stored_far_from_its_base_spares_its_neighbour():
+    x = normal(4096)
+    y = outputs_of("s390x-z14", "y = Cast<to=10>(x)", {"x": x})["y"]
+    np.testing.assert_array_equal(y, x.astype(np.float16), strict=True)

@@ -260,7 +260,7 @@ class RpcClient:
             cause = first.removeprefix("SessionCrash: ")
             text = f"the session on {self._link.peer} crashed: {cause}"
             text += f"\nIt printed: {printed}" if printed else ""
-            crash = CrashError(text, crashes.HINTS.get(cause))
+            crash = CrashError(text, crashes.hint_for(cause, printed))
             crash.device_lost = cause == "SIGKILL"
             return crash
         return RemoteError(f"{self._link.peer} failed: {_TRACEBACK.sub('', message).strip()}")
