@@ -68,8 +68,11 @@ def _schedule_rows(kernels: Sequence[Kernel]) -> list[tuple[str, str]]:
     )
     if tuned:
         rows.append(("tuned", layout.few(tuned, _MOST_NAMES)))
+    # A convolution is not generic because the copy that rearranges its input is.
+    served = {n for k in kernels if k.schedule not in ("generic", "plain", "view") for n in k.nodes}
     for kind in ("generic", "plain"):
-        nodes = list(dict.fromkeys(n for k in kernels if k.schedule == kind for n in k.nodes))
+        named = dict.fromkeys(n for k in kernels if k.schedule == kind for n in k.nodes)
+        nodes = [node for node in named if node not in served]
         if nodes:
             more = " (see --json)" if len(nodes) > _MOST_NAMES else ""
             rows.append((kind, layout.few(nodes, _MOST_NAMES) + more))
