@@ -19,6 +19,7 @@ class RemoteFiles:
                 f"the server on {session.device} cannot install files", "Reach the board by ssh://."
             )
         self._session = session
+        self._mounts = session.read_facts("mounts")[0].decode(errors="replace")
 
     def try_lock(self, path: Place) -> bool:
         """Held until the session ends."""
@@ -44,8 +45,7 @@ class RemoteFiles:
     def upload(self, source: Path, path: Place, executable: bool = False) -> None:
         mode = 0o755 if executable else 0o644
         size = source.stat().st_size
-        (mounts,) = self._session.read_facts("mounts")
-        if is_on_ram_disk(mounts.decode(errors="replace"), str(path)):
+        if is_on_ram_disk(self._mounts, str(path)):
             self._session.check_memory(size, f"{path.name} on a RAM disk")
         with (
             source.open("rb") as file,

@@ -6,7 +6,7 @@ from deploykit.errors import InputError
 from deploykit.profile.architectures import Architecture
 from deploykit.profile.cpus import enabled_features, has_fpu
 from deploykit.profile.hardware import Facts
-from deploykit.profile.limits import mips_has_fpu, traps_on_lwsync, why_unsupported
+from deploykit.profile.limits import check_supported, mips_has_fpu, traps_on_lwsync
 from deploykit.profile.schema import Profile
 from deploykit.profile.triples import find_architecture
 from deploykit.toolchain.elf import ARM_BE8, uses_be8
@@ -16,8 +16,7 @@ def check_device_fits(profile: Profile, facts: Facts, device: str) -> None:
     """Before the agent is placed. A static agent does not care about the device's libc or ABI."""
     if not _can_execute(facts, profile.architecture):
         raise misfit(profile, device, f"it is {_describe(facts)}")
-    if reason := why_unsupported(facts):
-        raise InputError(f"deploykit does not support {device}: {reason}")
+    check_supported(facts, device)
     _check_cpu(profile, facts, device)
     if facts.kernel_version and facts.kernel_version < profile.architecture.oldest_kernel:
         oldest = ".".join(map(str, profile.architecture.oldest_kernel))

@@ -3,17 +3,19 @@
 import re
 from collections.abc import Callable
 
+from deploykit.errors import InputError
 from deploykit.profile.architectures import Architecture
 from deploykit.profile.hardware import Facts
 
 _MIPS_NAN2008 = 0x400
 
 
-def why_unsupported(facts: Facts) -> str | None:
+def check_supported(facts: Facts, device: str) -> None:
     architecture = facts.architecture
     if architecture is None or architecture.name not in _REASONS:
-        return None
-    return _REASONS[architecture.name](facts, facts.flags(architecture))
+        return
+    if reason := _REASONS[architecture.name](facts, facts.flags(architecture)):
+        raise InputError(f"deploykit does not support {device}: {reason}")
 
 
 def mips_has_fpu(facts: Facts) -> bool | None:

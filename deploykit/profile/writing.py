@@ -6,7 +6,7 @@ from deploykit.errors import InputError
 from deploykit.profile import cpus
 from deploykit.profile.architectures import Architecture
 from deploykit.profile.hardware import Facts
-from deploykit.profile.limits import mips_has_fpu, why_unsupported
+from deploykit.profile.limits import check_supported, mips_has_fpu
 from deploykit.profile.schema import (
     FORMAT_VERSION,
     SOFT_FLOAT,
@@ -28,8 +28,7 @@ def profile_from_facts(facts: Facts, name: str, device: str) -> Profile:
     """The agent is static, so the profile may use an FPU that the device's own programs ignore."""
     if (arch := facts.architecture) is None:
         raise InputError(f"{device} is '{facts.machine}', which deploykit does not support")
-    if reason := why_unsupported(facts):
-        raise InputError(f"deploykit does not support {device}: {reason}")
+    check_supported(facts, device)
     flag = arch.hard_float.elf_flag
     ending = "" if "" in arch.triple_endings else "eabihf" if facts.elf_flags & flag else "eabi"
     triple = f"{arch.name}-unknown-linux-musl{ending}"

@@ -17,7 +17,8 @@ from deploykit.support.processes import Command
 _MARK = b"@@deploykit-echo"
 _STATUS = 42
 # The quotes keep a terminal's echo of this line from passing for the mark.
-_ECHO_SCRIPT = f'echo @@deploykit-"echo"; cat; exit {_STATUS}'
+_PRINT_MARK = 'echo @@deploykit-"echo"'
+_ECHO_SCRIPT = f"{_PRINT_MARK}; cat; exit {_STATUS}"
 # Every byte, both line endings, and the escapes of ssh and its like.
 _PATTERN = bytes(range(256)) + b"\r\n\n~~\r~.\n+++\n" + bytes(reversed(range(256)))
 _MOST_BYTES = 2**16
@@ -80,7 +81,7 @@ class CommandShell(Shell):
     def _answers(self, seconds: float) -> bool:
         """Whether another run of the command gives a shell in time."""
         with suppress(LinkError), linked_child(self._command, self.name, seconds) as (link, _):
-            link.send(b'echo @@deploykit-"echo"; exit\n')
+            link.send(f"{_PRINT_MARK}; exit\n".encode())
             return bool(link.receive_until(_MARK, _MOST_BYTES))
         return False
 

@@ -6,17 +6,16 @@ twice along each axis to keep it whole, and the sums are then divided by 4.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
-from typing import ClassVar, Self
 
 import numpy as np
 from tvm import tirx
 
-from deploykit.compiler.kernels.family import Routine, Work
 from deploykit.compiler.kernels.quantized.layer import BIAS, Layer, Taps
+from deploykit.compiler.kernels.quantized.product import QuantizedProduct
 from deploykit.compiler.kernels.quantized.storing import Columns, Destination, store_tile
-from deploykit.compiler.kernels.quantized.tiles.tile import Operand, Tile
+from deploykit.compiler.kernels.quantized.tiles.tile import Operand
 from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
@@ -60,25 +59,11 @@ def suits_winograd(
     )
 
 
-@dataclass(frozen=True)
-class QuantizedWinograd(Routine):
-    """Its buffers are the input, the packed filters, the packed columns and the output."""
-
-    # It takes the same choices from tuning as a direct product.
-    name: ClassVar[str] = "quantized"
-    layer: Layer
-    tile: Tile
-    mc: int
+class QuantizedWinograd(QuantizedProduct):
+    """The same buffers, work and choices as a direct product, with other loops."""
 
     def write(self, buffers: Sequence[Buffer], cpu: Cpu) -> loops.Stmt:
         return _Loops(self, buffers, cpu).build()
-
-    def work(self, buffers: Sequence[Buffer]) -> Work:
-        source, *_, output = buffers
-        return 2 * 9 * int(source.shape[-1]), [dims.plain(extent) for extent in output.shape]
-
-    def portable(self) -> Self:
-        return replace(self, tile=replace(self.tile, microkernel=self.tile.microkernel.portable()))
 
 
 class _Loops:
