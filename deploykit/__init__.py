@@ -26,45 +26,54 @@ if TYPE_CHECKING:
     from deploykit.workflows.probe import probe
     from deploykit.workflows.profiles import profiles
     from deploykit.workflows.quantize import QuantizeResult, quantize
-    from deploykit.workflows.results import (
-        BenchResult,
-        BenchTable,
-        BuildResult,
-        CiResult,
-        DeployResult,
+    from deploykit.workflows.results.bench import BenchResult, BenchTable
+    from deploykit.workflows.results.build import BuildResult
+    from deploykit.workflows.results.ci import CiResult
+    from deploykit.workflows.results.machines import (
         DoctorResult,
-        ExportResult,
-        ParamsResult,
         PoolStatus,
         ProbeResult,
         ProfileInfo,
         Service,
-        TuneResult,
-        VerifyResult,
     )
+    from deploykit.workflows.results.shipping import DeployResult, ExportResult, ParamsResult
+    from deploykit.workflows.results.tune import TuneResult
+    from deploykit.workflows.results.verify import VerifyResult
     from deploykit.workflows.run import RunResult, run
     from deploykit.workflows.tune import tune
     from deploykit.workflows.verify import verify
 else:
-    # By default a verb is in the module of its name, and a class in results.
+    # By default a verb is in the module of its name.
     _HOMES = {
         **dict.fromkeys(("devices", "serve", "tracker"), "workflows.pool"),
         **dict.fromkeys(("params_convert", "params_show"), "workflows.params"),
+        **dict.fromkeys(("cache_clear", "cache_prune", "cache_show"), "workflows.cache"),
+        **dict.fromkeys(("BenchResult", "BenchTable"), "workflows.results.bench"),
+        **dict.fromkeys(
+            ("DoctorResult", "PoolStatus", "ProbeResult", "ProfileInfo", "Service"),
+            "workflows.results.machines",
+        ),
+        **dict.fromkeys(
+            ("DeployResult", "ExportResult", "ParamsResult"), "workflows.results.shipping"
+        ),
+        "BuildResult": "workflows.results.build",
+        "CacheResult": "workflows.cache",
+        "CiResult": "workflows.results.ci",
         "EvaluateResult": "workflows.evaluate",
         "InspectResult": "workflows.inspection.results",
         "LoadedModel": "workflows.load",
-        **dict.fromkeys(("cache_clear", "cache_prune", "cache_show"), "workflows.cache"),
-        "CacheResult": "workflows.cache",
         "QuantizeResult": "workflows.quantize",
         "RunResult": "workflows.run",
         "SshOptions": "support.ssh_options",
+        "TuneResult": "workflows.results.tune",
+        "VerifyResult": "workflows.results.verify",
     }
 
     # Loaded on first use: TVM and ONNX take seconds to import, and --help must not.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'deploykit' has no attribute '{name}'")
-        module = _HOMES.get(name, f"workflows.{name if name.islower() else 'results'}")
+        module = _HOMES.get(name, f"workflows.{name}")
         return getattr(importlib.import_module(f"deploykit.{module}"), name)
 
     def __dir__() -> list[str]:

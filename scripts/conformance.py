@@ -23,7 +23,7 @@ import onnx.reference
 from onnx.backend.test.case.node import collect_testcases
 
 import deploykit
-from deploykit.model.tensors import NARROW_BITS
+from deploykit.data.tensors import NARROW_BITS
 from deploykit.support.processes import usable_cores
 from deploykit.workflows.verification.comparison import Tolerance
 

@@ -25,7 +25,7 @@ def record(model: Path, profile: str, counts: bool) -> dict[str, Any]:
 
     import deploykit
     from deploykit.compiler.pipeline import lower
-    from deploykit.model.preparation import prepare_model
+    from deploykit.frontend.preparation import prepare_model
     from deploykit.profile.lookup import load_profile
 
     try:

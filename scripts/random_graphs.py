@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from deploykit.model.reference import import_onnx_runtime
+from deploykit.reference.onnx_runtimes import import_onnx_runtime
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 

@@ -22,7 +22,7 @@ from pathlib import Path
 import numpy as np
 
 import deploykit
-from deploykit.model.reference import Reference
+from deploykit.reference.onnx_runtimes import Reference
 
 MODEL = Path(__file__).parents[1] / "examples/digits.onnx"
 KEY, DEVICES = "stress", 4

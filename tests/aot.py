@@ -6,7 +6,7 @@ from pathlib import Path
 from helpers import saved
 
 from deploykit.device.selection import DeviceRequest, reached
-from deploykit.model.reference import Reference
+from deploykit.reference.onnx_runtimes import Reference
 from deploykit.workflows.shared.compilation import compiled_for_now
 from deploykit.workflows.shared.subjects import program_of
 

@@ -15,9 +15,9 @@ from differential.runner import Runner
 
 from deploykit.compiler.pipeline import lower
 from deploykit.device.selection import DeviceRequest, reached
-from deploykit.model.preparation import prepare_model
-from deploykit.model.reference import Reference
+from deploykit.frontend.preparation import prepare_model
 from deploykit.profile.lookup import load_profile
+from deploykit.reference.onnx_runtimes import Reference
 from deploykit.support.processes import Command, run_commands, started
 from deploykit.toolchain.zig import Zig
 from deploykit.workflows.shared.compilation import compiled_for_now

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from helpers import model_of
 
-from deploykit.model.reference import Reference
+from deploykit.reference.onnx_runtimes import Reference
 
 
 class Layers:

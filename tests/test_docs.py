@@ -14,7 +14,7 @@ from helpers import ROOT
 
 from deploykit.cli.main import app
 from deploykit.profile.lookup import load_profile
-from deploykit.workflows.shared.ci_config import read_matrix
+from deploykit.workflows.matrix.config import read_matrix
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

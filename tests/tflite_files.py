@@ -7,9 +7,9 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter as LiteRtInterpreter
 from ai_edge_litert.interpreter import OpResolverType
 
-from deploykit.model.interpreter import Interpreter
-from deploykit.model.preparation import prepare_model
-from deploykit.model.tflite.schema import packed
+from deploykit.frontend.preparation import prepare_model
+from deploykit.frontend.tflite.schema import packed
+from deploykit.reference.interpreter import Interpreter
 from deploykit.support.isolation import isolated
 
 SAME, VALID = schema.Padding.SAME, schema.Padding.VALID

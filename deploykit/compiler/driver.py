@@ -14,11 +14,11 @@ from deploykit.compiler.pipeline import lower
 from deploykit.compiler.program import Description, LoweredProgram
 from deploykit.compiler.reproducer import write_reproducer
 from deploykit.compiler.tuning.choices import Choices
+from deploykit.data.params import write_params
+from deploykit.data.tensors import Array
 from deploykit.errors import InputError
-from deploykit.model.params import write_params
-from deploykit.model.preparation import Graph
-from deploykit.model.tensors import Array
-from deploykit.model.transform import apply_transform
+from deploykit.frontend.preparation import Graph
+from deploykit.frontend.transform import apply_transform
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
 from deploykit.runtime.helpers import build_helpers

@@ -7,9 +7,9 @@ from pathlib import Path
 import tvm
 from tvm import tirx
 
-from deploykit.bundle.manifest import KernelCall
 from deploykit.compiler.backends.selection import backend_for
 from deploykit.compiler.building.backend import Backend, Scheduled
+from deploykit.compiler.calls import KernelCall
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.graph.passes import run_passes
 from deploykit.compiler.lowering import provenance
@@ -29,7 +29,7 @@ from deploykit.compiler.relax_passes import (
 )
 from deploykit.compiler.target import llvm_target
 from deploykit.compiler.tuning.choices import Choices
-from deploykit.model.preparation import Graph
+from deploykit.frontend.preparation import Graph
 from deploykit.profile.schema import Profile
 
 _GROUP = ("CanonicalizeBindings", "DeadCodeElimination", "AnnotateTIROpPattern", "FuseOps")

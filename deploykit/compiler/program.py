@@ -10,14 +10,14 @@ import onnx
 import tvm
 from tvm import tirx
 
-from deploykit.bundle.manifest import KernelCall
 from deploykit.compiler.building.backend import Backend
 from deploykit.compiler.building.size_limits import SizeLimits
+from deploykit.compiler.calls import KernelCall
 from deploykit.compiler.lowering.provenance import Origin
 from deploykit.compiler.lowering.sites import Site
-from deploykit.model.pieces import Cutter, Piece
-from deploykit.model.preparation import Graph
-from deploykit.model.tensors import TensorSpec
+from deploykit.data.tensors import TensorSpec
+from deploykit.frontend.pieces import Cutter, Piece
+from deploykit.frontend.preparation import Graph
 
 
 @dataclass(frozen=True)

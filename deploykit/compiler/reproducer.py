@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from deploykit.model import graphs
-from deploykit.model.preparation import Graph
-from deploykit.model.tensors import TensorSpec
+from deploykit.data.tensors import TensorSpec
+from deploykit.frontend import graphs
+from deploykit.frontend.preparation import Graph
 from deploykit.profile.schema import Profile
 from deploykit.profile.writing import profile_yaml
 from deploykit.support.cache import cache_path, content_key

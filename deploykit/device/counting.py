@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from deploykit.data.tensors import Tensors
 from deploykit.device.session import Program, Session
 from deploykit.device.static_session import StaticDevice
 from deploykit.device.transports.qemu import emulated_device
 from deploykit.errors import ToolError
-from deploykit.model.tensors import Tensors
 from deploykit.profile.schema import Profile
 from deploykit.support import progress
 

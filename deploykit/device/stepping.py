@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from deploykit.data.tensors import Array, Tensors
 from deploykit.device.runners.vm import VmModel
 from deploykit.device.session import LoadedModel
 from deploykit.device.watching import paused_calls
-from deploykit.model.tensors import Array, Tensors
 
 Argument = Array | int
 _JUNK = 85

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from deploykit.data.tensors import Tensors
 from deploykit.device.runners.base import PausedCall
 from deploykit.device.session import LoadedModel, Session
-from deploykit.model.tensors import Tensors
 
 
 def can_pause(session: Session) -> bool:

@@ -11,7 +11,8 @@ from deploykit.report import evaluation, inspection, layout
 from deploykit.report.as_text import SIDES, goal_figures
 from deploykit.report.timings import label
 from deploykit.support.files import replacing
-from deploykit.workflows.results import BenchResult, CiResult
+from deploykit.workflows.results.bench import BenchResult
+from deploykit.workflows.results.ci import CiResult
 
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 

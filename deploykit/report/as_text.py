@@ -8,21 +8,20 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from deploykit.report import layout
-from deploykit.workflows.results import (
-    BuildResult,
-    Cell,
-    CiResult,
-    Comparison,
-    Diagnosis,
+from deploykit.workflows.results.build import BuildResult, Kernel, Tensor
+from deploykit.workflows.results.ci import Cell, CiResult
+from deploykit.workflows.results.machines import (
     DoctorResult,
-    Kernel,
-    OutputCheck,
     PoolStatus,
     ProbeResult,
     ProfileInfo,
     Service,
+)
+from deploykit.workflows.results.verify import (
+    Comparison,
+    Diagnosis,
+    OutputCheck,
     StreamCheck,
-    Tensor,
     VerifyResult,
 )
 

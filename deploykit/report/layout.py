@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from deploykit.support.terminal import one_line
-from deploykit.workflows.results import Tensor
+from deploykit.workflows.results.build import Tensor
 
 
 def figure(value: float) -> str:

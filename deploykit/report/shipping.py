@@ -3,7 +3,7 @@
 import shlex
 
 from deploykit.report import layout
-from deploykit.workflows.results import DeployResult, ExportResult, ParamsResult
+from deploykit.workflows.results.shipping import DeployResult, ExportResult, ParamsResult
 
 
 def export_text(result: ExportResult) -> str:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from deploykit.report import layout
 from deploykit.report.layout import figure
-from deploykit.workflows.results import BaselineCheck, BenchResult, BenchTable, TuneResult
+from deploykit.workflows.results.bench import BaselineCheck, BenchResult, BenchTable
+from deploykit.workflows.results.tune import TuneResult
 
 _MOST_CHANGES = 8
 _EMULATED = "Emulated times measure QEMU on this machine, not the target's hardware."

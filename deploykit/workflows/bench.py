@@ -9,18 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack, overload
 
-from deploykit.bundle import folder
-from deploykit.bundle.folder import Bundle
 from deploykit.device.counting import counting_session
 from deploykit.device.runners.static import RunnerModel
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.device.tracing import Trace, can_trace, traced_runs
 from deploykit.device.transports.base import Device
 from deploykit.errors import InputError, ToolError
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import Bundle
 from deploykit.support import progress
 from deploykit.support.files import PathLike
 from deploykit.workflows.options import Options
-from deploykit.workflows.results import BenchResult, BenchTable
+from deploykit.workflows.results.bench import BenchResult, BenchTable
 from deploykit.workflows.shared.cases import Case, Inputs, given_cases, recorded_case
 from deploykit.workflows.shared.subjects import (
     check_threads,

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from deploykit.errors import InputError
-from deploykit.model.foreign_files import refuse_foreign_file
+from deploykit.frontend.foreign_files import refuse_foreign_file
 from deploykit.profile.lookup import load_profile
 from deploykit.runtime.agent import build_agent
 from deploykit.support.files import PathLike
 from deploykit.toolchain.selection import select_toolchain
 from deploykit.workflows.options import CompileOptions, split_options
-from deploykit.workflows.results import BuildResult, Kernel, Tensor
+from deploykit.workflows.results.build import BuildResult, Kernel, Tensor
 
 if TYPE_CHECKING:
-    from deploykit.bundle.folder import Bundle
+    from deploykit.package.bundle.folder import Bundle
     from deploykit.workflows.shared.cases import Inputs
 
 
@@ -43,7 +43,7 @@ def build(
         return BuildResult(target.name, toolchain.description, agent)
 
     # Imported here, so that building the agent alone does not wait for ONNX and TVM.
-    from deploykit.bundle.folder import check_replaceable
+    from deploykit.package.bundle.folder import check_replaceable
     from deploykit.workflows.shared.compilation import compile_model
 
     bundle = Path(f"{Path(model).stem}-{target.name}" if output is None else output)
@@ -55,7 +55,7 @@ def build(
 def _with_new_weights(
     path: Path, profile: PathLike | None, output: PathLike | None, options: CompileOptions
 ) -> BuildResult:
-    from deploykit.bundle.folder import check_replaceable
+    from deploykit.package.bundle.folder import check_replaceable
     from deploykit.workflows.shared.reweighting import reweight
     from deploykit.workflows.shared.subjects import check_options_suit_bundle, open_bundle_for
 

@@ -10,9 +10,8 @@ from deploykit.device.selection import DeviceRequest
 from deploykit.errors import InputError
 from deploykit.support.files import PathLike
 from deploykit.support.ssh_options import SshOptions
-from deploykit.workflows.results import Cell, CiResult
-from deploykit.workflows.shared.ci_checks import checks_of
-from deploykit.workflows.shared.ci_config import (
+from deploykit.workflows.matrix.checks import checks_of
+from deploykit.workflows.matrix.config import (
     FORMAT_VERSION,
     Baseline,
     Task,
@@ -20,7 +19,8 @@ from deploykit.workflows.shared.ci_config import (
     read_baseline,
     read_matrix,
 )
-from deploykit.workflows.shared.ci_jobs import Job, run_all
+from deploykit.workflows.matrix.jobs import Job, run_all
+from deploykit.workflows.results.ci import Cell, CiResult
 
 
 def ci(

@@ -8,23 +8,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Unpack
 
-from deploykit.bundle.folder import Bundle
+from deploykit.data.max_shapes import MaxShapes
 from deploykit.device.files import RemoteFiles
 from deploykit.device.link import LinkError
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.device.transports.base import Device
 from deploykit.errors import DeviceError, InputError
-from deploykit.model.max_shapes import MaxShapes
+from deploykit.package.bounds import bounded_bundle
+from deploykit.package.bundle.folder import Bundle
+from deploykit.package.runners import runner_of_bundle
 from deploykit.runtime.sdk import build_runner
 from deploykit.support.files import PathLike, sha256
 from deploykit.toolchain.base import Toolchain
+from deploykit.workflows.deployment.release_tests import static_test_files, untested_release
+from deploykit.workflows.deployment.releases import RUNNER, Release, Releases
 from deploykit.workflows.options import DeviceOptions
-from deploykit.workflows.results import DeployResult
+from deploykit.workflows.results.shipping import DeployResult
 from deploykit.workflows.shared.subjects import open_bundle_for, profile_for
-from deploykit.workflows.shipping.bounds import bounded_bundle
-from deploykit.workflows.shipping.release_tests import static_test_files, untested_release
-from deploykit.workflows.shipping.releases import RUNNER, Release, Releases
-from deploykit.workflows.shipping.runners import runner_of_bundle
 from deploykit.workflows.verification.comparison import Tolerance
 
 Outcome = tuple[bool, str, list[str]]

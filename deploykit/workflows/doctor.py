@@ -28,7 +28,7 @@ from deploykit.toolchain.selection import select_toolchain
 from deploykit.toolchain.zig import zig_program
 from deploykit.workflows.options import DeviceOptions
 from deploykit.workflows.probe import probe
-from deploykit.workflows.results import Check, DoctorResult
+from deploykit.workflows.results.machines import Check, DoctorResult
 
 _LEAST_FREE_BYTES = 2**30
 

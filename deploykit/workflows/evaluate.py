@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
-from deploykit.bundle.manifest import Manifest
+from deploykit.data.datasets import DatasetSource, Labels, Samples, open_dataset
+from deploykit.data.scoring import Agreement, Distance, Tally, scores_name
+from deploykit.data.tensors import Array, Tensors
 from deploykit.device.selection import reached
 from deploykit.errors import InputError
-from deploykit.model.datasets import DatasetSource, Labels, Samples, open_dataset
-from deploykit.model.preparation import prepare_model
-from deploykit.model.scoring import Agreement, Distance, Tally, scores_name
-from deploykit.model.tensors import Array, Tensors
+from deploykit.frontend.preparation import prepare_model
+from deploykit.package.bundle.manifest import Manifest
 from deploykit.support import progress
 from deploykit.support.files import PathLike, check_readable
 from deploykit.workflows.evaluation.other_model import OtherModel, scales_of

@@ -6,18 +6,18 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from deploykit.bundle.folder import Bundle, open_bundle
+from deploykit.data.max_shapes import MaxShapes
 from deploykit.errors import InputError
-from deploykit.model.max_shapes import MaxShapes
+from deploykit.package import sdk
+from deploykit.package.bounds import bounded_bundle
+from deploykit.package.bundle.folder import Bundle, open_bundle
 from deploykit.support.files import PathLike, check_replaceable, replacing
 from deploykit.toolchain.base import Toolchain
 from deploykit.toolchain.selection import select_toolchain
-from deploykit.workflows.results import ExportResult
-from deploykit.workflows.shipping import sdk
-from deploykit.workflows.shipping.bounds import bounded_bundle
+from deploykit.workflows.results.shipping import ExportResult
 
 if TYPE_CHECKING:
-    from deploykit.workflows.shipping.footprint import Footprint
+    from deploykit.package.footprint import Footprint
 
 _LISTING = ".deploykit-export"
 
@@ -73,8 +73,8 @@ def _write_aot(
     bundle: Bundle, name: str | None, toolchain: Toolchain, folder: Path
 ) -> tuple[str, "Footprint"]:
     # Imported here, so that the SDK does not wait for TVM's compiler.
-    from deploykit.workflows.shipping.aot import StaticModel, write_library, write_package
-    from deploykit.workflows.shipping.footprint import footprint_of
+    from deploykit.package.aot import StaticModel, write_library, write_package
+    from deploykit.package.footprint import footprint_of
 
     model = StaticModel.of_bundle(bundle)
     with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:

@@ -6,10 +6,10 @@ from typing import Unpack
 
 import numpy as np
 
-from deploykit.bundle.folder import Bundle
+from deploykit.data.tensors import Tensors
 from deploykit.errors import InputError
-from deploykit.model.foreign_files import refuse_foreign_file
-from deploykit.model.tensors import Tensors
+from deploykit.frontend.foreign_files import refuse_foreign_file
+from deploykit.package.bundle.folder import Bundle
 from deploykit.support.defaults import DEFAULT_TIMEOUT
 from deploykit.support.files import PathLike, check_readable
 from deploykit.support.sizes import parse_size
@@ -17,7 +17,7 @@ from deploykit.workflows.inspection.description import describe_bundle, describe
 from deploykit.workflows.inspection.footprints import aot_footprint, sdk_footprint
 from deploykit.workflows.inspection.results import InspectResult
 from deploykit.workflows.options import CompileOptions, split_options
-from deploykit.workflows.results import Tensor
+from deploykit.workflows.results.build import Tensor
 from deploykit.workflows.shared.cases import Inputs, given_cases, recorded_case
 from deploykit.workflows.shared.compilation import compiled_for_now
 from deploykit.workflows.shared.subjects import resolve_subject

@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Unpack
 
-from deploykit.bundle.folder import Bundle
+from deploykit.data.tensors import Array
 from deploykit.device.link import LinkError
 from deploykit.device.selection import reached
 from deploykit.device.session import Session
 from deploykit.errors import InputError
-from deploykit.model.tensors import Array
+from deploykit.package.bundle.folder import Bundle
 from deploykit.support.files import PathLike
 from deploykit.workflows.options import Options
-from deploykit.workflows.results import Tensor
+from deploykit.workflows.results.build import Tensor
 from deploykit.workflows.shared.cases import input_rules
 from deploykit.workflows.shared.subjects import check_threads, program_of, resolve_subject
 

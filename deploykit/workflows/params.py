@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
-from deploykit.model.plausibility import looks_swapped, swapped
-from deploykit.model.tensors import DLPACK_CODES, Array, Tensors
-from deploykit.model.weight_files import read_weights, write_weights
+from deploykit.data.plausibility import looks_swapped, swapped
+from deploykit.data.tensors import DLPACK_CODES, Array, Tensors
+from deploykit.frontend.weight_files import read_weights, write_weights
 from deploykit.support.files import PathLike
-from deploykit.workflows.results import ParamsResult, WeightSummary
+from deploykit.workflows.results.shipping import ParamsResult, WeightSummary
 
 
 def params_show(file: PathLike) -> ParamsResult:

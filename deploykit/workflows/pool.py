@@ -15,7 +15,7 @@ from deploykit.errors import InputError
 from deploykit.support.defaults import TRACKER_PORT
 from deploykit.support.files import PathLike
 from deploykit.workflows.options import DeviceOptions
-from deploykit.workflows.results import PoolEntry, PoolStatus, Service
+from deploykit.workflows.results.machines import PoolEntry, PoolStatus, Service
 from deploykit.workflows.shared.subjects import profile_for
 
 _STOP_SECONDS = 5.0

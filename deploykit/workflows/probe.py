@@ -11,7 +11,7 @@ from deploykit.profile.hardware import Facts
 from deploykit.profile.writing import profile_from_facts, profile_yaml
 from deploykit.support.files import PathLike, replacing
 from deploykit.workflows.options import DeviceOptions
-from deploykit.workflows.results import ProbeResult
+from deploykit.workflows.results.machines import ProbeResult
 from deploykit.workflows.shared.subjects import profile_for
 
 

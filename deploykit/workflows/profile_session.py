@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Unpack
 
+from deploykit.data.datasets import DatasetSource
+from deploykit.data.tensors import Array
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.device.session import Session
 from deploykit.device.transports.base import Device
-from deploykit.model.datasets import DatasetSource
-from deploykit.model.tensors import Array
 from deploykit.profile.lookup import load_profile
 from deploykit.support.files import PathLike
 from deploykit.workflows.load import LoadedModel, loaded_in
 from deploykit.workflows.options import CompileOptions
-from deploykit.workflows.results import VerifyResult
+from deploykit.workflows.results.verify import VerifyResult
 from deploykit.workflows.shared.cases import Inputs, given_cases
 from deploykit.workflows.shared.subjects import program_of, resolve_subject
 

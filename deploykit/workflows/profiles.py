@@ -3,7 +3,7 @@
 from deploykit.profile.lookup import load_profile, shipped_profiles
 from deploykit.profile.writing import profile_yaml
 from deploykit.support.files import PathLike
-from deploykit.workflows.results import ProfileInfo
+from deploykit.workflows.results.machines import ProfileInfo
 
 
 def profiles(name: PathLike | None = None) -> list[ProfileInfo]:

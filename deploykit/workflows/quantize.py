@@ -11,21 +11,21 @@ import onnx
 import onnx_ir
 
 from deploykit.compiler.graph.fused_activations import split_fused_activations
+from deploykit.data.datasets import DatasetSource, Labels, open_dataset
+from deploykit.data.scoring import Tally, scores_name
+from deploykit.data.tensors import Array
 from deploykit.errors import InputError
-from deploykit.model import graphs
-from deploykit.model.analysis import has_quantized_values
-from deploykit.model.datasets import DatasetSource, Labels, open_dataset
-from deploykit.model.inferred_shapes import output_specs
-from deploykit.model.preparation import Graph, Model, prepare_model
-from deploykit.model.quantization.calibration import calibrate
-from deploykit.model.quantization.layers import Layers, Precision
-from deploykit.model.quantization.qdq import in_qdq_form
-from deploykit.model.quantization.simplification import at_opset, simplified
-from deploykit.model.quantization.widening import Attempt, Precisions, widen
-from deploykit.model.scoring import Tally, scores_name
-from deploykit.model.state_pairs import likely_pairs, state_flags
-from deploykit.model.tensors import Array
+from deploykit.frontend import graphs
+from deploykit.frontend.analysis import has_quantized_values
+from deploykit.frontend.inferred_shapes import output_specs
+from deploykit.frontend.preparation import Graph, Model, prepare_model
+from deploykit.frontend.state_pairs import likely_pairs, state_flags
 from deploykit.profile.lookup import load_profile
+from deploykit.quantization.calibration import calibrate
+from deploykit.quantization.layers import Layers, Precision
+from deploykit.quantization.qdq import in_qdq_form
+from deploykit.quantization.simplification import at_opset, simplified
+from deploykit.quantization.widening import Attempt, Precisions, widen
 from deploykit.support import progress
 from deploykit.support.files import PathLike, replacing
 from deploykit.workflows.evaluation.costs import Costs, costs_of

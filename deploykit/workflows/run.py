@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
-from deploykit.bundle.folder import Bundle, open_bundle
+from deploykit.data.array_files import write_npz
+from deploykit.data.datasets import DatasetSource, Samples, open_dataset
+from deploykit.data.max_shapes import MaxShapes
+from deploykit.data.stacking import Stacks
+from deploykit.data.tensors import Array
 from deploykit.device.selection import reached
 from deploykit.errors import InputError
-from deploykit.model.array_files import write_npz
-from deploykit.model.datasets import DatasetSource, Samples, open_dataset
-from deploykit.model.max_shapes import MaxShapes
-from deploykit.model.stacking import Stacks
-from deploykit.model.tensors import Array
+from deploykit.package.bundle.folder import Bundle, open_bundle
 from deploykit.support import progress
 from deploykit.support.files import PathLike
 from deploykit.workflows.options import DeviceOptions

@@ -9,7 +9,7 @@ from typing import Unpack
 from deploykit.errors import InputError, ToolError
 from deploykit.support.files import PathLike
 from deploykit.workflows.options import Options
-from deploykit.workflows.results import TuneResult
+from deploykit.workflows.results.tune import TuneResult
 from deploykit.workflows.shared.cases import Inputs
 from deploykit.workflows.shared.subjects import check_threads, resolve_subject
 

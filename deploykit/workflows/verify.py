@@ -7,18 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
 
-from deploykit.bundle import folder
-from deploykit.bundle.folder import Bundle
+from deploykit.data.datasets import Dataset, DatasetSource, open_dataset
+from deploykit.data.tensors import Tensors
 from deploykit.device.rpc.client import CrashError, RemoteError
 from deploykit.device.selection import reached
 from deploykit.device.session import Program, Session
 from deploykit.device.twin import starting_twin
 from deploykit.device.watching import can_pause
 from deploykit.errors import DeploykitError, InputError
-from deploykit.model.coverage.selection import has_discrete_output
-from deploykit.model.datasets import Dataset, DatasetSource, open_dataset
-from deploykit.model.preparation import Graph
-from deploykit.model.tensors import Tensors
+from deploykit.frontend.preparation import Graph
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import Bundle
+from deploykit.reference.coverage.selection import has_discrete_output
 from deploykit.support import progress
 from deploykit.support.files import PathLike
 from deploykit.workflows.diagnosis import evidence
@@ -27,7 +27,7 @@ from deploykit.workflows.diagnosis.conclusion import diagnose
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.diagnosis.survey import survey
 from deploykit.workflows.options import Options
-from deploykit.workflows.results import Diagnosis, Fault, OutputCheck, VerifyResult
+from deploykit.workflows.results.verify import Diagnosis, Fault, OutputCheck, VerifyResult
 from deploykit.workflows.shared.cases import Case, Inputs, given_cases, samples_for
 from deploykit.workflows.shared.compilation import compile_twin, compiled_for_now
 from deploykit.workflows.shared.subjects import check_threads, counted, program_of, resolve_subject

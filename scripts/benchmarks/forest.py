@@ -17,9 +17,9 @@ from skl2onnx import to_onnx
 from sklearn import datasets, ensemble
 
 import deploykit
-from deploykit.bundle.folder import Bundle, open_bundle
 from deploykit.device.selection import DeviceRequest, reached
-from deploykit.model.reference import import_onnx_runtime
+from deploykit.package.bundle.folder import Bundle, open_bundle
+from deploykit.reference.onnx_runtimes import import_onnx_runtime
 from deploykit.workflows.shared.subjects import program_of
 
 RUNS_PER_TURN = 300

@@ -10,10 +10,10 @@ from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 
 import deploykit
-from deploykit.bundle.folder import open_bundle
 from deploykit.compiler.target import llvm_target
+from deploykit.data.params import write_params
 from deploykit.device.counting import count_instructions
-from deploykit.model.params import write_params
+from deploykit.package.bundle.folder import open_bundle
 from deploykit.support.processes import run_commands
 from deploykit.toolchain.selection import select_toolchain
 from deploykit.workflows.shared.cases import recorded_case

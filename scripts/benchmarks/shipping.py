@@ -14,9 +14,9 @@ from pathlib import Path
 from elftools.elf.elffile import ELFFile
 
 import deploykit
-from deploykit.bundle.folder import open_bundle
+from deploykit.data.params import read_params
 from deploykit.device.selection import DeviceRequest, reached
-from deploykit.model.params import read_params
+from deploykit.package.bundle.folder import open_bundle
 from deploykit.workflows.shared.cases import recorded_case
 from deploykit.workflows.shared.subjects import program_of
 

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 
 import deploykit
-from deploykit.bundle.folder import Bundle, open_bundle
+from deploykit.data.tensors import Tensors
 from deploykit.device.selection import DeviceRequest, reached
-from deploykit.model.preparation import prepare_model
-from deploykit.model.reference import import_onnx_runtime
-from deploykit.model.tensors import Tensors
+from deploykit.frontend.preparation import prepare_model
+from deploykit.package.bundle.folder import Bundle, open_bundle
+from deploykit.reference.onnx_runtimes import import_onnx_runtime
 from deploykit.support.processes import usable_cores
 from deploykit.workflows.shared.cases import recorded_case
 from deploykit.workflows.shared.subjects import program_of

@@ -16,7 +16,7 @@ import tvm
 from tvm import rpc
 
 import deploykit
-from deploykit.bundle.folder import PARAMS, open_bundle
+from deploykit.package.bundle.folder import PARAMS, open_bundle
 from deploykit.workflows.shared.cases import recorded_case
 from deploykit.workflows.shared.subjects import program_of
 

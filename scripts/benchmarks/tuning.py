@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 import deploykit
-from deploykit.bundle.folder import open_bundle
 from deploykit.device.selection import DeviceRequest, reached
+from deploykit.package.bundle.folder import open_bundle
 from deploykit.support.processes import usable_cores
 from deploykit.workflows.shared.cases import recorded_case
 from deploykit.workflows.shared.subjects import program_of

@@ -12,7 +12,7 @@ import safetensors.numpy
 from helpers import COMMAND, DIGITS, model_of, normal, saved
 
 from deploykit.device.pool.tracker import running_tracker
-from deploykit.model.reference import Reference
+from deploykit.reference.onnx_runtimes import Reference
 from deploykit.toolchain.elf import read_identity
 
 IMAGES = normal(3, 1, 8, 8)

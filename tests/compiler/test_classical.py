@@ -14,10 +14,10 @@ from sklearn import compose, datasets, ensemble, linear_model, naive_bayes, prep
 from sklearn.pipeline import make_pipeline
 
 import deploykit
-from deploykit.bundle.folder import open_bundle
 from deploykit.compiler.pipeline import lower
 from deploykit.compiler.target import llvm_target
-from deploykit.model.preparation import prepare_model
+from deploykit.frontend.preparation import prepare_model
+from deploykit.package.bundle.folder import open_bundle
 from deploykit.profile.lookup import load_profile
 
 # Wine's features run from 0.1 to 1,700, so numbers near 0 say little of a model of it.

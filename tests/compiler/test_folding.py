@@ -5,7 +5,7 @@ import pytest
 from helpers import model_of, normal, outputs_of, saved
 
 import deploykit
-from deploykit.model.reference import Reference
+from deploykit.reference.onnx_runtimes import Reference
 
 W = normal(2, 3, 4)
 VECTORS = {"g": np.float32([1, 2, 3]), "b": np.float32([0, 1, 0])}

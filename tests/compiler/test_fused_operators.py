@@ -5,7 +5,7 @@ import onnx
 from helpers import DIGITS, assert_matches, model_of, normal, saved
 
 import deploykit
-from deploykit.model.reference import import_onnx_runtime
+from deploykit.reference.onnx_runtimes import import_onnx_runtime
 
 
 def optimised(path, level="ORT_ENABLE_EXTENDED"):

@@ -10,9 +10,9 @@ from helpers import DIGITS, model_of, normal, run_model, saved
 
 import deploykit
 from deploykit.compiler.pipeline import lower
-from deploykit.model.float64 import Float64Reference
-from deploykit.model.preparation import prepare_model
+from deploykit.frontend.preparation import prepare_model
 from deploykit.profile.lookup import load_profile
+from deploykit.reference.float64 import Float64Reference
 
 X = np.random.default_rng(0).integers(-128, 128, (2, 6, 7, 5), np.int8)
 STORED = {

@@ -7,10 +7,10 @@ import pytest
 from helpers import model_of, normal, outputs_of, saved
 
 import deploykit
-from deploykit.model.evaluation import STAY_PACKED
-from deploykit.model.graphs import element_type
-from deploykit.model.reference import Reference
-from deploykit.model.tensors import NARROW_BITS
+from deploykit.data.tensors import NARROW_BITS
+from deploykit.frontend.constants import STAY_PACKED
+from deploykit.frontend.graphs import element_type
+from deploykit.reference.onnx_runtimes import Reference
 
 FLOAT8 = ["float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"]
 

@@ -8,7 +8,7 @@ import pytest
 from helpers import model_of, normal, open_session, saved
 
 import deploykit
-from deploykit.model.graphs import element_type
+from deploykit.frontend.graphs import element_type
 
 INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 FLOATS = ["float16", "float32", "float64"]

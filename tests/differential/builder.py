@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from deploykit.model.graphs import dtype_name, element_type
-from deploykit.model.tensors import DLPACK_CODES, is_float
+from deploykit.data.tensors import DLPACK_CODES, is_float
+from deploykit.frontend.graphs import dtype_name, element_type
 from differential.graph import Graph, Step, Tensor
 from differential.oracle import Kind, Rejected, answer
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from deploykit.model.graphs import element_type
-from deploykit.model.tensors import DLPACK_CODES, is_float
+from deploykit.data.tensors import DLPACK_CODES, is_float
+from deploykit.frontend.graphs import element_type
 from differential.oracle import Kind, Rejected
 from differential.recipes import is_finite, recipe
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx
 
-from deploykit.model.graphs import element_type
+from deploykit.frontend.graphs import element_type
 
 MICROSOFT = "com.microsoft"
 ML = "ai.onnx.ml"

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from deploykit.model.tensors import is_float
+from deploykit.data.tensors import is_float
 from differential.oracle import Kind, Rejected
 from differential.recipes import is_finite, recipe
 

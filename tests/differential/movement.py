@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 
-from deploykit.model.graphs import element_type
-from deploykit.model.tensors import is_float
+from deploykit.data.tensors import is_float
+from deploykit.frontend.graphs import element_type
 from differential.oracle import Kind, Rejected
 from differential.recipes import has_nan, recipe
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from deploykit.model.graphs import element_type
+from deploykit.frontend.graphs import element_type
 from differential.graph import MICROSOFT
 from differential.oracle import Kind, Rejected
 from differential.recipes import has_nan, is_finite, recipe

@@ -11,9 +11,10 @@ from enum import Enum
 import ml_dtypes
 import numpy as np
 
-from deploykit.model.float64 import Float64Reference
-from deploykit.model.reference import ONNX_REFERENCE, ONNX_RUNTIME, Reference, ReferenceFailure
-from deploykit.model.tensors import is_float, is_half
+from deploykit.data.tensors import is_float, is_half
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.reference.float64 import Float64Reference
+from deploykit.reference.onnx_runtimes import ONNX_REFERENCE, ONNX_RUNTIME, Reference
 from differential.graph import Graph, Tensor
 
 _TRIALS = 4

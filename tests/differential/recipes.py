@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from deploykit.model.tensors import is_float
+from deploykit.data.tensors import is_float
 
 RECIPES = {}
 

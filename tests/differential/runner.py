@@ -7,9 +7,9 @@ from pathlib import Path
 
 from deploykit import DeploykitError, InputError
 from deploykit.compiler.driver import Job, attempt
+from deploykit.data.input_rules import check_inputs
 from deploykit.device.selection import DeviceRequest, reached
-from deploykit.model.preparation import prepare_model
-from deploykit.model.signature import check_inputs
+from deploykit.frontend.preparation import prepare_model
 from deploykit.profile.lookup import load_profile
 from deploykit.workflows.shared.compilation import scratch_program
 

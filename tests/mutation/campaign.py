@@ -12,9 +12,9 @@ from unittest.mock import patch
 import numpy as np
 
 import deploykit
-from deploykit.bundle import folder
-from deploykit.bundle.folder import Bundle
-from deploykit.model import graphs
+from deploykit.frontend import graphs
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import Bundle
 from deploykit.workflows.shared import compilation
 from mutation.damage import MUTATIONS, Damage
 from mutation.oracle import Oracle

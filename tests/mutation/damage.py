@@ -10,13 +10,14 @@ import numpy as np
 import onnx
 from elftools.elf.elffile import ELFFile
 
-from deploykit.bundle import folder
-from deploykit.bundle.folder import Bundle
 from deploykit.compiler.driver import attempt
-from deploykit.model import graphs
-from deploykit.model.params import read_params, write_params
-from deploykit.model.tensors import is_float
-from deploykit.workflows.shared.compilation import job_of, packs_alike
+from deploykit.data.params import read_params, write_params
+from deploykit.data.tensors import is_float
+from deploykit.frontend import graphs
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import Bundle
+from deploykit.package.jobs import job_of
+from deploykit.workflows.shared.compilation import packs_alike
 
 Random = np.random.Generator
 _FACTORS = (1.01, 1.1, 0.5, 0, -1)

@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 from helpers import open_session
 
-from deploykit.bundle import folder
-from deploykit.bundle.folder import Bundle
+from deploykit.data.tensors import Tensors, TensorSpec, is_float
 from deploykit.errors import DeviceError
-from deploykit.model import graphs
-from deploykit.model.tensors import Tensors, TensorSpec, is_float
+from deploykit.frontend import graphs
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import Bundle
 from deploykit.workflows.shared.subjects import program_of
 from deploykit.workflows.verification.comparison import Tolerance, compare, compare_within_noise
 

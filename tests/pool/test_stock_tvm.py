@@ -11,7 +11,7 @@ from helpers import normal, service, wait_until
 from tvm import relax, rpc
 
 import deploykit
-from deploykit.model.params import read_params
+from deploykit.data.params import read_params
 from deploykit.support.processes import Command, started
 
 

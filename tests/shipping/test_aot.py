@@ -10,15 +10,15 @@ import pytest
 from helpers import DIGITS, model_of, normal, parse_model, saved, service
 
 import deploykit
-from deploykit.bundle import folder
-from deploykit.bundle.folder import open_bundle
+from deploykit.data.params import read_params, write_params
 from deploykit.errors import DeviceError, InputError
-from deploykit.model.params import read_params, write_params
-from deploykit.model.reference import Reference
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import open_bundle
+from deploykit.package.runners import runner_of_bundle
 from deploykit.profile.lookup import load_profile
+from deploykit.reference.onnx_runtimes import Reference
 from deploykit.toolchain.selection import select_toolchain
 from deploykit.workflows.shared.compilation import compile_model
-from deploykit.workflows.shipping.runners import runner_of_bundle
 
 PROGRAMS = Path(__file__).with_name("programs")
 

@@ -14,10 +14,10 @@ from boards import running_board
 from helpers import DIGITS, model_of, normal, processes_marked, saved
 
 import deploykit
-from deploykit.bundle import folder
-from deploykit.bundle.folder import open_bundle
+from deploykit.data.params import read_params, write_params
 from deploykit.device.rpc import RpcClient
-from deploykit.model.params import read_params, write_params
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import open_bundle
 
 
 @pytest.fixture(scope="module")

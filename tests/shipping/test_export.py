@@ -12,12 +12,12 @@ from elftools.elf.elffile import ELFFile
 from helpers import DIGITS, model_of, normal, saved
 
 import deploykit
-from deploykit.bundle import folder
-from deploykit.bundle.folder import open_bundle
 from deploykit.device.emulation.qemu import find_emulator
 from deploykit.device.selection import DeviceRequest, reached
-from deploykit.model.reference import Reference
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import open_bundle
 from deploykit.profile.lookup import load_profile
+from deploykit.reference.onnx_runtimes import Reference
 from deploykit.toolchain.selection import select_toolchain
 from deploykit.workflows.shared.compilation import compile_model
 

@@ -10,10 +10,10 @@ import pytest
 from helpers import DIGITS, model_of, normal, open_session, saved
 
 import deploykit
-from deploykit.bundle.folder import open_bundle
 from deploykit.device.emulation.qemu import find_emulator
-from deploykit.model.reference import Reference
+from deploykit.package.bundle.folder import open_bundle
 from deploykit.profile.lookup import load_profile
+from deploykit.reference.onnx_runtimes import Reference
 from deploykit.toolchain.selection import select_toolchain
 from deploykit.workflows.shared.compilation import compile_model
 from deploykit.workflows.shared.subjects import program_of

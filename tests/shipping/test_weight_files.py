@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import deploykit
-from deploykit.model import weight_files
-from deploykit.model.params import write_params
-from deploykit.model.weight_files import read_weights, write_weights
+from deploykit.data.params import write_params
+from deploykit.frontend import weight_files
+from deploykit.frontend.weight_files import read_weights, write_weights
 
 FORMATS = weight_files._TYPES
 NAMES = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1, max_size=9)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import deploykit
-from deploykit.model.reference import Reference
+from deploykit.reference.onnx_runtimes import Reference
 
 
 @pytest.fixture

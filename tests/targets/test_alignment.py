@@ -11,9 +11,9 @@ from helpers import model_of, saved
 import deploykit
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.errors import DeviceError
-from deploykit.model.reference import Reference
 from deploykit.profile import cpus
 from deploykit.profile.lookup import load_profile
+from deploykit.reference.onnx_runtimes import Reference
 from deploykit.support.processes import run_commands
 from deploykit.toolchain.selection import select_toolchain
 from deploykit.toolchain.zig import Zig, zig_command

@@ -19,14 +19,14 @@ from deploykit.compiler.backends.vm import lower_for_vm
 from deploykit.compiler.optimisations import Optimisations
 from deploykit.compiler.pipeline import lower
 from deploykit.compiler.tuning.choices import EVERY_SITE
+from deploykit.data.params import write_params
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.device.session import Program
 from deploykit.device.transports.gpu.cuda import Gpu, check_gpu_fits
-from deploykit.model.params import write_params
-from deploykit.model.preparation import prepare_model
-from deploykit.model.reference import Reference
-from deploykit.model.transform import apply_transform
+from deploykit.frontend.preparation import prepare_model
+from deploykit.frontend.transform import apply_transform
 from deploykit.profile.lookup import load_profile
+from deploykit.reference.onnx_runtimes import Reference
 from deploykit.toolchain.elf import read_identity
 from deploykit.workflows.shared.subjects import open_bundle_for, program_of
 from deploykit.workflows.tuning.builds import Builder

@@ -7,7 +7,7 @@ import pytest
 from helpers import COMMAND, model_of, normal, saved
 
 from deploykit.compiler.pipeline import lower
-from deploykit.model.preparation import prepare_model
+from deploykit.frontend.preparation import prepare_model
 from deploykit.profile.lookup import load_profile
 
 BODY = """

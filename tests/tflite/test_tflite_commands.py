@@ -14,11 +14,11 @@ from tflite_files import ACTIVATIONS, Subgraph, assert_same, by_litert
 
 import deploykit
 from deploykit.errors import InputError
-from deploykit.model.interpreter import Interpreter
-from deploykit.model.preparation import prepare_model
-from deploykit.model.reference import ReferenceFailure
-from deploykit.model.tflite import translation
-from deploykit.model.tflite.operators.table import BUILT_IN
+from deploykit.frontend.preparation import prepare_model
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.frontend.tflite import translation
+from deploykit.frontend.tflite.operators.table import BUILT_IN
+from deploykit.reference.interpreter import Interpreter
 
 
 def classifier(batch=1):

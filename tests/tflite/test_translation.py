@@ -9,12 +9,12 @@ from helpers import ROOT
 from tflite_files import assert_same, assert_translated, by_litert
 from tflite_recipes import RECIPES, built
 
-from deploykit.model.interpreter import Interpreter
-from deploykit.model.preparation import prepare_model
-from deploykit.model.tflite.operators.detection import CUSTOM_TRANSLATORS
-from deploykit.model.tflite.operators.table import BUILT_IN
-from deploykit.model.tflite.schema import operator_name
-from deploykit.model.translated import STATE, metadata_of
+from deploykit.frontend.preparation import prepare_model
+from deploykit.frontend.tflite.operators.detection import CUSTOM_TRANSLATORS
+from deploykit.frontend.tflite.operators.table import BUILT_IN
+from deploykit.frontend.tflite.schema import operator_name
+from deploykit.frontend.translated import STATE, metadata_of
+from deploykit.reference.interpreter import Interpreter
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from deploykit.model.noise import ChannelNoise
+from deploykit.data.noise import ChannelNoise
 from deploykit.workflows.verification.comparison import (
     Tolerance,
     compare,

@@ -8,12 +8,12 @@ import pytest
 import safetensors.numpy
 from helpers import normal
 
+from deploykit.data.datasets import Labels, open_dataset
+from deploykit.data.input_rules import InputRules
+from deploykit.data.stacking import Stacks
+from deploykit.data.tensors import TensorSpec
 from deploykit.errors import InputError
-from deploykit.model.datasets import Labels, open_dataset
-from deploykit.model.input_rules import InputRules
-from deploykit.model.stacking import Stacks
-from deploykit.model.state_pairs import likely_pairs
-from deploykit.model.tensors import TensorSpec
+from deploykit.frontend.state_pairs import likely_pairs
 
 X = normal(12, 2, 3)
 RULES = InputRules([TensorSpec("x", "float32", (1, 2, 3))])

@@ -1,5 +1,5 @@
-from deploykit.model.generation import candidate_inputs
-from deploykit.model.tensors import TensorSpec
+from deploykit.data.generation import candidate_inputs
+from deploykit.data.tensors import TensorSpec
 
 
 def test_likely_sizes_are_lowered_to_the_bounds_before_the_bounds_are_tried():

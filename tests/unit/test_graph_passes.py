@@ -12,7 +12,7 @@ from deploykit.compiler.graph.dequantized_products import LHS, RHS, match_dequan
 from deploykit.compiler.graph.opsets import to_latest_opset
 from deploykit.compiler.graph.qlinear import qlinear_to_qdq
 from deploykit.compiler.graph.tunable_nodes import SITE, mark_tunable_nodes
-from deploykit.model.reference import Reference
+from deploykit.reference.onnx_runtimes import Reference
 
 X = np.random.default_rng(0).standard_normal((1, 2, 4, 4)).astype(np.float32)
 SCALES = "<float s = {0.05}, float t = {0.1}, uint8 z = {120}, int8[4, 1] w = {1, -2, 3, 4}>"

@@ -16,10 +16,10 @@ from deploykit.compiler.optimisations import Optimisations
 from deploykit.compiler.pipeline import lower
 from deploykit.compiler.target import Cpu, llvm_target
 from deploykit.compiler.tuning.choices import EVERY_SITE, VALUES, YES
-from deploykit.model.preparation import split_model
-from deploykit.model.reference import Reference
-from deploykit.model.transform import apply_transform
+from deploykit.frontend.preparation import split_model
+from deploykit.frontend.transform import apply_transform
 from deploykit.profile.lookup import load_profile
+from deploykit.reference.onnx_runtimes import Reference
 
 X = {"x": normal(1, 5, 6, 7)}
 WEIGHTS = {"w": normal(6, 5, 3, 3), "d": normal(5, 1, 3, 3), "b": normal(6)}

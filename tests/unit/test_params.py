@@ -4,9 +4,9 @@ from helpers import normal
 from hypothesis import given
 from hypothesis import strategies as st
 
+from deploykit.data.params import read_params, write_params
+from deploykit.data.tensors import DLPACK_CODES
 from deploykit.errors import InputError
-from deploykit.model.params import read_params, write_params
-from deploykit.model.tensors import DLPACK_CODES
 
 
 @given(

@@ -10,7 +10,7 @@ import pytest
 from helpers import model_of, normal, saved
 
 import deploykit
-from deploykit.bundle.manifest import KernelCall
+from deploykit.compiler.calls import KernelCall
 from deploykit.device.tracing import Span, Trace
 from deploykit.report.timings import bench_text
 from deploykit.workflows.timing import baselines, noise, sampling

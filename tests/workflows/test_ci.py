@@ -18,7 +18,7 @@ from helpers import DIGITS, ROOT, model_of, normal, saved, wait_until
 import deploykit
 from deploykit.device.destinations import read_project
 from deploykit.support.processes import Command, started
-from deploykit.workflows.shared.ci_config import read_matrix
+from deploykit.workflows.matrix.config import read_matrix
 
 
 def write(path, **fields):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from helpers import model_of, normal
 
-from deploykit.bundle.manifest import Manifest
-from deploykit.model.analysis import index_limits
-from deploykit.model.preparation import split_model
+from deploykit.frontend.analysis import index_limits
+from deploykit.frontend.preparation import split_model
+from deploykit.package.bundle.manifest import Manifest
 from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.verification.planning import plan
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from helpers import model_of, normal
 
-from deploykit.model import float64_operators
-from deploykit.model.float64 import Float64Reference
-from deploykit.model.reference import Reference, ReferenceFailure
-from deploykit.model.sensitivity import allowances
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.reference import float64_operators
+from deploykit.reference.float64 import Float64Reference
+from deploykit.reference.onnx_runtimes import Reference
+from deploykit.reference.sensitivity import allowances
 
 IMAGE = {"x": normal(2, 4, 9, 8)}
 WEIGHTS = {"w": normal(6, 2, 3, 2), "t": normal(4, 3, 3, 2), "b": normal(6), "g": normal(4)}

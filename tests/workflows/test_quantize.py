@@ -9,7 +9,7 @@ import pytest
 from helpers import DIGITS, model_of, normal, parse_model, saved
 
 import deploykit
-from deploykit.model.reference import Reference
+from deploykit.reference.onnx_runtimes import Reference
 from deploykit.workflows import quantize as quantizing
 
 DATA = DIGITS.with_suffix(".npz")

@@ -5,14 +5,14 @@ import pytest
 from helpers import model_of, normal, saved
 
 import deploykit
-from deploykit.bundle import folder
 from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import scalar
 from deploykit.compiler.graph.editing import users_nodes
 from deploykit.compiler.operators import quantization, registry
-from deploykit.model import transform
-from deploykit.model.params import read_params, write_params
-from deploykit.model.tensors import is_float
+from deploykit.data.params import read_params, write_params
+from deploykit.data.tensors import is_float
+from deploykit.frontend import transform
+from deploykit.package.bundle import folder
 
 X = {"x": normal(64, 96)}
 

@@ -6,9 +6,9 @@ import pytest
 from helpers import model_of, saved
 from onnx.reference import ReferenceEvaluator
 
-from deploykit.model.graphs import all_graphs
-from deploykit.model.reference import ONNX_RUNTIME, Reference
-from deploykit.model.signedness import without_mixed_signs
+from deploykit.frontend.graphs import all_graphs
+from deploykit.reference.onnx_runtimes import ONNX_RUNTIME, Reference
+from deploykit.reference.signedness import without_mixed_signs
 
 SCALED = "(a, s, za, b, s, zb, scale, za)"
 BRANCH = "g () => (int32[8,32] r{0}) {{ r{0} = MatMulInteger(a, b) }}"

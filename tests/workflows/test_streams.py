@@ -11,7 +11,7 @@ from tflite_files import by_litert
 from tflite_recipes import built
 
 import deploykit
-from deploykit.bundle import folder
+from deploykit.package.bundle import folder
 
 # The last state is the input itself, one step late.
 RECURRENT = "a = MatMul(h, w) b = Add(a, x) yh = Tanh(b) y = Add(yh, last) ylast = Identity(x)"

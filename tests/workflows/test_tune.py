@@ -18,7 +18,7 @@ from deploykit.compiler.kernels.gemm.schedule import GemmLoops
 from deploykit.compiler.pipeline import lower
 from deploykit.compiler.tuning.choices import VALUES
 from deploykit.compiler.tuning.records import SiteRecord, new_records, read_records, write_records
-from deploykit.model.preparation import prepare_model
+from deploykit.frontend.preparation import prepare_model
 from deploykit.profile.lookup import load_profile
 from deploykit.workflows.tuning import campaign, finals, trials
 

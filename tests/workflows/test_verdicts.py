@@ -9,13 +9,13 @@ import pytest
 from helpers import model_of, normal, saved
 
 import deploykit
-from deploykit.bundle import folder
-from deploykit.bundle.manifest import _checksum
 from deploykit.compiler.building.values import scalar
 from deploykit.compiler.operators import registry
-from deploykit.model.analysis import coarsest_floats
-from deploykit.model.params import read_params, write_params
-from deploykit.model.preparation import split_model
+from deploykit.data.params import read_params, write_params
+from deploykit.frontend.analysis import coarsest_floats
+from deploykit.frontend.preparation import split_model
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.manifest import _checksum
 
 X = {"x": normal(4, 16)}
 W = normal(16, 10)

@@ -6,10 +6,10 @@ import pytest
 from helpers import DIGITS, model_of, normal, saved
 
 import deploykit
-from deploykit.bundle.folder import open_bundle
 from deploykit.compiler.operators import registry
+from deploykit.data.params import read_params
 from deploykit.device.runners.vm import VmModel
-from deploykit.model.params import read_params
+from deploykit.package.bundle.folder import open_bundle
 
 X = {"x": normal(3, 40)}
 REAL_MODELS = "resnet18 resnet18-qdq resnet18-qoperator minilm minilm-int8 lstm"

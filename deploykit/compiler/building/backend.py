@@ -8,7 +8,7 @@ from typing import Protocol
 import tvm
 from tvm import tirx
 
-from deploykit.bundle.manifest import Term
+from deploykit.compiler.calls import Term
 from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops

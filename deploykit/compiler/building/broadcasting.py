@@ -21,8 +21,8 @@ from deploykit.compiler.building.values import (
     order_of,
 )
 from deploykit.compiler.tir import dims, scalars
+from deploykit.data.tensors import is_half
 from deploykit.errors import Unsupported
-from deploykit.model.tensors import is_half
 
 
 def broadcast_shape(shapes: Sequence[dims.Shape]) -> dims.Shape:

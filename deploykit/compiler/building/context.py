@@ -15,7 +15,7 @@ from deploykit.compiler.building.values import Constant, Symbolic, Value, from_d
 from deploykit.compiler.tir.dims import Dim
 from deploykit.compiler.tuning.choices import Choices
 from deploykit.errors import Unsupported
-from deploykit.model import graphs
+from deploykit.frontend import graphs
 
 
 class Context(Protocol):

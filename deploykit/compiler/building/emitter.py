@@ -26,8 +26,8 @@ from deploykit.compiler.building.values import (
 )
 from deploykit.compiler.building.weights import TransformRecorder
 from deploykit.compiler.tir import dims
+from deploykit.data.tensors import DLPACK_CODES
 from deploykit.errors import Unsupported
-from deploykit.model.tensors import DLPACK_CODES
 
 MAX_TENSOR_BYTES = 2**31 - 1
 # Larger constants go with the weights: the loader copies whatever is embedded in the library.

@@ -4,9 +4,9 @@ import onnx
 
 from deploykit.compiler.building.context import Node
 from deploykit.compiler.building.values import Constant, Listed, Ragged, Value
+from deploykit.data.tensors import TensorSpec
 from deploykit.errors import Unsupported
-from deploykit.model import graphs
-from deploykit.model.tensors import TensorSpec
+from deploykit.frontend import graphs
 
 # No longer input can be a shape or a list of axes.
 _LONGEST_SHAPE_DATA = 1024

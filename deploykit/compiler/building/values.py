@@ -8,7 +8,7 @@ import numpy as np
 from tvm import relax
 
 from deploykit.compiler.tir.dims import Dim, Shape, plain
-from deploykit.model.tensors import Array
+from deploykit.data.tensors import Array
 
 Order = tuple[int, ...]
 

@@ -6,8 +6,8 @@ from typing import Any
 import onnx
 
 from deploykit.compiler.building.values import Constant, Value, Weight
-from deploykit.model import graphs, transform
-from deploykit.model.tensors import DLPACK_CODES, TensorSpec
+from deploykit.data.tensors import DLPACK_CODES, TensorSpec
+from deploykit.frontend import graphs, transform
 
 Static = Constant | Weight
 

@@ -8,9 +8,9 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from deploykit.data.tensors import Array
 from deploykit.errors import InputError
-from deploykit.model.preparation import INPUT_COUNT
-from deploykit.model.tensors import Array
+from deploykit.frontend.preparation import INPUT_COUNT
 from deploykit.support.terminal import one_line
 
 LATEST_OPSET = 29

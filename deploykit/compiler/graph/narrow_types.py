@@ -11,9 +11,9 @@ import onnx_ir as ir
 from deploykit.compiler.graph import editing
 from deploykit.compiler.graph.dequantized_products import dequantizer_of
 from deploykit.compiler.graph.editing import DOMAIN, MICROSOFT, attribute, operand
+from deploykit.data.tensors import NARROW_BITS, Array, is_float
 from deploykit.errors import InputError
-from deploykit.model.graphs import dtype_name, element_type
-from deploykit.model.tensors import NARROW_BITS, Array, is_float
+from deploykit.frontend.graphs import dtype_name, element_type
 
 # Their results have the type of their first input.
 _MOVES = {

@@ -19,7 +19,7 @@ from deploykit.compiler.graph.opsets import to_latest_opset
 from deploykit.compiler.graph.qlinear import qlinear_to_qdq
 from deploykit.compiler.graph.tunable_nodes import mark_tunable_nodes
 from deploykit.errors import InputError
-from deploykit.model.graphs import all_nodes
+from deploykit.frontend.graphs import all_nodes
 
 _QUANTIZED = ("DequantizeLinear", "QLinear", "QuantizeLinear", "Requantize")
 _Pass = Callable[[ir.Model], None]

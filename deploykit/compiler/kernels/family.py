@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 import tvm
 from tvm import tirx
 
-from deploykit.bundle.manifest import Term
+from deploykit.compiler.calls import Term
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.stages import Buffer, Stage, find, is_call

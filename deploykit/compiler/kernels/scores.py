@@ -17,7 +17,7 @@ from deploykit.compiler.kernels.rows import each_row
 from deploykit.compiler.tir import activations, dims, loops, scalars
 from deploykit.compiler.tir.loops import load, sequence, store
 from deploykit.compiler.tir.temporaries import without_lets
-from deploykit.model.tensors import Array
+from deploykit.data.tensors import Array
 
 # In the order of TreeEnsemble's codes.
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")

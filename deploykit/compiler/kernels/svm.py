@@ -12,7 +12,7 @@ from deploykit.compiler.building.values import Constant, Value
 from deploykit.compiler.kernels.rows import each_row
 from deploykit.compiler.tir import dims, loops, scalars
 from deploykit.compiler.tir.loops import load, sequence, store
-from deploykit.model.tensors import Array
+from deploykit.data.tensors import Array
 
 _MOST_SWEEPS = 100
 _TOLERANCE = 0.005

@@ -18,8 +18,8 @@ from deploykit.compiler.building.values import Constant, Value
 from deploykit.compiler.kernels.scores import Scoring, scoring_kernel
 from deploykit.compiler.tir import dims, loops, scalars
 from deploykit.compiler.tir.loops import load, sequence, store
-from deploykit.model.tensors import Array
-from deploykit.model.trees import Forest, Leaf
+from deploykit.data.tensors import Array
+from deploykit.frontend.trees import Forest, Leaf
 
 # How weights are joined in a table and on the device, and the weight that changes nothing.
 _AGGREGATES: dict[str, tuple[Callable[..., Any], Callable[..., Any], float]] = {

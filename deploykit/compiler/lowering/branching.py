@@ -18,8 +18,8 @@ from deploykit.compiler.lowering.joining import joined
 from deploykit.compiler.lowering.paths import DeadEnd, Fork, Path, Tree, Values, paths_of
 from deploykit.compiler.tir import dims
 from deploykit.errors import InputError, Unsupported
-from deploykit.model import graphs
-from deploykit.model.loading import to_array
+from deploykit.frontend import graphs
+from deploykit.frontend.loading import to_array
 
 MAX_PATHS = 64
 

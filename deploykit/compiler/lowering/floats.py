@@ -7,11 +7,11 @@ import onnx
 import tvm
 from tvm import relax
 
-from deploykit.bundle.manifest import KernelCall
+from deploykit.compiler.calls import KernelCall
 from deploykit.compiler.graph.passes import is_quantized
 from deploykit.compiler.lowering.provenance import Mark, Nodes, with_nodes
 from deploykit.compiler.relax_passes import is_call_of, straight_functions
-from deploykit.model.graphs import all_nodes
+from deploykit.frontend.graphs import all_nodes
 from deploykit.profile.cpus import has_fpu
 from deploykit.profile.schema import Profile
 from deploykit.support.terminal import one_line

@@ -10,7 +10,7 @@ from deploykit.compiler.building.weights import TransformRecorder
 from deploykit.compiler.graph.editing import LATEST_OPSET
 from deploykit.compiler.lowering.symbolic import evaluate_symbolic
 from deploykit.errors import Unsupported
-from deploykit.model.evaluation import can_fold, evaluate
+from deploykit.frontend.constants import can_fold, evaluate
 
 # These are better computed on the device than stored.
 _LARGEST_FOLDED_GROWTH = 2**24

@@ -34,10 +34,10 @@ from deploykit.compiler.lowering.symbolic import with_known_entries
 from deploykit.compiler.operators import registry
 from deploykit.compiler.tir import dims
 from deploykit.compiler.tuning.choices import EVERY_SITE, Choices
+from deploykit.data.tensors import TensorSpec
 from deploykit.errors import Unsupported
-from deploykit.model import graphs
-from deploykit.model.preparation import Graph
-from deploykit.model.tensors import TensorSpec
+from deploykit.frontend import graphs
+from deploykit.frontend.preparation import Graph
 
 
 @dataclass(frozen=True)

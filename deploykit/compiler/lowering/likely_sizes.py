@@ -13,8 +13,8 @@ import numpy as np
 from tvm import tirx
 
 from deploykit.compiler.tir import dims
-from deploykit.model.generation import is_mask, usual_sizes
-from deploykit.model.tensors import TensorSpec
+from deploykit.data.generation import is_mask, usual_sizes
+from deploykit.data.tensors import TensorSpec
 
 Equation = tuple[dims.Dim, dims.Dim]
 Sizes = dict[str, Any]

@@ -15,7 +15,7 @@ from tvm import relax
 
 from deploykit.compiler.building import closures
 from deploykit.compiler.relax_passes import bindings_of, is_call_of
-from deploykit.model.tensors import TensorSpec
+from deploykit.data.tensors import TensorSpec
 
 _MARK = "mark_"
 

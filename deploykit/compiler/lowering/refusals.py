@@ -11,9 +11,9 @@ from deploykit.compiler.building.inference import infer_results
 from deploykit.compiler.failures import compiler_fault
 from deploykit.compiler.graph.editing import describe
 from deploykit.errors import DeploykitError, InputError, Unsupported
-from deploykit.model import graphs
-from deploykit.model.preparation import Graph
-from deploykit.model.signature import shape_flags
+from deploykit.frontend import graphs
+from deploykit.frontend.preparation import Graph
+from deploykit.frontend.signature import shape_flags
 
 # The operands whose values no converter can leave to the device, besides a reduction's axes.
 _FIXED_OPERANDS = {

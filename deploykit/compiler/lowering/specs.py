@@ -6,8 +6,8 @@ from dataclasses import replace
 import tvm
 
 from deploykit.compiler.building.values import Value
+from deploykit.data.tensors import DLPACK_CODES, TensorSpec
 from deploykit.errors import InputError
-from deploykit.model.tensors import DLPACK_CODES, TensorSpec
 
 ANY_RANK = ("...",)
 """The shape of an output whose rank differs between runs."""

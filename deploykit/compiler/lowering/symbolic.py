@@ -22,9 +22,9 @@ from deploykit.compiler.building.values import (
 )
 from deploykit.compiler.graph.editing import LATEST_OPSET
 from deploykit.compiler.tir import dims
-from deploykit.model.evaluation import evaluate
-from deploykit.model.graphs import attributes
-from deploykit.model.tensors import Array
+from deploykit.data.tensors import Array
+from deploykit.frontend.constants import evaluate
+from deploykit.frontend.graphs import attributes
 
 # A longer tensor is no shape, and is cheaper to compute on the device.
 _LONGEST = 64

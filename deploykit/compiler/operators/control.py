@@ -13,7 +13,7 @@ from deploykit.compiler.building.values import Constant, Listed, Ragged, Value, 
 from deploykit.compiler.operators.sequences import concatenated, extended
 from deploykit.compiler.tir import dims
 from deploykit.errors import Unsupported
-from deploykit.model import graphs
+from deploykit.frontend import graphs
 
 MAX_UNROLLED_ITERATIONS = 256
 _TRUE = Constant(np.array(True))

@@ -15,9 +15,9 @@ from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Constant, Value
 from deploykit.compiler.tir import scalars
 from deploykit.compiler.tir.activations import ACTIVATIONS, parameters_of
+from deploykit.data.tensors import DLPACK_CODES, is_float, is_half
 from deploykit.errors import Unsupported
-from deploykit.model.graphs import dtype_name
-from deploykit.model.tensors import DLPACK_CODES, is_float, is_half
+from deploykit.frontend.graphs import dtype_name
 
 _Formula = Callable[..., Any]
 

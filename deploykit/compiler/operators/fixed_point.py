@@ -17,7 +17,7 @@ from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Computed, Constant, Value, Weight, order_of, scalar
 from deploykit.compiler.microkernels.requantization import Requantization
 from deploykit.compiler.tir.rounding import ROUNDINGS, wide
-from deploykit.model.graphs import dtype_name
+from deploykit.frontend.graphs import dtype_name
 
 
 def requantization_of(node: Node) -> Requantization:

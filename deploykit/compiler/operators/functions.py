@@ -8,7 +8,7 @@ from deploykit.compiler.building.context import Context, Node
 from deploykit.compiler.building.inference import type_of
 from deploykit.compiler.building.values import Value
 from deploykit.errors import Unsupported
-from deploykit.model import graphs
+from deploykit.frontend import graphs
 
 
 def has_definition(node: onnx.NodeProto) -> bool:

@@ -11,10 +11,10 @@ from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Constant, Value, from_dims
 from deploykit.compiler.operators.slicing import count_steps
 from deploykit.compiler.tir import dims
+from deploykit.data.tensors import is_float
 from deploykit.errors import Unsupported
-from deploykit.model.graphs import dtype_name
-from deploykit.model.loading import to_array
-from deploykit.model.tensors import is_float
+from deploykit.frontend.graphs import dtype_name
+from deploykit.frontend.loading import to_array
 
 
 def _constant(context: Context, node: Node) -> Value:

@@ -9,7 +9,7 @@ from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Constant, Value, order_of
 from deploykit.compiler.tir import dims
 from deploykit.errors import Unsupported
-from deploykit.model.graphs import dtype_name, element_type
+from deploykit.frontend.graphs import dtype_name, element_type
 
 _BLOCK = 32
 _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)

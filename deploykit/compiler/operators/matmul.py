@@ -15,8 +15,8 @@ from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Value, from_dims, scalar
 from deploykit.compiler.kernels.gemm import definition as gemm
 from deploykit.compiler.tir import dims
+from deploykit.data.tensors import is_float
 from deploykit.errors import Unsupported
-from deploykit.model.tensors import is_float
 
 
 def _matmul(context: Context, node: Node) -> Value:

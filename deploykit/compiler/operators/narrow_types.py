@@ -14,9 +14,9 @@ from deploykit.compiler.building.values import Constant, Value
 from deploykit.compiler.graph.narrow_types import carrier_of
 from deploykit.compiler.operators.quantization import quantized, steps_and_zero
 from deploykit.compiler.tir import dims
+from deploykit.data.tensors import NARROW_BITS, is_float
 from deploykit.errors import Unsupported
-from deploykit.model.graphs import dtype_name, element_type
-from deploykit.model.tensors import NARROW_BITS, is_float
+from deploykit.frontend.graphs import dtype_name, element_type
 
 _EXPONENT_BITS = 0x7F800000
 

@@ -17,8 +17,8 @@ from deploykit.compiler.kernels.window import define_window
 from deploykit.compiler.operators.patches import flat_places, tap_positions
 from deploykit.compiler.operators.reduction import lp_norm
 from deploykit.compiler.tir import dims, scalars
+from deploykit.data.tensors import is_float
 from deploykit.errors import Unsupported
-from deploykit.model.tensors import is_float
 
 
 def _pool(context: Context, node: Node) -> list[Value]:

@@ -26,7 +26,7 @@ from deploykit.compiler.operators.integer_products import (
 from deploykit.compiler.operators.reduction import reduction_kernel
 from deploykit.compiler.tir import dims
 from deploykit.errors import Unsupported
-from deploykit.model.graphs import dtype_name
+from deploykit.frontend.graphs import dtype_name
 
 Scaled = tuple[Value, Value, Value | None]
 """Integers, their scale and their zero point."""

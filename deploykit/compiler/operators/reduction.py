@@ -11,8 +11,8 @@ from deploykit.compiler.building.context import Context, Converter, Node
 from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Value, from_dims, order_of
 from deploykit.compiler.tir import dims, scalars
+from deploykit.data.tensors import is_float
 from deploykit.errors import Unsupported
-from deploykit.model.tensors import is_float
 
 _Reduction = Callable[[Tensor, Sequence[int], bool], Tensor]
 

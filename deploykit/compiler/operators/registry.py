@@ -52,11 +52,11 @@ from deploykit.compiler.operators import (
 from deploykit.compiler.operators.classical import ensembles, linear, n_grams, preprocessing, svm
 from deploykit.compiler.operators.functions import convert_by_definition, has_definition
 from deploykit.compiler.operators.quantized import table as quantized
+from deploykit.data.tensors import TensorSpec, is_float, is_half
 from deploykit.errors import InputError, Unsupported
-from deploykit.model import graphs
-from deploykit.model.evaluation import can_fold
-from deploykit.model.ml_attributes import ML
-from deploykit.model.tensors import TensorSpec, is_float, is_half
+from deploykit.frontend import graphs
+from deploykit.frontend.constants import can_fold
+from deploykit.frontend.ml_attributes import ML
 from deploykit.support.terminal import one_line
 
 

@@ -25,8 +25,8 @@ from deploykit.compiler.building.values import Constant, Value, from_dims, known
 from deploykit.compiler.graph.opsets import NEAREST_BY_SCALE
 from deploykit.compiler.operators.fixed_point import shifted_right
 from deploykit.compiler.tir import dims
+from deploykit.data.tensors import NEAR_WHOLE, is_float
 from deploykit.errors import Unsupported
-from deploykit.model.tensors import NEAR_WHOLE, is_float
 
 MAX_TAPS = 1024
 _WEIGHT_BITS = 30

@@ -13,8 +13,8 @@ from deploykit.compiler.building.values import Value, from_dims, scalar
 from deploykit.compiler.kernels import geometry
 from deploykit.compiler.operators.indexing import index_tuples, indices_along_axis
 from deploykit.compiler.tir import dims, loops, scalars
+from deploykit.data.tensors import is_float
 from deploykit.errors import Unsupported
-from deploykit.model.tensors import is_float
 
 _Combine = Callable[[Any, Any], Any]
 _Place = Callable[[Any, list[Any]], list[Any]]

@@ -21,7 +21,7 @@ from deploykit.compiler.building.values import (
 from deploykit.compiler.operators.slicing import split
 from deploykit.compiler.tir import dims
 from deploykit.errors import Unsupported
-from deploykit.model.graphs import dtype_name
+from deploykit.frontend.graphs import dtype_name
 
 MAX_LISTED = 4096
 _TRUE = scalar(True, "bool")

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
-from deploykit.model.tensors import is_float
+from deploykit.data.tensors import is_float
 
 Expr = Any
 

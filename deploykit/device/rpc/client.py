@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from deploykit.data.tensors import Array, raw_bytes
 from deploykit.device import crashes
 from deploykit.device.link import Link, LinkError, SilenceError
 from deploykit.device.rpc.values import (
@@ -26,7 +27,6 @@ from deploykit.device.rpc.values import (
     encode_view,
 )
 from deploykit.errors import DeviceError
-from deploykit.model.tensors import Array, raw_bytes
 from deploykit.support.progress import Advance
 
 _PROTOCOL_VERSION = b"0.8.0"

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from deploykit.model.tensors import dlpack_type, numpy_type
+from deploykit.data.tensors import dlpack_type, numpy_type
 
 
 class Kind(IntEnum):

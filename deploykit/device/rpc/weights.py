@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from deploykit.data.tensors import Array, dlpack_type, raw_bytes
 from deploykit.device.rpc.client import CHUNK_BYTES, RemoteError, RpcClient
 from deploykit.device.rpc.values import RemoteObject
-from deploykit.model.tensors import Array, dlpack_type, raw_bytes
 from deploykit.support import progress
 
 _ALIGNMENT = 64

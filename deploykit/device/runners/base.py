@@ -6,24 +6,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
-from deploykit.compiler.backends.aot.frame import Frame
+from deploykit.data.state import State
+from deploykit.data.tensors import Array, Tensors
 from deploykit.errors import DeviceError
-from deploykit.model.state import State
-from deploykit.model.tensors import Array, Tensors
+from deploykit.package.static_runner import StaticRunner
 from deploykit.profile.schema import Profile
 from deploykit.toolchain.base import Toolchain
 
 if TYPE_CHECKING:
     from deploykit.device.session import Session
-
-
-@dataclass(frozen=True, eq=False)
-class StaticRunner:
-    """A program that holds a model's exported library."""
-
-    path: Path
-    frame: Frame
-    weight_bytes: int
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from deploykit.compiler.backends.aot.plan import Operand, Port, Status
+from deploykit.data.tensors import Array, Tensors, format_shape
 from deploykit.device.rpc.client import RemoteError, Request
-from deploykit.device.runners.base import LoadedModel, PausedCall, Program, StaticRunner
+from deploykit.device.runners.base import LoadedModel, PausedCall, Program
 from deploykit.device.runners.static_memory import RunnerMemory
 from deploykit.device.runners.static_pausing import PausedKernel
 from deploykit.errors import DeviceError, InputError
-from deploykit.model.tensors import Array, Tensors, format_shape
+from deploykit.package.static_runner import StaticRunner
 
 if TYPE_CHECKING:
     from deploykit.device.session import Session

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from deploykit.data.plausibility import swapped
+from deploykit.data.tensors import Array, little_endian, raw_bytes
 from deploykit.device.rpc.client import Request
-from deploykit.model.plausibility import swapped
-from deploykit.model.tensors import Array, little_endian, raw_bytes
 
 if TYPE_CHECKING:
     from deploykit.device.session import Session

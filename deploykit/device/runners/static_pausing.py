@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from deploykit.compiler.backends.aot.frame import Frame
 from deploykit.compiler.backends.aot.plan import Call, Operand
+from deploykit.data.tensors import Array
 from deploykit.device.runners.static_memory import RunnerMemory
-from deploykit.model.tensors import Array
 
 if TYPE_CHECKING:
     from deploykit.device.session import Session

@@ -6,6 +6,8 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+from deploykit.data.params import read_params
+from deploykit.data.tensors import Array, Tensors
 from deploykit.device.call_order import is_kernel
 from deploykit.device.rpc.client import RpcClient
 from deploykit.device.rpc.values import CPU, DLDevice, RemoteObject, RemoteTensor
@@ -13,8 +15,6 @@ from deploykit.device.rpc.weights import bind_weights
 from deploykit.device.runners.base import LoadedModel, PausedCall, Program
 from deploykit.device.runners.vm_errors import explaining
 from deploykit.device.runners.vm_stream import VmCalls, VmStream
-from deploykit.model.params import read_params
-from deploykit.model.tensors import Array, Tensors
 
 if TYPE_CHECKING:
     from deploykit.device.session import Session

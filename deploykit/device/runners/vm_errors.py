@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from deploykit.data.tensors import Tensors
 from deploykit.device.rpc.client import CrashError, RemoteError
-from deploykit.model.tensors import Tensors
 from deploykit.support.terminal import one_line
 
 _MOST_NAMED = 8

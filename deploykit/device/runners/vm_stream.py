@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from deploykit.data.tensors import Array, Tensors, little_endian
 from deploykit.device.rpc.client import CHUNK_BYTES, Request
 from deploykit.device.rpc.values import DLDevice, RemoteTensor
 from deploykit.device.runners.base import Program
-from deploykit.model.tensors import Array, Tensors, little_endian
 
 if TYPE_CHECKING:
     from deploykit.device.session import Session

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 import ml_dtypes
 import numpy as np
 
-from deploykit.model.plausibility import looks_swapped, swapped
-from deploykit.model.tensors import Array, is_float
+from deploykit.data.plausibility import looks_swapped, swapped
+from deploykit.data.tensors import Array, is_float
 from deploykit.workflows.diagnosis.judges import Finding
 from deploykit.workflows.diagnosis.walk import Operand, Step
-from deploykit.workflows.results import Cause
+from deploykit.workflows.results.verify import Cause
 
 Explained = tuple[Cause, str]
 

@@ -5,16 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from deploykit.model.preparation import Model, prepare_model
-from deploykit.model.reference import Reference, ReferenceFailure
-from deploykit.model.tensors import Tensors
+from deploykit.data.tensors import Tensors
+from deploykit.frontend.preparation import Model, prepare_model
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.reference.onnx_runtimes import Reference
 from deploykit.support.cache import cache_path, content_key
 from deploykit.workflows.diagnosis import causes, experiments
 from deploykit.workflows.diagnosis.evidence import REPRODUCER, write_reproducer
 from deploykit.workflows.diagnosis.judges import largest_share
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.diagnosis.survey import Site, Survey, survey
-from deploykit.workflows.results import Diagnosis, Kernel
+from deploykit.workflows.results.build import Kernel
+from deploykit.workflows.results.verify import Diagnosis
 from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.verification.verdict import DEVICE, HOST, REFERENCE, Outcome, failed_pairs
 

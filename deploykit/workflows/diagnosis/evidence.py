@@ -11,9 +11,9 @@ import onnx
 
 from deploykit.compiler.driver import GRAPHS, IR
 from deploykit.compiler.tuning.records import SiteRecord, new_records, write_records
-from deploykit.model.array_files import write_npz
-from deploykit.model.pieces import Cutter, Piece, specs_of
-from deploykit.model.tensors import Tensors, is_float
+from deploykit.data.array_files import write_npz
+from deploykit.data.tensors import Tensors, is_float
+from deploykit.frontend.pieces import Cutter, Piece, specs_of
 from deploykit.profile.writing import profile_yaml
 from deploykit.support.files import check_replaceable, replacing, write_script
 from deploykit.workflows.diagnosis.setup import Setup

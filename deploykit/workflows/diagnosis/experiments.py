@@ -12,14 +12,15 @@ import onnx.parser
 from deploykit.compiler.driver import attempt
 from deploykit.compiler.failures import CompilerError
 from deploykit.compiler.optimisations import suspects
+from deploykit.data.tensors import Tensors
 from deploykit.errors import InputError
-from deploykit.model.preparation import Model, prepare_model
-from deploykit.model.tensors import Tensors
+from deploykit.frontend.preparation import Model, prepare_model
+from deploykit.package.jobs import job_of
 from deploykit.support import progress
 from deploykit.support.bisection import culprits
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.shared.cases import Case
-from deploykit.workflows.shared.compilation import job_of, scratch_program
+from deploykit.workflows.shared.compilation import scratch_program
 from deploykit.workflows.verification.verdict import check_case, failed_pairs
 
 _ABI_PROBE = """

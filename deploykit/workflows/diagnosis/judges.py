@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from deploykit.model.analysis import coarsest, is_quantized
-from deploykit.model.float64 import Float64Reference
-from deploykit.model.noise import ChannelNoise
-from deploykit.model.pieces import Cutter, Piece, specs_of
-from deploykit.model.reference import Reference, ReferenceFailure
-from deploykit.model.rounding import rounding_noise, rounds
-from deploykit.model.tensors import Array, Tensors, is_float
+from deploykit.data.noise import ChannelNoise
+from deploykit.data.tensors import Array, Tensors, is_float
+from deploykit.frontend.analysis import coarsest, is_quantized, rounds
+from deploykit.frontend.pieces import Cutter, Piece, specs_of
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.reference.float64 import Float64Reference
+from deploykit.reference.onnx_runtimes import Reference
+from deploykit.reference.rounding import rounding_noise
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.diagnosis.walk import Step
 from deploykit.workflows.verification.comparison import (

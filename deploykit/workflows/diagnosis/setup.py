@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from deploykit.bundle.folder import Bundle
 from deploykit.compiler.program import Description
 from deploykit.device.session import Program, Session
-from deploykit.model.preparation import Graph, Model
+from deploykit.frontend.preparation import Graph, Model
+from deploykit.package.bundle.folder import Bundle
 from deploykit.workflows.verification.comparison import Tolerance
 
 

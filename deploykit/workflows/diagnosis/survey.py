@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from deploykit.bundle.manifest import KernelCall
-from deploykit.model.pieces import Piece
-from deploykit.model.tensors import Tensors
+from deploykit.compiler.calls import KernelCall
+from deploykit.data.tensors import Tensors
+from deploykit.frontend.pieces import Piece
 from deploykit.support import progress
 from deploykit.workflows.diagnosis import causes
 from deploykit.workflows.diagnosis.evidence import dump_step
 from deploykit.workflows.diagnosis.judges import ReferenceJudge, TwinJudge, Values
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.diagnosis.walk import steps
-from deploykit.workflows.results import Layer
+from deploykit.workflows.results.verify import Layer
 from deploykit.workflows.verification.comparison import ROUNDING_ROOM
 
 # The first kernel past this multiple of the tolerance is blamed or, if there is none, the worst.

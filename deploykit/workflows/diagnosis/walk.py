@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from deploykit.bundle.manifest import KernelCall
+from deploykit.compiler.calls import KernelCall
 from deploykit.compiler.lowering.provenance import Origin
+from deploykit.data.params import read_params
+from deploykit.data.tensors import Array, Tensors, raw_bytes
 from deploykit.device.call_order import CallOrder
 from deploykit.device.session import LoadedModel
 from deploykit.device.stepping import Call, replayed, stepped
 from deploykit.device.watching import can_pause
-from deploykit.model.params import read_params
-from deploykit.model.tensors import Array, Tensors, raw_bytes
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.shared.subjects import program_of
 

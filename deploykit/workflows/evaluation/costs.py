@@ -6,15 +6,15 @@ from pathlib import Path
 
 import onnx
 
+from deploykit.data.datasets import Samples
 from deploykit.device.selection import DeviceRequest
 from deploykit.errors import InputError
-from deploykit.model.datasets import Samples
+from deploykit.package.aot import StaticModel, plan_of
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
 from deploykit.workflows.options import CompileOptions
 from deploykit.workflows.shared.compilation import compiled_for_now
 from deploykit.workflows.shared.subjects import counted
-from deploykit.workflows.shipping.aot import StaticModel, plan_of
 
 
 @dataclass(frozen=True)

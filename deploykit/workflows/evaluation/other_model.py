@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from deploykit.bundle.manifest import Manifest
+from deploykit.data.datasets import MissingInputs, Samples
+from deploykit.data.tensors import Array, Tensors, is_float
 from deploykit.errors import InputError
-from deploykit.model.datasets import MissingInputs, Samples
-from deploykit.model.overrides import read_constant
-from deploykit.model.preparation import Model, prepare_model
-from deploykit.model.streams import Stream
-from deploykit.model.tensors import Array, Tensors, is_float
-from deploykit.model.translated import Scales, Translated
+from deploykit.frontend.overrides import read_constant
+from deploykit.frontend.preparation import Model, prepare_model
+from deploykit.frontend.translated import Scales, Translated
+from deploykit.package.bundle.manifest import Manifest
+from deploykit.reference.streams import Stream
 from deploykit.support.files import PathLike
 from deploykit.workflows.shared.host_model import rules_of
 from deploykit.workflows.shared.streaming import answers_to

@@ -10,12 +10,13 @@ from functools import cached_property
 import numpy as np
 import onnx
 
+from deploykit.data.datasets import Labels, Samples
+from deploykit.data.scoring import Distance, Tally
+from deploykit.data.state import carried
+from deploykit.data.tensors import Tensors, is_float
 from deploykit.errors import InputError, ToolError
-from deploykit.model.datasets import Labels, Samples
-from deploykit.model.reference import ONNX_RUNTIME, Reference, ReferenceFailure
-from deploykit.model.scoring import Distance, Tally
-from deploykit.model.state import carried
-from deploykit.model.tensors import Tensors, is_float
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.reference.onnx_runtimes import ONNX_RUNTIME, Reference
 from deploykit.support import progress
 
 MOST_CALIBRATED = 1000

@@ -4,22 +4,22 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from deploykit.bundle import folder
-from deploykit.bundle.folder import Bundle
 from deploykit.compiler.graph.passes import run_passes
 from deploykit.compiler.operators.registry import unsupported_nodes
+from deploykit.data.max_shapes import bounded_sizes
+from deploykit.data.tensors import Tensors, TensorSpec
 from deploykit.errors import InputError
-from deploykit.model.contents import Contents, bytes_of, contents_of, elements_of
-from deploykit.model.formats import is_tflite
-from deploykit.model.max_shapes import bounded_sizes
-from deploykit.model.preparation import Graph
-from deploykit.model.state_pairs import likely_pairs
-from deploykit.model.tensors import Tensors, TensorSpec
-from deploykit.model.variables import variables_of
+from deploykit.frontend.contents import Contents, bytes_of, contents_of, elements_of
+from deploykit.frontend.formats import is_tflite
+from deploykit.frontend.preparation import Graph
+from deploykit.frontend.state_pairs import likely_pairs
+from deploykit.frontend.variables import variables_of
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import Bundle
 from deploykit.workflows.inspection.layers import count_layers
 from deploykit.workflows.inspection.results import InspectResult
 from deploykit.workflows.options import CompileOptions
-from deploykit.workflows.results import Tensor
+from deploykit.workflows.results.build import Tensor
 from deploykit.workflows.shared.cases import Inputs, cases_by_rules
 from deploykit.workflows.shared.compilation import prepared
 from deploykit.workflows.shared.host_model import rules_of
@@ -28,7 +28,7 @@ from deploykit.workflows.shared.host_model import rules_of
 def describe_file(path: Path, options: CompileOptions, inputs: Inputs | None) -> InspectResult:
     contents = None
     if is_tflite(path):
-        from deploykit.model.tflite.contents import read_contents
+        from deploykit.frontend.tflite.contents import read_contents
 
         contents = read_contents(path, options.get("signature"))
         if contents.unsupported:

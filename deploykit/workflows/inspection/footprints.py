@@ -8,10 +8,13 @@ from pathlib import Path
 from elftools.elf.constants import P_FLAGS
 from elftools.elf.elffile import ELFFile
 
-from deploykit.bundle.folder import Bundle
+from deploykit.data.plausibility import swapped
+from deploykit.data.tensors import Tensors, raw_bytes
 from deploykit.device.emulation.qemu import find_emulator
-from deploykit.model.plausibility import swapped
-from deploykit.model.tensors import Tensors, raw_bytes
+from deploykit.package import sdk
+from deploykit.package.aot import StaticModel, write_library, write_package
+from deploykit.package.build_files import render
+from deploykit.package.bundle.folder import Bundle
 from deploykit.profile.host import why_host_cannot_run
 from deploykit.support import progress
 from deploykit.support.isolation import isolated
@@ -20,9 +23,6 @@ from deploykit.toolchain.base import CLEAN_ENVIRONMENT
 from deploykit.toolchain.selection import select_toolchain
 from deploykit.toolchain.zig import Zig
 from deploykit.workflows.inspection.results import Footprint, LiveTensor, Peak
-from deploykit.workflows.shipping import sdk
-from deploykit.workflows.shipping.aot import StaticModel, write_library, write_package
-from deploykit.workflows.shipping.package import render
 
 _PAGE_BYTES = 4096
 # The program's arguments and environment, and its deepest kernel's frame.

@@ -5,14 +5,15 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from deploykit.model import graphs, multiply_adds
-from deploykit.model.analysis import index_limits
-from deploykit.model.contents import operator_by_node, weight_bytes_by_node
-from deploykit.model.generation import candidate_inputs, seeded_inputs
-from deploykit.model.preparation import Graph
-from deploykit.model.reference import ReferenceFailure
-from deploykit.model.tensors import Tensors
-from deploykit.model.variables import variables_of
+from deploykit.data.generation import candidate_inputs, seeded_inputs
+from deploykit.data.tensors import Tensors
+from deploykit.frontend import graphs
+from deploykit.frontend.analysis import index_limits
+from deploykit.frontend.contents import operator_by_node, weight_bytes_by_node
+from deploykit.frontend.preparation import Graph
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.frontend.variables import variables_of
+from deploykit.reference import multiply_adds
 from deploykit.workflows.inspection.results import LayerCost
 
 _MOST_ATTEMPTS = 12

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from deploykit.workflows.results import Tensor
+from deploykit.workflows.results.build import Tensor
 
 Export = Literal["sdk", "aot"]
 

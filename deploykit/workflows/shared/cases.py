@@ -7,19 +7,19 @@ from pathlib import Path
 
 import numpy as np
 
-from deploykit.bundle import folder
-from deploykit.bundle.folder import Bundle
-from deploykit.bundle.manifest import Manifest
+from deploykit.data.array_files import read_input_sets
+from deploykit.data.datasets import Dataset, MissingInputs, Samples
+from deploykit.data.generation import CASE_COUNT, candidate_inputs
+from deploykit.data.input_rules import InputRules
+from deploykit.data.noise import ChannelNoise, Exact
+from deploykit.data.params import read_params
+from deploykit.data.tensors import Array, Tensors, TensorSpec, is_float
 from deploykit.errors import InputError
-from deploykit.model.array_files import read_input_sets
-from deploykit.model.datasets import Dataset, MissingInputs, Samples
-from deploykit.model.generation import CASE_COUNT, candidate_inputs
-from deploykit.model.input_rules import InputRules
-from deploykit.model.noise import ChannelNoise, Exact
-from deploykit.model.params import read_params
-from deploykit.model.reference import ReferenceFailure, Runner
-from deploykit.model.state_pairs import likely_pairs, state_flags
-from deploykit.model.tensors import Array, Tensors, TensorSpec, is_float
+from deploykit.frontend.runner import ReferenceFailure, Runner
+from deploykit.frontend.state_pairs import likely_pairs, state_flags
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import Bundle
+from deploykit.package.bundle.manifest import Manifest
 from deploykit.support.files import PathLike
 
 Inputs = PathLike | Mapping[str, Array]

@@ -11,31 +11,32 @@ from typing import Literal
 
 import onnx
 
-from deploykit.bundle import folder
-from deploykit.bundle.folder import Bundle
-from deploykit.bundle.manifest import BuildOptions, Manifest
 from deploykit.compiler.driver import Job, attempt, compile_graph
 from deploykit.compiler.failures import CompilerError
 from deploykit.compiler.microkernels.table import newest_revision
 from deploykit.compiler.optimisations import HIGHEST_LEVEL, disabled_passes
 from deploykit.compiler.program import Description
 from deploykit.compiler.tuning.records import Records, current_versions, read_records
+from deploykit.data.datasets import Dataset
 from deploykit.device.session import Program
 from deploykit.errors import InputError
-from deploykit.model import graphs
-from deploykit.model.analysis import coarsest_floats, index_limits
-from deploykit.model.classifiers import classes_of
-from deploykit.model.datasets import Dataset
-from deploykit.model.preparation import Graph, Model, prepare_model
-from deploykit.model.state_pairs import check_names, states_of
-from deploykit.model.transform import packs_equally
-from deploykit.model.variables import variables_of, with_variables
+from deploykit.frontend import graphs
+from deploykit.frontend.analysis import coarsest_floats, index_limits
+from deploykit.frontend.classifiers import classes_of
+from deploykit.frontend.preparation import Model, prepare_model
+from deploykit.frontend.state_pairs import check_names, states_of
+from deploykit.frontend.transform import packs_equally
+from deploykit.frontend.variables import variables_of, with_variables
+from deploykit.package.bounds import by_own_names, with_bounds
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import Bundle
+from deploykit.package.bundle.manifest import BuildOptions, Manifest
+from deploykit.package.jobs import job_for, job_of
+from deploykit.package.runners import runner_of_job
 from deploykit.profile.schema import Profile
 from deploykit.support import progress
 from deploykit.workflows.options import CompileOptions
 from deploykit.workflows.shared.cases import Case, Inputs, given_cases
-from deploykit.workflows.shipping.bounds import by_own_names, with_bounds
-from deploykit.workflows.shipping.runners import runner_of_job
 from deploykit.workflows.verification.planning import plan, single_case
 from deploykit.workflows.verification.recording import MOST_RECORDED, record_all, record_first
 from deploykit.workflows.verification.stream_recording import record_state
@@ -183,24 +184,6 @@ def compiled_for_now(
     with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
         output = Path(scratch) / "bundle"
         yield compile_model(path, profile, options, inputs, output, twin, dump, purpose)
-
-
-def job_for(graph: Graph, profile: Profile, options: BuildOptions) -> Job:
-    disabled = frozenset(options.disabled_passes)
-    return Job(
-        graph,
-        profile,
-        disabled,
-        choices=options.choices,
-        kernel_revision=options.kernel_revision,
-        max_shapes=options.max_shapes,
-    )
-
-
-def job_of(bundle: Bundle) -> Job:
-    """What compiles the bundle's graph again, as it was. It needs the host part."""
-    graph = Graph(bundle.read_onnx(folder.GRAPH))
-    return job_for(graph, bundle.manifest.profile, bundle.manifest.options)
 
 
 def scratch_program(job: Job) -> Program:

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from deploykit.model.analysis import index_limits
-from deploykit.model.inferred_shapes import output_specs
-from deploykit.model.input_rules import InputRules
-from deploykit.model.preparation import Graph
-from deploykit.model.state_pairs import states_of
+from deploykit.data.input_rules import InputRules
+from deploykit.frontend.analysis import index_limits
+from deploykit.frontend.inferred_shapes import output_specs
+from deploykit.frontend.preparation import Graph
+from deploykit.frontend.state_pairs import states_of
 
 
 def rules_of(graph: Graph, state: Mapping[str, str]) -> InputRules:

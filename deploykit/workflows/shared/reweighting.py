@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from deploykit.bundle import folder
-from deploykit.bundle.folder import Bundle
+from deploykit.data.params import read_params, write_params
+from deploykit.data.tensors import Array, Tensors
 from deploykit.errors import InputError
-from deploykit.model import graphs
-from deploykit.model.loading import to_array
-from deploykit.model.params import read_params, write_params
-from deploykit.model.preparation import Graph
-from deploykit.model.tensors import Array, Tensors
-from deploykit.model.transform import apply_transform
-from deploykit.model.weight_files import check_weights, read_weights
+from deploykit.frontend import graphs
+from deploykit.frontend.loading import to_array
+from deploykit.frontend.preparation import Graph
+from deploykit.frontend.transform import apply_transform
+from deploykit.frontend.weight_files import check_weights, read_weights
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import Bundle
 from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.verification.planning import plan
 from deploykit.workflows.verification.recording import record_all, recorded_suite

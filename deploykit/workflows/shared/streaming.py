@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from deploykit.data.tensors import Tensors
 from deploykit.device.rpc.client import CrashError, RemoteError
 from deploykit.device.session import LoadedModel
 from deploykit.errors import InputError
-from deploykit.model.formats import Source
-from deploykit.model.reference import ReferenceFailure
-from deploykit.model.streams import Stream, reference_outputs
-from deploykit.model.tensors import Tensors
+from deploykit.frontend.formats import Source
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.reference.streams import Stream, reference_outputs
 
 
 def take_step(model: LoadedModel, stream: Stream, number: int, sample: Tensors) -> Tensors:

@@ -7,23 +7,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from deploykit.bundle import folder
-from deploykit.bundle.folder import Bundle, open_bundle
+from deploykit.data.datasets import Dataset
+from deploykit.data.tensors import Tensors
 from deploykit.device.counting import NoPlugins, count_instructions
 from deploykit.device.selection import DeviceRequest
 from deploykit.device.session import Program
 from deploykit.errors import InputError
-from deploykit.model.datasets import Dataset
-from deploykit.model.foreign_files import refuse_foreign_file
-from deploykit.model.tensors import Tensors
+from deploykit.frontend.foreign_files import refuse_foreign_file
+from deploykit.package.bounds import bounded_bundle
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import Bundle, open_bundle
+from deploykit.package.runners import runner_of_bundle
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
 from deploykit.support.files import PathLike, check_readable
 from deploykit.workflows.options import CompileOptions, split_options
-from deploykit.workflows.results import Tensor
+from deploykit.workflows.results.build import Tensor
 from deploykit.workflows.shared.cases import Case, Inputs
-from deploykit.workflows.shipping.bounds import bounded_bundle
-from deploykit.workflows.shipping.runners import runner_of_bundle
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import pydantic
 from deploykit.errors import InputError
 from deploykit.support.files import check_readable
 from deploykit.support.formats import check_version
-from deploykit.workflows.results import BaselineCheck, BenchResult, Change
+from deploykit.workflows.results.bench import BaselineCheck, BenchResult, Change
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * 2**20

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
-from deploykit.bundle.manifest import KernelCall
+from deploykit.compiler.calls import KernelCall
 from deploykit.device.call_order import CallOrder
 from deploykit.device.tracing import Span, Trace
-from deploykit.workflows.results import KernelTime
+from deploykit.workflows.results.bench import KernelTime
 
 
 def spans_by_call(trace: Trace, names: Sequence[str]) -> dict[int, list[Span]]:

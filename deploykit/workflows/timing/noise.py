@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from deploykit.device.session import Session
-from deploykit.workflows.results import Latency
+from deploykit.workflows.results.bench import Latency
 
 State = Mapping[str, str]
 _FACTS = "stat own_stat status resident governor frequency top_frequency temperature throttles"

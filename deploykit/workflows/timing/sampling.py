@@ -6,7 +6,7 @@ import numpy as np
 
 from deploykit.device.session import LoadedModel
 from deploykit.errors import DeviceError
-from deploykit.workflows.results import Latency
+from deploykit.workflows.results.bench import Latency
 
 SECONDS_TO_SPEND = 3.0
 # Long enough that an old kernel's clock, and the call itself, do not matter.

@@ -12,7 +12,7 @@ from deploykit.compiler.driver import Job, compile_here, prepare_tools
 from deploykit.compiler.program import Description
 from deploykit.device.session import Program
 from deploykit.errors import DeploykitError
-from deploykit.model.preparation import Model
+from deploykit.frontend.preparation import Model
 from deploykit.profile.schema import Profile
 from deploykit.support.isolation import forked
 from deploykit.support.processes import usable_cores

@@ -16,16 +16,16 @@ from deploykit.compiler.tuning.records import (
     read_records,
     write_records,
 )
+from deploykit.data.tensors import Tensors
 from deploykit.device.selection import reached
 from deploykit.errors import DeviceError, InputError
-from deploykit.model.analysis import coarsest, is_quantized
-from deploykit.model.preparation import Model
-from deploykit.model.reference import ReferenceFailure
-from deploykit.model.tensors import Tensors
+from deploykit.frontend.analysis import coarsest, is_quantized
+from deploykit.frontend.preparation import Model
+from deploykit.frontend.runner import ReferenceFailure
 from deploykit.support import progress
 from deploykit.support.files import sha256
 from deploykit.support.processes import usable_cores
-from deploykit.workflows.results import TunedLayer, TuneResult
+from deploykit.workflows.results.tune import TunedLayer, TuneResult
 from deploykit.workflows.shared.cases import Inputs, generated_cases, given_cases
 from deploykit.workflows.shared.compilation import describe, prepared
 from deploykit.workflows.shared.subjects import Subject

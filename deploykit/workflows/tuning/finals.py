@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from deploykit.compiler.tuning.records import Records
-from deploykit.model.preparation import Model
-from deploykit.model.tensors import Tensors
+from deploykit.data.tensors import Tensors
+from deploykit.frontend.preparation import Model
 from deploykit.workflows.tuning.builds import Build, Builder, ChoicesBySite
 from deploykit.workflows.tuning.farm import Farm
 from deploykit.workflows.tuning.measuring import MeasureOptions, measure_models, worst_severity

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from deploykit.data.tensors import Tensors
 from deploykit.device.rpc import RemoteError
 from deploykit.device.session import LoadedModel, Session
 from deploykit.device.tracing import Trace, can_trace, traced_runs
 from deploykit.errors import DeviceError
-from deploykit.model.tensors import Tensors
 from deploykit.workflows.timing.kernels import lengths_by_kernel
 from deploykit.workflows.tuning.builds import Build
 from deploykit.workflows.tuning.farm import Lease

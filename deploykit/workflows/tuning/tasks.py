@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from deploykit.bundle.manifest import KernelCall
+from deploykit.compiler.calls import KernelCall
 from deploykit.compiler.lowering.provenance import HeldValue
 from deploykit.compiler.program import Description
 from deploykit.compiler.tuning.choices import decided
-from deploykit.model.pieces import Cutter, Piece
-from deploykit.model.preparation import Model, split_model
-from deploykit.model.reference import Reference
-from deploykit.model.tensors import Tensors, TensorSpec
+from deploykit.data.tensors import Tensors, TensorSpec
+from deploykit.frontend.pieces import Cutter, Piece
+from deploykit.frontend.preparation import Model, split_model
+from deploykit.reference.onnx_runtimes import Reference
 
 _DIRECT_KNOBS = ("crosses_lines", "piece_kb", "panels_outside")
 

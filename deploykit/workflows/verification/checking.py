@@ -5,12 +5,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from deploykit.bundle.manifest import Manifest
-from deploykit.model.coverage.gaps import output_gap
-from deploykit.model.tensors import Tensors, is_float
+from deploykit.data.tensors import Tensors, is_float
+from deploykit.package.bundle.manifest import Manifest
+from deploykit.reference.coverage.gaps import output_gap
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.diagnosis.survey import survey
-from deploykit.workflows.results import OutputCheck
+from deploykit.workflows.results.verify import OutputCheck
 from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.verification.comparison import Tolerance, compare, is_swamped
 from deploykit.workflows.verification.suite import Suite

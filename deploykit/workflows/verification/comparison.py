@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from deploykit.data.noise import ChannelNoise, Exact, channel_means
+from deploykit.data.tensors import Array, format_shape, is_float
 from deploykit.errors import InputError
-from deploykit.model.analysis import coarsest
-from deploykit.model.noise import ChannelNoise, Exact, channel_means
-from deploykit.model.tensors import Array, format_shape, is_float
-from deploykit.workflows.results import Comparison
+from deploykit.frontend.analysis import coarsest
+from deploykit.workflows.results.verify import Comparison
 
 # rtol, and atol as a share of the output's scale.
 _DEFAULTS = {

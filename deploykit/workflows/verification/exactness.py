@@ -7,13 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from deploykit.model.float64 import Float64Reference
-from deploykit.model.inner_values import run_watching
-from deploykit.model.interpreter import Compute
-from deploykit.model.noise import Exact
-from deploykit.model.reference import ReferenceFailure
-from deploykit.model.sensitivity import Key, allowances
-from deploykit.model.tensors import Array, is_float
+from deploykit.data.noise import Exact
+from deploykit.data.tensors import Array, is_float
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.reference.float64 import Float64Reference
+from deploykit.reference.inner_values import run_watching
+from deploykit.reference.interpreter import Compute
+from deploykit.reference.sensitivity import Key, allowances
 from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.verification.comparison import Tolerance, compare, limits_of
 

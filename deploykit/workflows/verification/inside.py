@@ -9,15 +9,15 @@ from pathlib import Path
 
 import numpy as np
 
-from deploykit.bundle.folder import Bundle
+from deploykit.data.tensors import Array, Tensors, is_float
 from deploykit.device.call_order import CallOrder
 from deploykit.device.session import LoadedModel, Program, Session
 from deploykit.device.watching import can_pause, paused_calls
-from deploykit.model.inner_values import sample
-from deploykit.model.tensors import Array, Tensors, is_float
+from deploykit.package.bundle.folder import Bundle
+from deploykit.reference.inner_values import sample
 from deploykit.support import progress
 from deploykit.workflows.diagnosis.setup import Setup
-from deploykit.workflows.results import OutputCheck
+from deploykit.workflows.results.verify import OutputCheck
 from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.shared.compilation import compile_exposed_twin
 from deploykit.workflows.shared.subjects import program_of

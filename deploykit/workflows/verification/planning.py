@@ -5,24 +5,25 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from deploykit.bundle.manifest import Manifest
-from deploykit.model import graphs
-from deploykit.model.analysis import coarsest_floats, is_quantized
-from deploykit.model.coverage import gaps
-from deploykit.model.coverage.changes import Candidate, InputSpace
-from deploykit.model.coverage.search import Search, Trial
-from deploykit.model.coverage.selection import select
-from deploykit.model.coverage.tracing import Tracer
-from deploykit.model.float64 import Float64Reference
-from deploykit.model.formats import Source
-from deploykit.model.inner_values import run_watching, sample
-from deploykit.model.interpreter import Interpreter
-from deploykit.model.loading import load_model
-from deploykit.model.preparation import Graph
-from deploykit.model.reference import Reference, ReferenceFailure, Runner
-from deploykit.model.rounding import local_noise, rounding_noise
-from deploykit.model.tensors import Array, Tensors, is_float
-from deploykit.model.translated import EXACT, OwnRuntime, Translated, is_marked
+from deploykit.data.tensors import Array, Tensors, is_float
+from deploykit.frontend import graphs
+from deploykit.frontend.analysis import coarsest_floats, is_quantized
+from deploykit.frontend.formats import Source
+from deploykit.frontend.loading import load_model
+from deploykit.frontend.preparation import Graph
+from deploykit.frontend.runner import ReferenceFailure, Runner
+from deploykit.frontend.translated import EXACT, OwnRuntime, Translated, is_marked
+from deploykit.package.bundle.manifest import Manifest
+from deploykit.reference.coverage import gaps
+from deploykit.reference.coverage.changes import Candidate, InputSpace
+from deploykit.reference.coverage.search import Search, Trial
+from deploykit.reference.coverage.selection import select
+from deploykit.reference.coverage.tracing import Tracer
+from deploykit.reference.float64 import Float64Reference
+from deploykit.reference.inner_values import run_watching, sample
+from deploykit.reference.interpreter import Interpreter
+from deploykit.reference.onnx_runtimes import Reference
+from deploykit.reference.rounding import local_noise, rounding_noise
 from deploykit.workflows.shared.cases import Case, answered, generated_cases
 from deploykit.workflows.verification.exactness import Float64Judge
 from deploykit.workflows.verification.suite import InnerValue, Suite

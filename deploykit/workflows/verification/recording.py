@@ -11,14 +11,14 @@ from pathlib import Path
 import numpy as np
 import pydantic
 
-from deploykit.bundle import folder
-from deploykit.bundle.folder import Bundle
-from deploykit.bundle.manifest import REBUILD_HINT, Manifest
+from deploykit.data.noise import ChannelNoise, Exact
+from deploykit.data.params import read_params, write_params
+from deploykit.data.tensors import Array, Tensors, is_float
 from deploykit.errors import InputError
-from deploykit.model.noise import ChannelNoise, Exact
-from deploykit.model.params import read_params, write_params
-from deploykit.model.preparation import Graph
-from deploykit.model.tensors import Array, Tensors, is_float
+from deploykit.frontend.preparation import Graph
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import Bundle
+from deploykit.package.bundle.manifest import REBUILD_HINT, Manifest
 from deploykit.workflows.shared.cases import Case, recorded_case
 from deploykit.workflows.verification.comparison import (
     LARGEST_MARGIN,

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from deploykit.bundle.manifest import Manifest
+from deploykit.data.noise import ChannelNoise
+from deploykit.data.tensors import Array, Tensors
 from deploykit.device.session import LoadedModel
-from deploykit.model.coverage.gaps import output_gap
-from deploykit.model.noise import ChannelNoise
-from deploykit.model.streams import Stream
-from deploykit.model.tensors import Array, Tensors
+from deploykit.package.bundle.manifest import Manifest
+from deploykit.reference.coverage.gaps import output_gap
+from deploykit.reference.streams import Stream
 from deploykit.support import progress
-from deploykit.workflows.results import OutputCheck, StreamCheck
+from deploykit.workflows.results.verify import OutputCheck, StreamCheck
 from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.shared.streaming import take_step
 from deploykit.workflows.verification.checking import without_swamped

@@ -6,18 +6,18 @@ In the stream's two files, a tensor is named STEP/NAME.
 from collections.abc import Sequence
 from pathlib import Path
 
-from deploykit.bundle import folder
-from deploykit.bundle.folder import Bundle
-from deploykit.bundle.manifest import Manifest
-from deploykit.model.analysis import is_quantized
-from deploykit.model.formats import Source
-from deploykit.model.params import read_params, write_params
-from deploykit.model.preparation import Graph
-from deploykit.model.reference import ReferenceFailure
-from deploykit.model.state import zero_state
-from deploykit.model.streams import ListedStream, reference_outputs, varied_stream
-from deploykit.model.tensors import Array, Tensors
-from deploykit.model.variables import variables_of
+from deploykit.data.params import read_params, write_params
+from deploykit.data.state import zero_state
+from deploykit.data.tensors import Array, Tensors
+from deploykit.frontend.analysis import is_quantized
+from deploykit.frontend.formats import Source
+from deploykit.frontend.preparation import Graph
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.frontend.variables import variables_of
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import Bundle
+from deploykit.package.bundle.manifest import Manifest
+from deploykit.reference.streams import ListedStream, reference_outputs, varied_stream
 from deploykit.workflows.shared.cases import Case, input_rules
 from deploykit.workflows.verification.recording import as_self_test
 from deploykit.workflows.verification.stream_rounding import StreamJudge, largest_noise

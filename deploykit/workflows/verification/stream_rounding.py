@@ -7,15 +7,15 @@ from functools import cached_property
 
 import numpy as np
 
-from deploykit.model.float64 import Float64Reference
-from deploykit.model.formats import Source
-from deploykit.model.noise import ChannelNoise, Exact
-from deploykit.model.reference import ReferenceFailure
-from deploykit.model.rounding import noise_of, nudged
-from deploykit.model.sensitivity import roundings, spread_of
-from deploykit.model.streams import Evaluations, Replay, Stream
-from deploykit.model.tensors import Tensors
-from deploykit.model.translated import Translated
+from deploykit.data.noise import ChannelNoise, Exact
+from deploykit.data.tensors import Tensors
+from deploykit.frontend.formats import Source
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.frontend.translated import Translated
+from deploykit.reference.float64 import Float64Reference
+from deploykit.reference.rounding import noise_of, nudged
+from deploykit.reference.sensitivity import roundings, spread_of
+from deploykit.reference.streams import Evaluations, Replay, Stream
 from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.verification.vouching import TranslationInFloat64
 

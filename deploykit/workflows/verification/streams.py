@@ -3,16 +3,16 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from deploykit.bundle.folder import Bundle
-from deploykit.bundle.manifest import Manifest
-from deploykit.model.analysis import is_quantized
-from deploykit.model.datasets import Samples
-from deploykit.model.preparation import Model
-from deploykit.model.reference import ReferenceFailure
-from deploykit.model.state_pairs import likely_pairs, state_flags
-from deploykit.model.streams import ListedStream, Stream, reference_outputs
-from deploykit.model.tensors import Tensors
-from deploykit.workflows.results import StreamCheck
+from deploykit.data.datasets import Samples
+from deploykit.data.tensors import Tensors
+from deploykit.frontend.analysis import is_quantized
+from deploykit.frontend.preparation import Model
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.frontend.state_pairs import likely_pairs, state_flags
+from deploykit.package.bundle.folder import Bundle
+from deploykit.package.bundle.manifest import Manifest
+from deploykit.reference.streams import ListedStream, Stream, reference_outputs
+from deploykit.workflows.results.verify import StreamCheck
 from deploykit.workflows.shared.cases import input_rules
 from deploykit.workflows.shared.streaming import answers_to
 from deploykit.workflows.verification.stream_checking import Expectation, StreamOutcome

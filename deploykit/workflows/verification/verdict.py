@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from deploykit.model.noise import Exact
-from deploykit.model.tensors import Array, Tensors
-from deploykit.workflows.results import Comparison, Fault, OutputCheck
+from deploykit.data.noise import Exact
+from deploykit.data.tensors import Array, Tensors
+from deploykit.workflows.results.verify import Comparison, Fault, OutputCheck
 from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.shared.subjects import describe_tensors
 from deploykit.workflows.verification.comparison import Tolerance, compare, compare_within_noise

@@ -9,15 +9,15 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx
 
-from deploykit.model.analysis import coarsest_floats, is_quantized
-from deploykit.model.float64 import Float64Reference
-from deploykit.model.inner_values import run_watching
-from deploykit.model.interpreter import Compute, Operands, Step
-from deploykit.model.preparation import Graph
-from deploykit.model.rounding import local_noise
-from deploykit.model.sensitivity import Key, allowances
-from deploykit.model.tensors import Array, Tensors
-from deploykit.model.translated import EXACT, is_marked
+from deploykit.data.tensors import Array, Tensors
+from deploykit.frontend.analysis import coarsest_floats, is_quantized
+from deploykit.frontend.preparation import Graph
+from deploykit.frontend.translated import EXACT, is_marked
+from deploykit.reference.float64 import Float64Reference
+from deploykit.reference.inner_values import run_watching
+from deploykit.reference.interpreter import Compute, Operands, Step
+from deploykit.reference.rounding import local_noise
+from deploykit.reference.sensitivity import Key, allowances
 from deploykit.workflows.verification.comparison import (
     ROUNDING_ROOM,
     Tolerance,

@@ -33,10 +33,10 @@ from deploykit.compiler.program import LoweredProgram
 from deploykit.compiler.relax_passes import kernels_of
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims
+from deploykit.data.max_shapes import MaxShapes, bounded_sizes, max_shape_flags
+from deploykit.data.state import State
+from deploykit.data.tensors import TensorSpec
 from deploykit.errors import InputError
-from deploykit.model.max_shapes import MaxShapes, bounded_sizes, max_shape_flags
-from deploykit.model.state import State
-from deploykit.model.tensors import TensorSpec
 from deploykit.profile.schema import Profile
 
 _LEAST_ALIGNMENT = 16

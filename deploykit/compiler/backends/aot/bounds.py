@@ -8,9 +8,9 @@ import tvm
 from deploykit.compiler.backends.aot.sizes import Bindings, Sizes
 from deploykit.compiler.building.size_limits import SizeLimits
 from deploykit.compiler.tir import dims
+from deploykit.data.max_shapes import MaxShapes, max_shape_flags
+from deploykit.data.tensors import TensorSpec, format_shape
 from deploykit.errors import InputError
-from deploykit.model.max_shapes import MaxShapes, max_shape_flags
-from deploykit.model.tensors import TensorSpec, format_shape
 
 
 class Bounds:

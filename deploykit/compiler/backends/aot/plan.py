@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from deploykit.model.tensors import Array
+from deploykit.data.tensors import Array
 
 
 class Status(IntEnum):

@@ -30,8 +30,8 @@ from deploykit.compiler.building.emitter import MAX_TENSOR_BYTES
 from deploykit.compiler.program import LoweredProgram
 from deploykit.compiler.relax_passes import bindings_of, is_call_of, straight_functions
 from deploykit.compiler.tir import dims
+from deploykit.data.tensors import Array
 from deploykit.errors import InputError
-from deploykit.model.tensors import Array
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from deploykit.compiler.graph import editing
-from deploykit.model.tensors import Array
+from deploykit.data.tensors import Array
 
 TYPES = ("int8", "uint8", "int16", "uint16")
 # Within these, float32 neither overflows nor loses a step.

@@ -8,9 +8,10 @@ import onnx_ir as ir
 
 from deploykit.compiler.graph import editing
 from deploykit.compiler.graph.integer_only.scales import Quantization, dequantized, quantization_of
-from deploykit.model import graphs
-from deploykit.model.reference import ONNX_RUNTIME, Reference, ReferenceFailure
-from deploykit.model.tensors import Array, TensorSpec
+from deploykit.data.tensors import Array, TensorSpec
+from deploykit.frontend import graphs
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.reference.onnx_runtimes import ONNX_RUNTIME, Reference
 
 _ELEMENTWISE = """
     Abs Acos Acosh Add Asin Asinh Atan Atanh Cast CastLike Ceil Celu Clip Cos Cosh DequantizeLinear

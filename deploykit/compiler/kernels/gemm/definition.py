@@ -23,7 +23,7 @@ from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.inlining import readers_of
-from deploykit.model.tensors import is_half
+from deploykit.data.tensors import is_half
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ from deploykit.compiler.kernels.quantized.tiles.choice import ProductParameters,
 from deploykit.compiler.kernels.quantized.tiles.tile import pack_dot_products
 from deploykit.compiler.microkernels.requantization import Requantization
 from deploykit.compiler.tir import dims
-from deploykit.model import transform
+from deploykit.frontend import transform
 
 BYTES = ("int8", "uint8")
 

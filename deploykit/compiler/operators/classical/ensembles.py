@@ -9,10 +9,10 @@ from deploykit.compiler.kernels.scores import TRANSFORMS, Scoring
 from deploykit.compiler.kernels.trees import walk_forest
 from deploykit.compiler.operators.classical.features import feature_rows
 from deploykit.compiler.tir import dims
+from deploykit.data.tensors import Array
 from deploykit.errors import Unsupported
-from deploykit.model.ml_attributes import class_labels, numbers
-from deploykit.model.tensors import Array
-from deploykit.model.trees import Forest, comparison_type, read_forest
+from deploykit.frontend.ml_attributes import class_labels, numbers
+from deploykit.frontend.trees import Forest, comparison_type, read_forest
 
 # In the order of TreeEnsemble's codes.
 _AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")

@@ -7,9 +7,9 @@ from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Constant, Value
 from deploykit.compiler.kernels.scores import TRANSFORMS, Scoring, scored
 from deploykit.compiler.operators.classical.features import feature_rows
+from deploykit.data.tensors import Array
 from deploykit.errors import Unsupported
-from deploykit.model.ml_attributes import class_labels, matrix, numbers, sized
-from deploykit.model.tensors import Array
+from deploykit.frontend.ml_attributes import class_labels, matrix, numbers, sized
 
 
 def affine(context: Context, node: Node, weights: Array, intercepts: Array) -> Tensor:

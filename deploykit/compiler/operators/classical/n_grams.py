@@ -11,9 +11,9 @@ from deploykit.compiler.building.values import Constant, Value
 from deploykit.compiler.operators.classical.features import feature_rows
 from deploykit.compiler.tir import dims, loops, scalars
 from deploykit.compiler.tir.loops import Variable, load, sequence, store, when
+from deploykit.data.tensors import Array
 from deploykit.errors import Unsupported
-from deploykit.model.ml_attributes import numbers, sized
-from deploykit.model.tensors import Array
+from deploykit.frontend.ml_attributes import numbers, sized
 
 _MOST_COLUMNS = 2**24
 

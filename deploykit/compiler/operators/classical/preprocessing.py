@@ -11,9 +11,9 @@ from deploykit.compiler.building.values import Constant, Value, from_dims
 from deploykit.compiler.operators.classical.features import feature_rows
 from deploykit.compiler.tir import dims, loops, scalars
 from deploykit.compiler.tir.loops import load, sequence, store
+from deploykit.data.tensors import Array, is_float
 from deploykit.errors import Unsupported
-from deploykit.model.ml_attributes import label_mapping, numbers
-from deploykit.model.tensors import Array, is_float
+from deploykit.frontend.ml_attributes import label_mapping, numbers
 
 _NOT_FOUND = -1
 

@@ -9,10 +9,10 @@ from deploykit.compiler.kernels import svm
 from deploykit.compiler.kernels.scores import TRANSFORMS, Scoring, scored
 from deploykit.compiler.operators.classical.features import feature_rows
 from deploykit.compiler.operators.classical.linear import affine
+from deploykit.data.tensors import Array
 from deploykit.errors import Unsupported
-from deploykit.model.ml_attributes import class_labels, sized
-from deploykit.model.support_vectors import Machine, pairs_of, read_machine
-from deploykit.model.tensors import Array
+from deploykit.frontend.ml_attributes import class_labels, sized
+from deploykit.frontend.support_vectors import Machine, pairs_of, read_machine
 
 _LEAST_PROBABILITY = 1e-7
 

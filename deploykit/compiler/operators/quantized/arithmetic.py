@@ -17,7 +17,7 @@ from deploykit.compiler.operators.quantized.fused import (
     operands_of,
     result_of,
 )
-from deploykit.model.weighted_sums import WeightedSum, every_pair, fitted_sum, nearest_sum
+from deploykit.frontend.weighted_sums import WeightedSum, every_pair, fitted_sum, nearest_sum
 
 # So near a tie, relative to the result, a sum may round either way. In float32 it does too.
 _TIE_WIDTH = 2.0**-17

@@ -11,7 +11,7 @@ from deploykit.compiler.building.values import Constant, Value
 from deploykit.compiler.graph.integer_only.scales import Quantization
 from deploykit.compiler.microkernels.requantization import Requantization
 from deploykit.compiler.operators.fixed_point import requantized
-from deploykit.model.graphs import dtype_name
+from deploykit.frontend.graphs import dtype_name
 
 _LARGEST_SHIFT = 62
 

@@ -27,8 +27,8 @@ from deploykit.compiler.operators.fixed_point import requantized
 from deploykit.compiler.operators.integer_products import integer_sums
 from deploykit.compiler.operators.quantized.fused import NeedsFloats, Operand, Result
 from deploykit.compiler.tir import dims
-from deploykit.model import transform
-from deploykit.model.quantized_weights import LARGEST_SUM
+from deploykit.frontend import transform
+from deploykit.frontend.quantized_weights import LARGEST_SUM
 
 _LEAST_MULTIPLIER_BITS = 18
 

@@ -26,7 +26,7 @@ from deploykit.compiler.tir.code import (
     split,
 )
 from deploykit.compiler.tir.stages import Buffer, Expr
-from deploykit.model import transform
+from deploykit.frontend import transform
 
 _BYTES, _TURNS = 8, 4
 _ROTATION = (*range(2, _BYTES), 0, 1)

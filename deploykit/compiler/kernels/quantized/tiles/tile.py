@@ -9,7 +9,7 @@ from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.tir import dims
 from deploykit.compiler.tir.code import Code
 from deploykit.compiler.tir.stages import Buffer, Expr
-from deploykit.model import transform
+from deploykit.frontend import transform
 
 Sums = list[list[Expr]]
 """The vectors of each row."""

@@ -1,0 +1,20 @@
+"""The calls of kernels that a compiled model makes, as its manifest records them."""
+
+import pydantic
+
+
+class Term(pydantic.BaseModel, frozen=True):
+    """So many operations, times each of `sizes`, which are axes of a kernel's tensor arguments."""
+
+    factor: int
+    sizes: tuple[tuple[int, int], ...] = ()
+
+
+class KernelCall(pydantic.BaseModel, frozen=True):
+    name: str
+    """The kernel's symbol in model.so. Layers of one shape share a kernel."""
+    nodes: tuple[str, ...]
+    """The ONNX nodes that this call computes."""
+    schedule: str
+    tuned: bool = False
+    work: tuple[Term, ...] = ()

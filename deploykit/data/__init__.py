@@ -1,0 +1,1 @@
+"""Tensors, datasets and the files that hold them."""

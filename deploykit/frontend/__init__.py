@@ -1,0 +1,1 @@
+"""From a model's file to the graph that the compiler reads."""

@@ -1,0 +1,77 @@
+"""The table of model formats. Each loader gives an ONNX graph, and what the reference is to run."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+
+from deploykit.errors import InputError
+from deploykit.frontend import graphs
+from deploykit.frontend.classifiers import make_outputs_tensors
+from deploykit.frontend.foreign_files import refuse_foreign_file
+from deploykit.frontend.loading import load_model
+from deploykit.frontend.old_opsets import OLDEST_OPSET
+from deploykit.frontend.overrides import Overrides, freeze_inputs, replace_weights
+from deploykit.frontend.randomness import write_out_random_numbers
+from deploykit.frontend.translated import Translated
+from deploykit.support.files import check_readable
+
+Source = Path | onnx.ModelProto | Translated
+"""For the reference: the user's own file, or an ONNX model if that had to be changed."""
+
+
+@dataclass(frozen=True)
+class _Format:
+    load: Callable[[Path, Overrides], tuple[onnx.ModelProto, Source]]
+    suffixes: tuple[str, ...]
+    identifier: bytes | None = None
+    """Bytes 4 to 8 of a FlatBuffer."""
+
+
+def _load_onnx(path: Path, overrides: Overrides) -> tuple[onnx.ModelProto, Source]:
+    if overrides.signature is not None:
+        raise InputError(f"--signature: {path} is an ONNX model, which has no signatures")
+    model = load_model(path)
+    had_maps = make_outputs_tensors(model)
+    if overrides.params is not None:
+        replace_weights(model, overrides.params)
+    if overrides.constants:
+        freeze_inputs(model, overrides.constants)
+    was_random = write_out_random_numbers(model)
+    # No reference runs the oldest operator sets as they are defined.
+    is_old = graphs.opsets(model).get("", OLDEST_OPSET) < OLDEST_OPSET
+    is_changed = overrides.params or overrides.constants or is_old or had_maps or was_random
+    return model, model if is_changed else path
+
+
+def _load_tflite(path: Path, overrides: Overrides) -> tuple[onnx.ModelProto, Source]:
+    from deploykit.frontend.tflite.loader import load_tflite
+
+    translated = load_tflite(path, overrides)
+    return translated.model, translated
+
+
+_FORMATS: Mapping[str, _Format] = {
+    "onnx": _Format(_load_onnx, (".onnx",)),
+    "tflite": _Format(_load_tflite, (".tflite", ".lite"), b"TFL3"),
+}
+
+
+def load_any(path: Path, overrides: Overrides) -> tuple[onnx.ModelProto, Source]:
+    return _format_of(path).load(path, overrides)
+
+
+def is_tflite(path: Path) -> bool:
+    return _format_of(path) is _FORMATS["tflite"]
+
+
+def _format_of(path: Path) -> _Format:
+    """A file is known by its content, or else by its name. What is neither is taken for ONNX."""
+    refuse_foreign_file(path)
+    check_readable(path, "model")
+    with path.open("rb") as file:
+        identifier = file.read(8)[4:]
+    matches = [each for each in _FORMATS.values() if each.identifier == identifier]
+    matches += [each for each in _FORMATS.values() if path.suffix.lower() in each.suffixes]
+    return matches[0] if matches else _FORMATS["onnx"]

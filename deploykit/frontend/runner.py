@@ -1,0 +1,18 @@
+"""What a format's own runtime offers as a reference, and how it fails."""
+
+from typing import Protocol
+
+from deploykit.data.tensors import Array, Tensors
+
+
+class ReferenceFailure(Exception):
+    """The reference could not load the model, or not run it on these inputs."""
+
+
+class Runner(Protocol):
+    """Whatever gives a model's expected outputs."""
+
+    name: str
+
+    def run(self, inputs: Tensors) -> dict[str, Array]:
+        """Raises ReferenceFailure if it cannot."""

@@ -1,0 +1,145 @@
+"""Checks the pairs that `--state` names, and suggests likely ones."""
+
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from deploykit.data.state import State
+from deploykit.data.tensors import TensorSpec
+from deploykit.errors import InputError, suggest
+from deploykit.frontend import graphs
+from deploykit.frontend.inferred_shapes import ANY_RANK
+from deploykit.frontend.preparation import Graph
+from deploykit.frontend.variables import variable_pairs, variables_of
+
+_MOVES = ("Cast", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose")
+# What tells the two ends of a state apart in exporters' names.
+_MARKERS = {
+    *("in", "input", "old", "past", "prev", "previous", "init", "initial"),
+    *("out", "output", "new", "next", "present", "final", "updated", "n"),
+}
+_STATE_WORDS = re.compile("state|cache|hidden|cell|memory|past|context")
+
+
+def check_names(pairs: Mapping[str, str], inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    for name, output in pairs.items():
+        if name not in inputs:
+            is_reversed = name in outputs and output in inputs
+            hint = "Write it as INPUT=OUTPUT." if is_reversed else suggest(name, inputs)
+            raise InputError(f"--state: the model has no input '{name}'", hint)
+        if output not in outputs:
+            hint = suggest(output, outputs)
+            raise InputError(f"--state: the model has no output '{output}'", hint)
+
+
+def states_of(
+    graph: Graph, outputs: Sequence[TensorSpec], pairs: Mapping[str, str]
+) -> tuple[State, ...]:
+    """The user's `pairs`, and then the graph's variables. `outputs` has each of its outputs."""
+    inputs = graph.inputs
+    input_names, output_names = [spec.name for spec in inputs], [spec.name for spec in outputs]
+    check_names(pairs, input_names, output_names)
+    variables = variable_pairs(graph.proto) if variables_of(graph) else {}
+    pairs = {**pairs, **variables}
+    shared = {dim for spec in inputs if spec.name not in pairs for dim in spec.shape}
+    states = []
+    for name, output_name in pairs.items():
+        positions = input_names.index(name), output_names.index(output_name)
+        spec, output = inputs[positions[0]], outputs[positions[1]]
+        if name in variables and not _can_feed(output, spec):
+            raise InputError(f"a variable changes its shape, from {spec} to {output}")
+        if not _can_feed(output, spec):
+            raise InputError(
+                f"--state: output {output} cannot be the next run's input {spec}",
+                "A state that grows needs a free size, which --shape must not fix.",
+            )
+        growing = _growing_axes(graph, spec, output, shared)
+        shape = tuple(
+            dim if isinstance(dim, int) else 0 if axis in growing else 1
+            for axis, dim in enumerate(spec.shape)
+        )
+        states.append(State(name, output_name, *positions, shape, bool(growing)))
+    return tuple(states)
+
+
+def likely_pairs(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> dict[str, str]:
+    """Inputs and outputs that are named alike and fit, or that fit nothing but each other."""
+    fitting = {spec.name: [o.name for o in outputs if _can_feed(o, spec)] for spec in inputs}
+    pairs: dict[str, str] = {}
+    for position, spec in enumerate(inputs):
+        free = [name for name in fitting[spec.name] if name not in pairs.values()]
+        alike = [name for name in free if _stem(spec.name) in _stems(name)]
+        is_named = bool(_STATE_WORDS.search(spec.name.lower()))
+        # The first input and output are the stream's own, unless their names say otherwise.
+        later = [name for name in free if name != outputs[0].name]
+        has_rival = any(fitting[o.name] == fitting[spec.name] for o in inputs if o is not spec)
+        if len(alike) == 1 and (position or is_named or len(inputs) > 1):
+            pairs[spec.name] = alike[0]
+        elif len(later) == 1 and (is_named or (position and not has_rival and spec.shape[1:])):
+            pairs[spec.name] = later[0]
+    return pairs
+
+
+def state_flags(pairs: Mapping[str, str]) -> str:
+    return " ".join(f"--state {shlex.quote(f'{name}={output}')}" for name, output in pairs.items())
+
+
+def _can_feed(output: TensorSpec, spec: TensorSpec) -> bool:
+    if output.dtype != spec.dtype:
+        return False
+    if output.shape == ANY_RANK:
+        return True
+    return len(output.shape) == len(spec.shape) and all(
+        a == b or isinstance(a, str) or isinstance(b, str)
+        for a, b in zip(output.shape, spec.shape, strict=True)
+    )
+
+
+def _growing_axes(
+    graph: Graph, spec: TensorSpec, output: TensorSpec, shared: set[int | str]
+) -> list[int]:
+    """The free axes of a state that a run does not hand on as they came, if it is appended to."""
+    changing = [
+        axis
+        for axis, dim in enumerate(spec.shape)
+        if isinstance(dim, str) and dim not in shared and output.shape[axis : axis + 1] != (dim,)
+    ]
+    if not changing or not _is_appended_to(graph.proto.graph, spec.name):
+        return []
+    # Of several, the first is a batch that has no name.
+    return [axis for axis in changing if axis] or changing
+
+
+def _is_appended_to(graph: onnx.GraphProto, name: str) -> bool:
+    moved = {name}
+    for node in graphs.nested_nodes(graph.node):
+        if moved.intersection(node.input):
+            if node.op_type == "Concat" or "Attention" in node.op_type:
+                return True
+            if node.op_type in _MOVES and node.input[0] in moved:
+                moved.update(node.output)
+    return False
+
+
+def _words(name: str) -> list[str]:
+    name = name.replace("past_key_values", "past")
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", name)]
+
+
+def _stem(name: str) -> tuple[str, ...]:
+    """The words of a name, less those that say which end of a state it is."""
+    words = tuple(word for word in _words(name) if word not in _MARKERS)
+    # As in h0. A mere number, as in input_1, says nothing.
+    words = words[:1] if words[1:] == ("0",) and len(words[0]) == 1 else words
+    return () if all(word.isdecimal() for word in words) else words
+
+
+def _stems(output: str) -> set[tuple[str, ...]]:
+    """Those of the inputs that an output may continue: 'hn' and 'h1' continue 'h'."""
+    stem = _stem(output)
+    if not stem:
+        return set()
+    stems = {stem, (*stem[:-1], stem[-1].removesuffix("n"))}
+    return stems | {stem[:1]} if stem[1:] == ("1",) else stems

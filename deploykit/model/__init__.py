@@ -1,1 +1,0 @@
-"""ONNX models, their inputs and weights, and the independent reference."""

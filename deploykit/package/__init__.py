@@ -1,0 +1,1 @@
+"""Finished artefacts: bundles, static libraries, runners and the SDK."""

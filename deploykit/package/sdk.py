@@ -1,0 +1,27 @@
+"""The SDK: TVM's runtime behind a C API, and the part of the bundle that goes to the device."""
+
+import shutil
+from pathlib import Path
+
+from deploykit.package.build_files import render, write_build_files
+from deploykit.package.bundle.folder import Bundle
+from deploykit.runtime.sdk import HEADERS, build_library, build_shared_library
+from deploykit.toolchain.base import Toolchain
+
+NAME = "deploykit"
+
+
+def write_sdk(bundle: Bundle, toolchain: Toolchain, folder: Path) -> None:
+    library, shared_library = build_library(toolchain), build_shared_library(toolchain)
+    copies = {f"include/{header.name}": header for header in HEADERS}
+    # Apart, since -ldeploykit would prefer the shared one, and the program would then need it.
+    copies |= {f"lib/{library.name}": library, f"lib/shared/{shared_library.name}": shared_library}
+    copies |= {f"bundle/{name}": bundle.path / name for name in bundle.device_files}
+    for name, source in copies.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, folder / name)
+    # The library's own unwinder finds its tables through that header.
+    flags = ["-pthread", "-lm", "-ldl", "-Wl,--gc-sections,--eh-frame-hdr"]
+    write_build_files(folder, NAME, toolchain, flags, True)
+    for example in ("example.c", "example.cc", "values.h"):
+        render(example, folder / "example" / example)

@@ -1,0 +1,120 @@
+"""Measures how far rounding alone can move a quantized model's outputs.
+
+A value almost halfway between two steps goes either way, by its last bit, and later layers
+spread that. So the reference runs twice more, with such values nudged up and then down.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+import onnx
+
+from deploykit.data.noise import ChannelNoise, channel_means
+from deploykit.data.tensors import Array, Tensors
+from deploykit.frontend import graphs
+from deploykit.frontend.analysis import rounds
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.frontend.translated import ROUNDS, is_marked
+from deploykit.reference.inner_values import run_watching
+from deploykit.reference.interpreter import Interpreter
+from deploykit.reference.onnx_runtimes import Reference
+
+_NUDGES = {"float32": 2.0**-15, "float16": 2.0**-9, "bfloat16": 2.0**-6}
+# Where each operator takes the scale of its result. ONNX Runtime's unary ones have it fourth.
+_RESULT_SCALES = {"QuantizeLinear": 1, "QGemm": 7, "QLinearConcat": 0, "QLinearWhere": 7}
+_RESULT_SCALES |= {f"QLinear{name}": 6 for name in ("Add", "Conv", "MatMul", "Mul")}
+# ONNX Runtime floors the reciprocal of this one's, so its input's scale is nudged instead.
+_RESULT_SCALES["QLinearSoftmax"] = 1
+
+
+def rounding_noise(
+    model: onnx.ModelProto, cases: Sequence[tuple[Tensors, Tensors]]
+) -> list[dict[str, ChannelNoise]]:
+    """For each pair of inputs and reference outputs. Empty if the reference cannot tell."""
+    names = [value.name for value in model.graph.output]
+    try:
+        references = [Reference(nudged(model, sign), names) for sign in (1, -1)]
+        runs = [[reference.run(inputs) for reference in references] for inputs, _ in cases]
+    except ReferenceFailure:
+        return [{} for _ in cases]
+    return [
+        {name: noise_of(outputs[name], [run[name] for run in pair]) for name in names}
+        for (_, outputs), pair in zip(cases, runs, strict=True)
+    ]
+
+
+def local_noise(
+    model: onnx.ModelProto, cases: Sequence[tuple[Tensors, Tensors]], is_translation: bool = False
+) -> list[dict[str, ChannelNoise]]:
+    """For each pair of inputs and inner values: each value's noise if those before it are right.
+
+    A translation's values are another runtime's. How far it is from those is no noise.
+    """
+    interpreters = [Interpreter(nudged(model, sign)) for sign in (1, -1)]
+    own = Interpreter(model) if is_translation else None
+    noises = []
+    for inputs, values in cases:
+        runs = [run_watching(each, inputs, values, True, forced=values)[1] for each in interpreters]
+        plain = run_watching(own, inputs, values, True, forced=values)[1] if own else values
+        noises.append({name: noise_of(plain[name], [run[name] for run in runs]) for name in values})
+    return noises
+
+
+def noise_of(plain: Array, others: Sequence[Array]) -> ChannelNoise:
+    with np.errstate(all="ignore"):
+        moves = [a.astype(float) - plain.astype(float) for a in others if a.shape == plain.shape]
+    moves = [np.where(np.isfinite(move), move, 0) for move in moves]
+    squares = sum(float(np.square(move).sum()) for move in moves)
+    largest = max((float(np.abs(move).max(initial=0)) for move in moves), default=0.0)
+    means_by_axis = zip(*map(channel_means, moves), strict=True)
+    drift = tuple(float(np.abs(means).max()) for means in means_by_axis)
+    return ChannelNoise((squares / max(1, plain.size)) ** 0.5, largest, drift)
+
+
+def nudged(model: onnx.ModelProto, sign: int) -> onnx.ModelProto:
+    """A copy in which every rounding leans up, or for a sign of -1 down."""
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    dtypes = {t.name: graphs.dtype_name(t.data_type) for t in result.graph.initializer}
+    names = (f"deploykit.nudge{number}" for number in itertools.count())
+    # Inner graphs first, because storing a node copies the graphs in it.
+    for number, graph in reversed(list(enumerate(graphs.all_graphs(result.graph)))):
+        _nudge(graph, sign, dtypes, names, is_top=number == 0)
+    return result
+
+
+def _nudge(
+    graph: onnx.GraphProto, sign: int, dtypes: Mapping[str, str], names: Iterator[str], is_top: bool
+) -> None:
+    nodes = list[onnx.NodeProto]()
+
+    def emit(op_type: str, *inputs: str | Array) -> str:
+        operands = [i if isinstance(i, str) else emit_constant(i) for i in inputs]
+        nodes.append(onnx.helper.make_node(op_type, operands, [next(names)]))
+        return nodes[-1].output[0]
+
+    def emit_constant(value: Array) -> str:
+        name = emit("Constant")
+        nodes[-1].attribute.append(
+            onnx.helper.make_attribute("value", onnx.numpy_helper.from_array(value))
+        )
+        return name
+
+    for node in graph.node:
+        index = _RESULT_SCALES.get(node.op_type, 3)
+        if is_marked(node, ROUNDS):
+            nudge = emit("CastLike", np.array(1 + sign * _NUDGES["float32"]), node.input[0])
+            node.input[0] = emit("Mul", node.input[0], nudge)
+        elif is_top and node.op_type.startswith("DynamicQuantize"):
+            # Its scale follows the data, so each value needs a nudge of its own.
+            wobble = emit("Sin", emit("Mul", node.input[0], np.array(1000, np.float32)))
+            share = emit("Mul", wobble, np.array(sign * _NUDGES["float32"], np.float32))
+            node.input[0] = emit("Add", node.input[0], emit("Mul", node.input[0], share))
+        elif is_top and rounds(node) and index < len(node.input) and node.input[index]:
+            dtype = dtypes.get(node.input[index], "float32")
+            factor = np.array(1 + sign * _NUDGES.get(dtype, 0)).astype(dtype)
+            node.input[index] = emit("Mul", node.input[index], factor)
+        nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))
+    del graph.node[:]
+    graph.node.extend(nodes)

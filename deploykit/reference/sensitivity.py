@@ -1,0 +1,129 @@
+"""Measures how far from the float64 answer a right implementation may be, element by element.
+
+It is Monte Carlo arithmetic: the model runs in float64 several times, and each node's result is
+moved by about as much as rounding would move it. Where a sum cancels, or a logarithm magnifies,
+the runs spread. Nothing here depends on what the device computed.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+import ml_dtypes
+import numpy as np
+
+from deploykit.data.tensors import Array
+from deploykit.frontend.analysis import result_type
+from deploykit.reference.coverage.tracing import terms_per_result
+from deploykit.reference.float64 import NARROW_FLOATS, Float64Reference
+from deploykit.reference.interpreter import Compute, Operands, Step
+
+_RUNS = 6
+_MARGIN = 4
+"""The allowance, in standard deviations of the runs."""
+_UNIT = 2.0**-24
+"""The largest relative error of one rounding to float32."""
+# IEEE 754 rounds these correctly. Other functions are a few units further off.
+_CORRECTLY_ROUNDED = {"Add", "Sub", "Mul", "Div", "Sqrt", "Reciprocal", "Cast", "CastLike"}
+# These round along the way. A stable algorithm gives the exact result of slightly moved operands.
+_COMPOUND = (
+    *("Conv", "MatMul", "Gemm", "Einsum", "Attention", "Normalization", "Softmax", "Average"),
+    *("LSTM", "GRU", "RNN", "DFT", "STFT", "CumSum", "ReduceSum", "ReduceMean", "ReduceLog"),
+)
+
+Name = TypeVar("Name")
+Key = tuple[str, str]
+Evaluate = Callable[[Compute], Mapping[Key, Array]]
+"""Runs one case with nodes computed so, and gives the values that are of interest."""
+
+
+def allowances(
+    reference: Float64Reference, evaluate: Evaluate, exact: Mapping[Key, Array], runs: int = _RUNS
+) -> dict[Key, Array]:
+    """How far rounding can move each of the `exact` values. One run gives a rough idea of it."""
+    return spread_of(exact, map(evaluate, roundings(reference, runs)))
+
+
+def roundings(reference: Float64Reference, runs: int = _RUNS) -> list[Compute]:
+    """How each of so many runs computes a node."""
+    # The last run only rounds, as a graph of correctly rounded operators does on any machine.
+    return [_Rounding(reference, seed if seed < _RUNS - 1 else None) for seed in range(runs)]
+
+
+def spread_of(
+    exact: Mapping[Name, Array], results: Iterable[Mapping[Name, Array]]
+) -> dict[Name, Array]:
+    """The allowances that follow from those runs' results."""
+    squares = {name: np.zeros(array.shape) for name, array in exact.items()}
+    runs = 0
+    for values in results:
+        runs += 1
+        for name, array in exact.items():
+            if name in values and values[name].shape == array.shape:
+                with np.errstate(all="ignore"):
+                    moves = values[name].astype(np.float64) - array.astype(np.float64)
+                    squares[name] += np.square(np.where(np.isfinite(moves), moves, 0))
+    # Some FPUs flush what is below the least normal number to zero.
+    least, most = float(np.finfo(np.float32).tiny), float(np.finfo(np.float32).max)
+    return {
+        name: np.asarray(np.clip(_MARGIN * np.sqrt(total / runs), _MARGIN * least, most), "float32")
+        for name, total in squares.items()
+    }
+
+
+class _Rounding:
+    """Computes a node in float64, disturbs its results, and rounds them to their own type."""
+
+    def __init__(self, reference: Float64Reference, seed: int | None) -> None:
+        self._reference = reference
+        self._random = None if seed is None else np.random.default_rng(seed)
+
+    def __call__(self, step: Step, operands: Operands) -> list[Array]:
+        types = ["" if operand is None else operand.dtype.name for operand in operands]
+        dtype = result_type(step.node, types)
+        if dtype not in (*NARROW_FLOATS, "float64"):
+            dtype = "float32"
+        is_narrow = bool(types) and types[0] in NARROW_FLOATS
+        if self._random and is_narrow and _is_compound(step) and not _counts(step, operands):
+            operands = [self._moved(step, operands, self._random), *operands[1:]]
+        return [
+            self._rounded(step, result, dtype) if result.dtype == np.float64 else result
+            for result in self._reference.compute(step, operands)
+        ]
+
+    def _moved(self, step: Step, operands: Operands, random: np.random.Generator) -> Array:
+        """The first operand, moved as by a sum's errors, which grow like a random walk."""
+        arrays = [np.zeros(0) if operand is None else operand for operand in operands]
+        units = min(max(0.4 * math.sqrt(terms_per_result(step, arrays)), 2), 12)
+        noise = random.uniform(-1, 1, arrays[0].shape) * (math.sqrt(3) * units * _UNIT)
+        return np.asarray(arrays[0].astype(np.float64) * (1 + noise))
+
+    def _rounded(self, step: Step, result: Array, dtype: str) -> Array:
+        nearest = result.astype(dtype)
+        if self._random is None or dtype == "float64":
+            return nearest
+        units = 2 if step.op_type in _CORRECTLY_ROUNDED or dtype != "float32" else 6
+        size = units * float(ml_dtypes.finfo(dtype).eps) / 2
+        disturbed = result * (1 + size * _hashed(result, self._random))
+        # What needs no rounding, such as a copy or a whole number, comes out right everywhere.
+        return np.where(nearest == result, nearest, np.asarray(disturbed).astype(dtype))
+
+
+def _is_compound(step: Step) -> bool:
+    return any(word in step.op_type for word in _COMPOUND)
+
+
+def _counts(step: Step, operands: Operands) -> bool:
+    """A small sum of whole numbers is exact in any order, and often decides a length."""
+    terms = operands[0]
+    if step.op_type not in ("CumSum", "ReduceSum") or terms is None:
+        return False
+    wide = terms.astype(np.float64)
+    return bool((wide == np.rint(wide)).all() and np.abs(wide).sum() <= 1 / _UNIT)
+
+
+def _hashed(values: Array, random: np.random.Generator) -> Array:
+    """Random numbers from -1 to 1. Equal values get equal ones, since they round alike."""
+    salt, factor = random.integers(2**64, size=2, dtype=np.uint64)
+    bits = (np.asarray(values, order="C").view(np.uint64) ^ salt) * (factor | np.uint64(1))
+    return np.asarray(np.asarray(bits).view(np.int64) / 2.0**63)

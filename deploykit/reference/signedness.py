@@ -1,0 +1,79 @@
+"""Rewrites 8-bit products of mixed sign as unsigned ones, which compute the same.
+
+On x86 without VNNI, ONNX Runtime multiplies unsigned by signed bytes with an instruction that
+saturates at 16 bits. Its answer is then wrong, and a right device would fail `verify`.
+
+MatMulNBits may be allowed to round its input to bytes. The device does not, so that is withdrawn.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.inliner
+
+from deploykit.frontend.graphs import all_graphs
+
+# For each of a product's two factors, where the node takes it and where its zero point.
+_FACTORS: dict[str, tuple[tuple[int, ...], ...]]
+_FACTORS = dict.fromkeys(("MatMulInteger", "ConvInteger"), ((0, 2), (1, 3)))
+_FACTORS |= dict.fromkeys(("QLinearMatMul", "QLinearConv", "QGemm"), ((0, 2), (3, 5)))
+_FACTORS |= {"MatMulIntegerToFloat": ((0, 4), (1, 5)), "QAttention": ((0, 6), (1, 7))}
+# These make unsigned bytes of their first factor themselves.
+_FACTORS |= {"DynamicQuantizeMatMul": ((1, 3),), "DynamicQuantizeLSTM": ((1, 9, 2, 11),)}
+_SHIFT = 128
+
+
+def has_byte_products(model: onnx.ModelProto) -> bool:
+    bodies = [graph.node for graph in all_graphs(model.graph)] + [f.node for f in model.functions]
+    return any(node.op_type in _FACTORS or _may_round(node) for body in bodies for node in body)
+
+
+def _may_round(node: onnx.NodeProto) -> bool:
+    return any(item.name == "accuracy_level" and item.i > 1 for item in node.attribute)
+
+
+def without_mixed_signs(model: onnx.ModelProto) -> onnx.ModelProto:
+    flat = onnx.inliner.inline_local_functions(model) if model.functions else model
+    result, inferred = onnx.ModelProto(), onnx.shape_inference.infer_shapes(flat)
+    result.CopyFrom(flat)
+    signed = set[str]()
+    for graph in all_graphs(inferred.graph):
+        signed |= {t.name for t in graph.initializer if t.data_type == onnx.TensorProto.INT8}
+        values = (*graph.input, *graph.value_info, *graph.output)
+        signed |= {v.name for v in values if v.type.tensor_type.elem_type == onnx.TensorProto.INT8}
+    names = (f"deploykit.unsigned{number}" for number in itertools.count())
+    # Inner graphs first, because storing a node copies the graphs in it.
+    for graph in reversed(list(all_graphs(result.graph))):
+        nodes = [new for node in graph.node for new in _rewritten(node, signed, names)]
+        del graph.node[:]
+        graph.node.extend(nodes)
+    return result
+
+
+def _rewritten(
+    original: onnx.NodeProto, signed: set[str], names: Iterator[str]
+) -> list[onnx.NodeProto]:
+    node, nodes = onnx.NodeProto.FromString(original.SerializeToString()), list[onnx.NodeProto]()
+    for item in node.attribute:
+        if item.name == "accuracy_level":
+            item.i = 0
+    inputs = dict(enumerate(node.input))
+    factors = [p for p in _FACTORS.get(node.op_type, ()) if any(inputs.get(i) in signed for i in p)]
+    if len(factors) != 1:
+        return [node]
+
+    def emit(op_type: str, *operands: str, **attributes: Any) -> str:
+        nodes.append(onnx.helper.make_node(op_type, operands, [next(names)], **attributes))
+        return nodes[-1].output[0]
+
+    shift = emit("Constant", value=onnx.numpy_helper.from_array(np.array(_SHIFT, np.int32)))
+    for index in factors[0]:
+        node.input.extend([""] * (index + 1 - len(node.input)))
+        shifted = shift
+        if node.input[index]:
+            shifted = emit("Add", emit("Cast", node.input[index], to=onnx.TensorProto.INT32), shift)
+        node.input[index] = emit("Cast", shifted, to=onnx.TensorProto.UINT8)
+    return [*nodes, node]

@@ -1,0 +1,1 @@
+"""The parts of `deploy`: releases on a device, and their tests."""

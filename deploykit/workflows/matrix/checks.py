@@ -1,0 +1,97 @@
+"""The commands that a cell of `ci` runs, and what their reports mean for it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from deploykit.workflows.matrix.config import Task
+from deploykit.workflows.results.ci import Cell
+
+
+@dataclass(frozen=True)
+class Check:
+    words: list[str]
+    """A command of deploykit."""
+    read: Callable[[Cell, dict[str, Any]], Cell]
+    """Adds what that printed to the cell."""
+
+
+def checks_of(
+    task: Task, place: Sequence[str], counting: bool, against: Sequence[str]
+) -> list[Check]:
+    """`place` has the flags that reach the device, and `against` those of a latency's baseline."""
+    flags = ["--instructions"] if counting else []
+    checks = [Check(["verify", *task.arguments, *flags, *place], _with_verification)]
+    if task.evaluation:
+        checks.append(Check(["evaluate", *task.evaluation, *place], _with_accuracy))
+    if task.inspection:
+        checks.append(Check(["inspect", *task.inspection], _with_sizes))
+    if task.timing:
+        checks.append(Check(["bench", *task.timing, *against, *place], _with_latency))
+    return checks
+
+
+def with_error(cell: Cell, found: dict[str, Any]) -> Cell:
+    earlier = cell.summary if cell.status == "failed" else None
+    lines = filter(None, (found["error"], found["hint"], earlier))
+    return replace(cell, status="error", summary="\n".join(lines))
+
+
+def _with_latency(cell: Cell, found: dict[str, Any]) -> Cell:
+    cell = replace(cell, latency_ms=found["latency_ms"]["median"], bench=found)
+    check = found["baseline"]
+    if not check or not check["slower"] or cell.status != "passed":
+        return cell
+    digits = 3 if check["unit"] == "ms" else 0
+    after, before = (f"{check[key]:,.{digits}f}" for key in ("after", "before"))
+    summary = (
+        f"It takes {after} {check['unit']}, and the baseline {before}; "
+        f"the limit is {check['allowed_percent']:.3g}% more."
+    )
+    return replace(cell, status="slower", summary=summary)
+
+
+def _with_verification(cell: Cell, found: dict[str, Any]) -> Cell:
+    errors = [c["max_abs_error"] for check in found["checks"] for c in check["comparisons"]]
+    return replace(
+        cell,
+        status="passed" if found["passed"] else "failed",
+        summary=" ".join([found["summary"], *_diagnosis(found["diagnosis"])]),
+        emulated=found["emulated"],
+        max_abs_error=max((error for error in errors if error is not None), default=None),
+        instructions=found["instructions"],
+        notes=(*cell.notes, *found["notes"]),
+        unexercised=tuple(found["unexercised"]),
+    )
+
+
+def _with_accuracy(cell: Cell, found: dict[str, Any]) -> Cell:
+    cell = replace(cell, accuracy=found["accuracy"])
+    if found["passed"]:
+        return cell
+    return _failing(
+        cell, f"Its accuracy is {found['accuracy']:.2%}; the least is {found['min_accuracy']:.2%}."
+    )
+
+
+def _with_sizes(cell: Cell, found: dict[str, Any]) -> Cell:
+    cell = replace(cell, flash_bytes=found["flash_bytes"], ram_bytes=found["ram_bytes"])
+    export = "--aot" if found["export"] == "aot" else "the SDK"
+    for name in ("flash", "RAM"):
+        size, limit = found[f"{name.lower()}_bytes"], found[f"max_{name.lower()}"]
+        if limit is not None and size > limit:
+            fault = f"With {export} it takes {size:,} bytes of {name}; the limit is {limit:,}."
+            cell = _failing(cell, fault)
+    return cell
+
+
+def _failing(cell: Cell, fault: str) -> Cell:
+    summary = fault if cell.status == "passed" else f"{cell.summary} {fault}"
+    return replace(cell, status="failed", summary=summary)
+
+
+def _diagnosis(found: dict[str, Any] | None) -> list[str]:
+    if not found:
+        return []
+    where = f" in {', '.join(found['kernel']['nodes'])}" if found["kernel"] else ""
+    return [f"Likely cause: {found['cause']}{where}.", found["explanation"]]

@@ -1,0 +1,1 @@
+"""What the verbs return. The fields are those of `--json`."""

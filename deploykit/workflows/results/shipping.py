@@ -1,0 +1,54 @@
+"""What `export`, `deploy` and `params` return."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    profile: str
+    folder: Path
+    name: str
+    """Of the library, the CMake package and the pkg-config file."""
+    library: Path
+    header: Path
+    library_bytes: int
+    workspace_bytes: int | None
+    """With `aot`, as are the next two."""
+    flash_bytes: int | None = None
+    """What linking it adds to a stripped program."""
+    ram_bytes: int | None = None
+    """The workspace, inputs, outputs and one state."""
+
+
+@dataclass(frozen=True)
+class DeployResult:
+    passed: bool
+    summary: str
+    device: str
+    folder: str
+    current: str | None
+    before: str | None
+    releases: tuple[str, ...]
+    sent: tuple[str, ...]
+    sent_bytes: int
+
+
+@dataclass(frozen=True)
+class WeightSummary:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    min: float | None
+    max: float | None
+    """Of the finite values."""
+    nans: int
+    infinities: int
+    looks_swapped: bool
+
+
+@dataclass(frozen=True)
+class ParamsResult:
+    path: Path
+    bytes: int
+    weights: tuple[WeightSummary, ...]

@@ -1,1 +1,0 @@
-"""What `export` writes, and the releases that `deploy` keeps on a device."""
