@@ -1,5 +1,6 @@
 """Reading users' files with clear errors, and writing ours whole or not at all."""
 
+import errno
 import fcntl
 import hashlib
 import os
@@ -50,54 +51,112 @@ def check_replaceable(folder: Path, is_ours: Callable[[str], bool], action: str,
     if os.path.lexists(folder) and not folder.is_dir():
         raise InputError(f"{folder}: it exists, and is not a folder", hint)
     for entry in folder.rglob("*"):
-        name = entry.relative_to(folder).as_posix()
-        if not is_ours(name):
+        relative = entry.relative_to(folder)
+        name = relative.as_posix()
+        if not _is_draft(relative.parts[0]) and not is_ours(name):
             raise InputError(f"{folder}: {action} there would delete '{name}'", hint)
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a name at which to make a file or folder. On success, that becomes `path`."""
-    target = path.resolve()
-    draft = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}.part")
-    displaced = draft.with_suffix(".old")
+    """Yields a name at which to make a file or folder. On success, that becomes `path`.
+
+    What is replaced keeps its mode and owner. A folder that exists stays, and only its contents
+    change, since it may be somebody's working folder or a mount point.
+    """
+    target = Path(os.path.realpath(path))
+    is_folder = os.path.isdir(target)  # noqa: PTH112 - unlike Path.is_dir, this never raises
+    name = f".{target.name[:100]}.{secrets.token_hex(4)}.part"
+    draft = (target if is_folder else target.parent) / name
     try:
+        if os.path.lexists(target) and not is_folder and not target.is_file():
+            raise InputError(f"{path}: cannot write it: it is not a regular file")
         target.parent.mkdir(parents=True, exist_ok=True)
-        for abandoned in abandoned_drafts(target.parent, target.name[:100]):
+        for abandoned in abandoned_drafts(target.parent, target.name):
             remove(abandoned)
-        with _drafting_in(target.parent):
+        # The lock shows that drafts there may be live ones.
+        with _locked(target.parent, fcntl.LOCK_SH):
+            if target.is_file():
+                # The file may be private, and so its draft is.
+                draft.touch(0o600)
             yield draft
-            # A folder cannot be renamed over a full one, so the old one steps aside first.
-            if draft.is_dir() and target.is_dir():
-                target.rename(displaced)
-            draft.replace(target)
+            if target.is_dir():
+                _replace_contents(target, draft)
+            else:
+                _copy_access(target, draft)
+                draft.replace(target)
     except OSError as error:
         wrong_place = (PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError)
         kind = InputError if isinstance(error, (*wrong_place, FileNotFoundError)) else ToolError
         raise kind(f"{path}: cannot write it: {error.strerror or error}") from error
     finally:
-        if os.path.lexists(displaced) and not target.exists():
-            displaced.rename(target)
         remove(draft)
-        remove(displaced)
+
+
+def _replace_contents(folder: Path, draft: Path) -> None:
+    """The old entries end inside the draft. An error or an interrupt puts them back."""
+    if not draft.is_dir():
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
+    moves: list[tuple[Path, Path]] = []
+
+    def merge(old: Path, new: Path) -> None:
+        if _is_real_folder(old) and _is_real_folder(new):
+            for name in sorted({entry.name for entry in (*old.iterdir(), *new.iterdir())}):
+                if not _is_draft(name):
+                    merge(old / name, new / name)
+            return
+        _copy_access(old, new)
+        for source, destination in ((old, draft / f".{len(moves)}.old"), (new, old)):
+            if os.path.lexists(source):
+                moves.append((source, destination))
+                source.rename(destination)
+
+    with _locked(folder, fcntl.LOCK_EX):
+        try:
+            merge(folder, draft)
+        except BaseException:
+            for source, destination in reversed(moves):
+                if not os.path.lexists(source):
+                    destination.rename(source)
+            raise
+
+
+def _is_real_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def _copy_access(old: Path, new: Path) -> None:
+    """Gives a new file the owner and mode of the one that it replaces, as far as we may."""
+    if all(path.is_file() and not path.is_symlink() for path in (old, new)):
+        status = old.stat()
+        for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
+            with suppress(OSError):
+                os.chown(new, owner, group)
+        # FAT and some network file systems have no modes.
+        with suppress(OSError):
+            shutil.copymode(old, new)
+
+
+def _is_draft(name: str, of: str | None = None) -> bool:
+    stem = re.escape(of[:100]) if of else ".*"
+    return bool(re.fullmatch(rf"\.{stem}\.[0-9a-f]{{8}}\.part", name))
 
 
 def abandoned_drafts(folder: Path, name: str | None = None) -> list[Path]:
-    """What `replacing` left there when it was killed: for the file `name`, or for any."""
-    pattern = re.compile(rf"\.{re.escape(name) if name else '.+'}\.[0-9a-f]{{8}}\.part")
+    """What `replacing` left there when it was killed: for the entry `name`, or for any."""
     with _opened(folder) as descriptor:
         if not _try_lock(descriptor, fcntl.LOCK_EX):
             return []
-        return [path for path in folder.iterdir() if pattern.fullmatch(path.name)]
+        inside = (folder / name).glob(".*.part") if name else ()
+        return [path for path in (*folder.iterdir(), *inside) if _is_draft(path.name, name)]
 
 
 @contextmanager
-def _drafting_in(folder: Path) -> Iterator[None]:
-    """Shows by a lock on the folder that its drafts may be live ones."""
+def _locked(folder: Path, mode: int) -> Iterator[None]:
+    """Goes on without the lock after a moment: under `flock . deploykit`, it is never free."""
     with _opened(folder) as descriptor:
-        # `abandoned_drafts` holds it for a moment. Under `flock . deploykit`, it is never free.
         for _ in range(20):
-            if descriptor is None or _try_lock(descriptor, fcntl.LOCK_SH):
+            if descriptor is None or _try_lock(descriptor, mode):
                 break
             time.sleep(0.01)
         yield
