@@ -74,7 +74,11 @@ else:
         if name not in __all__:
             raise AttributeError(f"module 'deploykit' has no attribute '{name}'")
         module = _HOMES.get(name, f"workflows.{name}")
-        return getattr(importlib.import_module(f"deploykit.{module}"), name)
+        found = getattr(importlib.import_module(f"deploykit.{module}"), name)
+        if not isinstance(found, type):
+            found = importlib.import_module("deploykit.workflows.commands").as_command(found)
+        globals()[name] = found
+        return found
 
     def __dir__() -> list[str]:
         return __all__

@@ -6,6 +6,7 @@ from deploykit.workflows.cache import CacheResult
 _MEANINGS = {
     "products": "agents, runners and the SDK's libraries",
     "objects": "compiled parts of those",
+    "models": "what was compiled for bundles",
     "zig": "C libraries that zig built",
     "llvm": "lists of CPUs and features",
     "weights": "copies kept for emulated devices",
@@ -30,4 +31,7 @@ def cache_text(result: CacheResult) -> str:
 
 def freed_text(result: CacheResult) -> str:
     freed, left = layout.size(result.freed_bytes or 0), layout.size(result.bytes)
-    return f"Freed {freed}. {result.folder} holds {left}."
+    text = f"Freed {freed}. {result.folder} holds {left}."
+    if result.in_use_bytes:
+        text += f" Running commands still need {layout.size(result.in_use_bytes)} of that."
+    return text

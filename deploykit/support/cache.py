@@ -7,18 +7,22 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
 
 from deploykit.errors import ToolError
 from deploykit.support import progress
+from deploykit.support.cache_claims import Claims
 from deploykit.support.cache_entries import DAY_SECONDS, remove_unwanted
 
 # Builds share it, and whatever removes entries holds it alone. Its time is the last tidying's.
 _ROOT_LOCK = "deploykit.lock"
 _SECONDS_BETWEEN_TIDYING = 10
+
+# Of this process. A command's threads cannot be told from another's, so each claim goes to all.
+_running_commands: list[Claims] = []
 
 
 def cache_root() -> Path:
@@ -32,7 +36,30 @@ def content_key(*parts: object) -> str:
 
 
 def cache_path(kind: str, key: str, name: str) -> Path:
-    return cache_root() / kind / key / name
+    """A file's place. No pruning removes it, or what is beside it, until this command ends."""
+    return cache_folder(kind, key) / name
+
+
+def cache_folder(*names: str) -> Path:
+    """A folder from which no pruning removes anything until this command ends."""
+    folder = Path(*names)
+    for claims in [claims for claims in _running_commands if folder not in claims]:
+        with pruning_held_off():
+            claims.add(folder)
+    return cache_root() / folder
+
+
+@contextmanager
+def running_command() -> Iterator[None]:
+    """Keeps every place in the cache that is asked for in the block, until the block ends."""
+    with ExitStack() as stack:
+        # A read-only cache takes no claims, and this user cannot prune it either.
+        with suppress(ToolError), pruning_held_off():
+            claims = Claims(cache_root())
+            stack.callback(claims.release)
+            _running_commands.append(claims)
+            stack.callback(_running_commands.remove, claims)
+        yield
 
 
 def mark_used(path: Path) -> None:

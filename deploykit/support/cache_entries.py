@@ -3,22 +3,21 @@
 Only names that deploykit makes count, since DEPLOYKIT_CACHE may name a folder with other files.
 """
 
-import fcntl
 import os
 import re
 import time
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from deploykit.support.cache_claims import claimed_folders
 from deploykit.support.files import abandoned_drafts, remove
 
 DAY_SECONDS = 24 * 3600
 KEPT_DAYS = 30
 SCRATCH = "scratch"
 """The kind that holds what no later command reads. It is kept for a day."""
-_KINDS = ("products", "objects", "llvm", "reproducers", SCRATCH)
+_KINDS = ("products", "objects", "models", "llvm", "reproducers", SCRATCH)
 _KEYED_NAME = re.compile(r"(?:(\w+)-)?[0-9a-f]{20}")
 # Each refers to the others, so they stay or go together.
 _ZIG_FOLDERS = ("h", "o", "z", "b", "tmp")
@@ -60,29 +59,32 @@ def entries(root: Path) -> list[Entry]:
     return sorted(found, key=lambda entry: entry.last_used)
 
 
+def unclaimed_entries(root: Path) -> list[Entry]:
+    """Those that no running command needs. Until they are removed, none may claim any."""
+    claimed = claimed_folders(root)
+    return [
+        entry
+        for entry in entries(root)
+        if claimed.isdisjoint((entry.paths[0], entry.paths[0].parent))
+    ]
+
+
 def remove_unwanted(root: Path) -> None:
     """Removes old entries, and what killed commands left. No build may be running."""
-    for entry in entries(root):
+    for entry in unclaimed_entries(root):
         if entry.is_old:
             entry.remove()
-        elif entry.kind in _KINDS:
-            for path in _left_behind(entry.paths[0]):
+    for entry in entries(root):
+        if entry.kind in _KINDS:
+            folder = entry.paths[0]
+            for path in [*folder.glob("*.build"), *abandoned_drafts(folder)]:
                 remove(path)
                 # Removing is not using.
                 with suppress(OSError):
-                    os.utime(entry.paths[0], (entry.last_used, entry.last_used))
+                    os.utime(folder, (entry.last_used, entry.last_used))
     for path in root.glob("zig/tmp/*"):
         if time.time() - _modified(path) > DAY_SECONDS:
             remove(path)
-
-
-def _left_behind(folder: Path) -> Iterator[Path]:
-    for scratch in folder.glob("*.build"):
-        # An earlier release that shares this cache holds only the lock of what it builds.
-        with suppress(OSError), scratch.with_suffix(".lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield scratch
-    yield from abandoned_drafts(folder)
 
 
 def _modified(path: Path) -> float:

@@ -2,11 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from deploykit.support.cache import builds_held_off, cache_root
-from deploykit.support.cache_entries import entries, remove_unwanted
+from deploykit.support.cache_entries import entries, remove_unwanted, unclaimed_entries
 from deploykit.support.sizes import parse_size
 
 
@@ -26,6 +26,8 @@ class CacheResult:
     contents: tuple[CacheUse, ...]
     freed_bytes: int | None = None
     """After pruning or clearing."""
+    in_use_bytes: int | None = None
+    """How much of what is then left was kept for running commands."""
 
 
 def cache_show() -> CacheResult:
@@ -58,23 +60,22 @@ def cache_prune(*, max: int | str | None = None) -> CacheResult:
 
 
 def cache_clear() -> CacheResult:
-    """Removes every entry. Files that deploykit did not put there stay."""
+    """Removes every entry that no running command needs. Files of other programs stay."""
 
     def clear(root: Path) -> None:
-        for entry in entries(root):
+        for entry in unclaimed_entries(root):
             entry.remove()
 
     return _freeing(clear)
 
 
 def _shrink(root: Path, limit: int) -> None:
-    sizes = {entry: entry.size() for entry in entries(root)}
-    total = sum(sizes.values())
-    for entry, size in sizes.items():
+    total = sum(entry.size() for entry in entries(root))
+    for entry in unclaimed_entries(root):
         if total <= limit:
             return
+        total -= entry.size()
         entry.remove()
-        total -= size
 
 
 def _freeing(action: Callable[[Path], None]) -> CacheResult:
@@ -82,4 +83,7 @@ def _freeing(action: Callable[[Path], None]) -> CacheResult:
         before = cache_show()
         action(cache_root())
         after = cache_show()
-    return CacheResult(after.folder, after.bytes, after.contents, before.bytes - after.bytes)
+        unclaimed = sum(entry.size() for entry in unclaimed_entries(cache_root()))
+    # Running commands may be adding to what they have claimed.
+    freed, in_use = max(0, before.bytes - after.bytes), max(0, after.bytes - unclaimed)
+    return replace(after, freed_bytes=freed, in_use_bytes=in_use)

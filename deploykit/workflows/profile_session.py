@@ -10,6 +10,7 @@ from deploykit.device.selection import DeviceRequest, reached
 from deploykit.device.session import Session
 from deploykit.device.transports.base import Device
 from deploykit.profile.lookup import load_profile
+from deploykit.support.cache import running_command
 from deploykit.support.files import PathLike
 from deploykit.workflows.load import LoadedModel, loaded_in
 from deploykit.workflows.options import CompileOptions
@@ -71,7 +72,7 @@ class ProfileSession:
 @contextmanager
 def profile_session(profile: str, device: str | None) -> Iterator[ProfileSession]:
     target = load_profile(profile)
-    with reached(target, DeviceRequest(device)) as found:
+    with running_command(), reached(target, DeviceRequest(device)) as found:
         session = ProfileSession(profile, target.architecture.byte_order, found, device)
         try:
             yield session

@@ -1,6 +1,5 @@
 """What the cache command shows and removes, and what goes by itself."""
 
-import fcntl
 import json
 import os
 import threading
@@ -88,15 +87,6 @@ def test_old_entries_and_leftovers_go_by_themselves(root):
     age(root / "deploykit.lock", 2)
     ensure_cached(used, None)
     assert [path.exists() for path in (used, old, *leftovers)] == [True, False, False, False]
-
-
-def test_the_scratch_folder_of_an_earlier_release_s_build_stays():
-    scratch = entry("products", "mips", 1).with_name("agent.build")
-    scratch.mkdir()
-    with scratch.with_name("agent.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        deploykit.cache_prune()
-    assert scratch.exists()
 
 
 def test_a_killed_command_s_draft_goes_and_a_live_one_stays(tmp_path):

@@ -221,7 +221,10 @@ class RpcClient:
 
     def function(self, name: str) -> RemoteObject:
         if not self.has_function(name) or not (function := self._functions[name]):
-            raise DeviceError(f"the runtime on {self._link.peer} has no function '{name}'")
+            raise DeviceError(
+                f"the runtime on {self._link.peer} has no function '{name}'",
+                "Start this release's agent there." if name.startswith("deploykit.") else None,
+            )
         return function
 
     def _request(self, code: _Code, body: bytes) -> list[Any]:

@@ -13,7 +13,6 @@ from deploykit.device.rpc.values import RemoteObject
 from deploykit.support import progress
 
 _ALIGNMENT = 64
-_ARE_PAGEABLE = "deploykit.weights.are_pageable"
 
 
 def bind_weights(
@@ -43,8 +42,7 @@ def bind_weights(
             check_memory(size, "the weights")
         raise
     if not is_cached:
-        # An agent from an earlier release cannot say.
-        if not (client.has_function(_ARE_PAGEABLE) and client.call(_ARE_PAGEABLE)):
+        if not client.call("deploykit.weights.are_pageable"):
             check_memory(size, "the weights")
         with progress.step(f"Sending weights to {device}", size) as advance:
             calls = ((chunk,) for chunk in _chunks(weights, byte_order))

@@ -15,7 +15,7 @@ from deploykit.profile.hardware import Facts
 from deploykit.profile.host import host_facts, why_host_cannot_run
 from deploykit.profile.schema import Profile
 from deploykit.runtime.agent import build_agent
-from deploykit.support.cache import cache_root
+from deploykit.support.cache import cache_folder
 from deploykit.support.processes import Command
 from deploykit.toolchain.base import Toolchain
 from deploykit.toolchain.selection import select_toolchain
@@ -71,7 +71,7 @@ class LocalDevice(Device):
 
     def keeping_weights(self, destination: Destination) -> "LocalDevice":
         """The same device, with a cache of weights that outlasts a session."""
-        folder = cache_root() / "weights"
+        folder = cache_folder("weights")
         folder.mkdir(parents=True, exist_ok=True)
         return replace(self, agent_flags=["--cache", str(folder), *destination.cache_flags])
 
