@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from deploykit.compiler.backends.selection import backend_for
-from deploykit.compiler.backends.vm import lower_for_vm
+from deploykit.compiler.backends.vm_library import write_vm_libraries
 from deploykit.compiler.failures import CompilerError, compiler_step, guarded
 from deploykit.compiler.optimisations import Optimisations, suspects
 from deploykit.compiler.pipeline import lower
@@ -42,8 +41,6 @@ class Job:
     dump: Path | None = None
     """A folder for the graph after each pass, and for the scheduled IR."""
     choices: Mapping[str, Choices] = field(default_factory=dict)
-    kernel_revision: int | None = None
-    """None for the newest."""
     params: Path | None = None
     """Where `weights` go, packed for this library."""
     weights: Mapping[str, Array] = field(default_factory=dict)
@@ -52,7 +49,7 @@ class Job:
 
     @property
     def optimisations(self) -> Optimisations:
-        return Optimisations(self.disabled, self.kernel_revision)
+        return Optimisations(self.disabled)
 
 
 def compile_graph(job: Job) -> Description:
@@ -102,18 +99,11 @@ def prepare_tools(job: Job) -> None:
 
 def compile_here(job: Job, scratch: Path) -> Description:
     program = lower_job(job)
-    module = lower_for_vm(program.module, job.profile, job.optimisations)
     if job.dump:
-        (job.dump / IR).write_text(module.script(), encoding="utf-8")
-    if job.library:
-        program.backend.write_library(module, job.library, scratch)
-    if job.twin:
-        host = load_profile("host")
-        if job.library and host == job.profile:
-            job.twin.write_bytes(job.library.read_bytes())
-        else:
-            backend = backend_for(host, job.optimisations)
-            backend.write_library(program.for_twin(module), job.twin, scratch)
+        (job.dump / IR).write_text(program.module.script(), encoding="utf-8")
+    write_vm_libraries(
+        program, job.profile, job.optimisations, scratch, library=job.library, twin=job.twin
+    )
     if job.params:
         with compiler_step("packing the weights"):
             write_params(job.params, apply_transform(program.description.transform, job.weights))

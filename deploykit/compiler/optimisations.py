@@ -5,10 +5,6 @@ from dataclasses import dataclass
 
 from deploykit.errors import InputError, suggest
 
-INTEGER_ONLY_REVISION = 3
-"""Of the kernels. From this one on, quantized operators stay in integers."""
-INTEGER_WINOGRAD_REVISION = 4
-"""From this one on, quantized convolutions may go by Winograd's method."""
 HIGHEST_LEVEL = 3
 LEVELS = {
     "CanonicalizeBindings": 1,
@@ -26,21 +22,13 @@ LEVELS = {
 @dataclass(frozen=True)
 class Optimisations:
     disabled: frozenset[str] = frozenset()
-    kernel_revision: int | None = None
-    """That of a bundle which is compiled again, so that its weights still suit the kernels."""
 
     def runs(self, name: str) -> bool:
         return name not in self.disabled
 
     @property
     def is_integer_only(self) -> bool:
-        revision = self.kernel_revision or INTEGER_ONLY_REVISION
-        return self.runs("IntegerOnly") and revision >= INTEGER_ONLY_REVISION
-
-    @property
-    def has_integer_winograd(self) -> bool:
-        revision = self.kernel_revision or INTEGER_WINOGRAD_REVISION
-        return self.runs("Winograd") and revision >= INTEGER_WINOGRAD_REVISION
+        return self.runs("IntegerOnly")
 
 
 def suspects(disabled: frozenset[str]) -> list[str]:

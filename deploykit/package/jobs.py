@@ -10,14 +10,7 @@ from deploykit.profile.schema import Profile
 
 def job_for(graph: Graph, profile: Profile, options: BuildOptions) -> Job:
     disabled = frozenset(options.disabled_passes)
-    return Job(
-        graph,
-        profile,
-        disabled,
-        choices=options.choices,
-        kernel_revision=options.kernel_revision,
-        max_shapes=options.max_shapes,
-    )
+    return Job(graph, profile, disabled, choices=options.choices, max_shapes=options.max_shapes)
 
 
 def job_of(bundle: Bundle) -> Job:

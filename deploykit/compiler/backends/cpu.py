@@ -46,16 +46,14 @@ class CpuBackend:
         self._schedules = optimisations.runs("Schedule")
         self._approximates = bool(self.cpu.vector_bits) and optimisations.runs("Approximate")
         self.uses_winograd = self._schedules and optimisations.runs("Winograd")
-        self.uses_integer_winograd = optimisations.has_integer_winograd
         self.is_integer_only = optimisations.is_integer_only
         unit = vector_unit(profile)
         self.maximum_keeps_nan = unit is not None and unit.maximum_keeps_nan
         self.microkernel: MicroKernel | None = None
         self.microkernels: list[MicroKernel] = []
         if optimisations.runs("PackIntegers"):
-            revision = optimisations.kernel_revision
-            self.microkernel = word_microkernel_for(profile, revision)
-            self.microkernels = microkernels_for(profile, revision) if self._schedules else []
+            self.microkernel = word_microkernel_for(profile)
+            self.microkernels = microkernels_for(profile) if self._schedules else []
         self.tunable: Mapping[str, tuple[str, ...]] = {
             Gemm.name: GemmParameters.stored_names(),
             Winograd.name: TileParameters.stored_names(),

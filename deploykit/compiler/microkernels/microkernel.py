@@ -44,8 +44,8 @@ class MicroKernel:
     """In a row of a tile, if the usual number would spill."""
     tile: Literal["broadcast", "rotated", "wide rotated"] = "broadcast"
     """How activations reach it. Each has its module in `kernels/quantized/tiles`."""
-    revision: int = 3
-    """The first revision of the kernels that has it. Older bundles are compiled without it."""
+    takes_words: bool = False
+    """Whether `words.py` can use it too: a lane's `kr` operands are one int32 on each side."""
 
     def multiply_add(self, accumulators: Expr, lhs: Expr, rhs: Expr) -> Expr:
         return (self.emit or self._plainly)(accumulators, lhs, rhs)

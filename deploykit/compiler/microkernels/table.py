@@ -1,11 +1,8 @@
 """Every micro-kernel. A layer gets the first that its CPU supports and that suits its rows."""
 
-from dataclasses import replace
-
 from deploykit.compiler.microkernels import arm, power, x86
 from deploykit.compiler.microkernels.arithmetic import Arithmetic
 from deploykit.compiler.microkernels.microkernel import MicroKernel
-from deploykit.compiler.optimisations import INTEGER_ONLY_REVISION, INTEGER_WINOGRAD_REVISION
 from deploykit.compiler.target import Cpu
 from deploykit.profile.cpus import enabled_features
 from deploykit.profile.schema import Profile
@@ -15,26 +12,26 @@ _AARCH64 = ("aarch64", "aarch64_be")
 _ARM = ("arm", "armeb")
 _POWER = ("powerpc64", "powerpc64le")
 _SCALAR = Arithmetic(1)
-_MOST_VECTORS_REVISION = 4
 
 # fmt: off
 MICROKERNELS = (
     # name, architectures, feature, nr, kr, operands, arithmetic, emit
     MicroKernel("16c4_avx512vnni", _X86, "avx512vnni", 16, 4, "int8", x86.X86(16, 4), x86.vpdpbusd,
-                lhs="uint8", revision=1),
+                lhs="uint8", takes_words=True),
     MicroKernel("8c4_avxvnni", _X86, "avxvnni", 8, 4, "int8", x86.X86(8, 4), x86.vpdpbusd,
-                lhs="uint8", revision=1),
+                lhs="uint8", takes_words=True),
     MicroKernel("16c2_avx512bw", _X86, "avx512bw", 16, 2, "int16", x86.X86(16, 4), x86.pmaddwd,
-                revision=1),
-    MicroKernel("8c2_avx2", _X86, "avx2", 8, 2, "int16", x86.X86(8, 4), x86.pmaddwd, revision=1),
+                takes_words=True),
+    MicroKernel("8c2_avx2", _X86, "avx2", 8, 2, "int16", x86.X86(8, 4), x86.pmaddwd,
+                takes_words=True),
     MicroKernel("4c2_sse2", (*_X86, "i686"), "sse2", 4, 2, "int16", x86.X86(4, 4), x86.pmaddwd,
-                revision=1),
+                takes_words=True),
     MicroKernel("2x2c8_neoni8mm", _AARCH64, "i8mm", 2, 8, "int8", arm.NEON_V8, arm.smmla,
                 mr=2, lhs="int8", depth=16),
     MicroKernel("4c4_neondot_be", ("aarch64_be",), "dotprod", 4, 4, "int8", arm.NEON_V8,
-                arm.sdot_big_endian, lhs="int8", depth=16, revision=2),
+                arm.sdot_big_endian, lhs="int8", depth=16, takes_words=True),
     MicroKernel("4c4_neondot", ("aarch64",), "dotprod", 4, 4, "int8", arm.NEON_V8, arm.sdot,
-                lhs="int8", depth=16, revision=2),
+                lhs="int8", depth=16, takes_words=True),
     MicroKernel("4c2s4_neonv8_be", ("aarch64_be",), "neon", 4, 8, "int8", arm.NEON_V8,
                 lhs="int8", tile="wide rotated"),
     MicroKernel("4c2s4_neonv8", ("aarch64",), "neon", 4, 8, "int8", arm.NEON_V8,
@@ -63,26 +60,20 @@ MICROKERNELS = (
 # fmt: on
 
 
-def microkernels_for(profile: Profile, revision: int | None = None) -> list[MicroKernel]:
-    """Best first. With `revision`, rows that came later are left out."""
+def microkernels_for(profile: Profile) -> list[MicroKernel]:
+    """Best first."""
     features, lanes = enabled_features(profile), Cpu.of(profile).lanes("int32")
-    is_unlimited = revision is not None and revision < _MOST_VECTORS_REVISION
     return [
-        replace(row, most_vectors=0) if is_unlimited else row
+        row
         for row in MICROKERNELS
         if profile.architecture.name in (row.architectures or [profile.architecture.name])
         and (row.feature is None or row.feature in features)
         and row.arithmetic.lanes <= lanes
-        and row.revision <= (revision or row.revision)
     ]
 
 
-def word_microkernel_for(profile: Profile, revision: int | None = None) -> MicroKernel | None:
-    """The row for `words.py`, which takes only those from before the quantized kernels."""
-    newest = min(revision or INTEGER_ONLY_REVISION, INTEGER_ONLY_REVISION - 1)
+def word_microkernel_for(profile: Profile) -> MicroKernel | None:
+    """The row for `words.py`, whose register tile is as wide as the CPU's vectors."""
     lanes = Cpu.of(profile).lanes("int32")
-    return next((row for row in microkernels_for(profile, newest) if row.nr == lanes), None)
-
-
-def newest_revision() -> int:
-    return max(INTEGER_WINOGRAD_REVISION, *(row.revision for row in MICROKERNELS))
+    rows = microkernels_for(profile)
+    return next((row for row in rows if row.takes_words and row.nr == lanes), None)

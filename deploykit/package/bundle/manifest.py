@@ -34,8 +34,6 @@ class BuildOptions(_Record):
     disabled_passes: tuple[str, ...] = ()
     choices: dict[str, dict[str, int]] = {}
     """From the tuning records, by site."""
-    kernel_revision: int = 1
-    """Later micro-kernels pack weights otherwise, so compiling the bundle again leaves them out."""
 
 
 class Manifest(_Record):

@@ -13,7 +13,6 @@ import onnx
 
 from deploykit.compiler.driver import Job, attempt, compile_graph
 from deploykit.compiler.failures import CompilerError
-from deploykit.compiler.microkernels.table import newest_revision
 from deploykit.compiler.optimisations import HIGHEST_LEVEL, disabled_passes
 from deploykit.compiler.program import Description
 from deploykit.compiler.tuning.records import Records, current_versions, read_records
@@ -145,7 +144,6 @@ def prepared(path: Path, options: CompileOptions) -> tuple[Model, BuildOptions]:
         max_shapes=by_own_names(options.get("max_shapes") or {}, graph.input_aliases, values),
         state=state,
         disabled_passes=tuple(sorted(disabled)),
-        kernel_revision=newest_revision(),
     )
 
 

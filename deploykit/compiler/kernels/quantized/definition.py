@@ -110,7 +110,7 @@ def quantized_layer(context: Context, operands: Operands, scaling: Scaling) -> V
         has_offset=scaling.offset is not None,
     )
     prepare = _depthwise if operands.is_depthwise else _product
-    if context.backend.uses_integer_winograd and winograd.suits_winograd(
+    if context.backend.uses_winograd and winograd.suits_winograd(
         context.backend.microkernels[0], layer, rows, channels, columns
     ):
         prepare = _winograd
