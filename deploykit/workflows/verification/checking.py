@@ -1,6 +1,6 @@
 """Checks a case's outputs: by the plain rule, then by float64, then by a quantized model's rule."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -21,6 +21,7 @@ from deploykit.workflows.verification.verdict import (
     Outcome,
     check_case,
     failed_pairs,
+    without_swamped,
 )
 
 _REASONS = {
@@ -131,16 +132,6 @@ class Checker:
                 else:
                     reason = "rounding" if theirs.passed else "reference"
                 yield _Ruling(case.name, name, reason, *errors)
-
-
-def without_swamped(case: Case, tolerance: Tolerance, precisions: Mapping[str, str]) -> Case:
-    """Rounding is no excuse where it could explain anything, unless the inputs are our own."""
-    exact = dict(case.exact)
-    for name, answer in case.exact.items():
-        limits = tolerance.resolve(answer.values, precisions.get(name))
-        if not case.searched and is_swamped(answer, limits):
-            exact[name] = replace(answer, allowance=np.zeros_like(answer.allowance))
-    return replace(case, exact=exact)
 
 
 def notes_on_outputs(cases: Sequence[Case]) -> list[str]:

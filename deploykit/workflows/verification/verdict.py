@@ -1,14 +1,21 @@
 """Compares the sides' outputs, and says whether they pass and whose fault it is if not."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from deploykit.data.noise import Exact
 from deploykit.data.tensors import Array, Tensors
 from deploykit.workflows.results.verify import Comparison, Fault, OutputCheck
 from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.shared.subjects import describe_tensors
-from deploykit.workflows.verification.comparison import Tolerance, compare, compare_within_noise
+from deploykit.workflows.verification.comparison import (
+    Tolerance,
+    compare,
+    compare_within_noise,
+    is_swamped,
+)
 
 DEVICE, HOST, REFERENCE, PUBLISHED = "device", "host", "reference", "published"
 FLOAT64 = "float64"
@@ -90,6 +97,16 @@ def _judged_by_float64(
         ):
             right.add(PUBLISHED)
     return [c for pair, c in judged.items() if c.passed or not set(pair) <= right]
+
+
+def without_swamped(case: Case, tolerance: Tolerance, precisions: Mapping[str, str]) -> Case:
+    """Rounding is no excuse where it could explain anything, unless the inputs are our own."""
+    exact = dict(case.exact)
+    for name, answer in case.exact.items():
+        limits = tolerance.resolve(answer.values, precisions.get(name))
+        if not case.searched and is_swamped(answer, limits):
+            exact[name] = replace(answer, allowance=np.zeros_like(answer.allowance))
+    return replace(case, exact=exact)
 
 
 def failed_pairs(checks: Sequence[OutputCheck]) -> set[tuple[str, str]]:
