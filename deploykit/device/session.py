@@ -15,7 +15,7 @@ from deploykit.device.rpc.client import RemoteError, RpcClient
 from deploykit.device.rpc.values import RemoteObject
 from deploykit.device.runners.base import LoadedModel, Program
 from deploykit.device.runners.vm import VmModel
-from deploykit.device.transports.gpu.cuda import choose_dl_device
+from deploykit.device.transports.gpu.cuda import choose_dl_device, refuse_cuda_source
 from deploykit.errors import DeviceError
 from deploykit.profile.hardware import Facts
 from deploykit.support import progress
@@ -123,6 +123,7 @@ class Session:
         return loaded
 
     def load(self, program: Program) -> LoadedModel:
+        refuse_cuda_source(program.library, program.profile)
         dl_device = choose_dl_device(self.client, program.profile, self.device)
         library, linking_seconds = self._load_library(program.library)
         return VmModel(self, program, library, dl_device, linking_seconds)

@@ -10,6 +10,7 @@ from typing import Unpack
 
 import numpy as np
 
+from deploykit.compiler.backends.cuda.compilers import find_compiler
 from deploykit.device.emulation.plugins import why_alignment_is_unchecked
 from deploykit.device.emulation.qemu import find_emulator
 from deploykit.device.selection import DeviceRequest, reached
@@ -128,12 +129,8 @@ def _remote(options: DeviceOptions) -> str:
 
 
 def _accelerator(profile: Profile, request: DeviceRequest) -> str:
-    # Imported here, so that the other checks do not wait for TVM's compiler.
-    from deploykit.compiler.backends.selection import backend_for
-    from deploykit.compiler.optimisations import Optimisations
-
-    notes = backend_for(profile, Optimisations()).notes
-    compiling = " ".join(notes) or "kernels are compiled here"
+    assert profile.gpu is not None
+    compiling = f"kernels are compiled by {find_compiler(profile.gpu.arch).description}"
     if not request.device:
         return compiling
     with reached(profile, request) as device, device.open() as session:

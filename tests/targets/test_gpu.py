@@ -1,12 +1,16 @@
 """CUDA profiles. Only the last test needs a GPU."""
 
 import json
+import re
+import shutil
 import struct
+import subprocess
 import sys
+from ctypes.util import find_library
+from pathlib import Path
 
 import numpy as np
 import pytest
-import tvm
 import tvm_ffi
 from elftools.elf.elffile import ELFFile
 from helpers import DIGITS, model_of, normal, open_session, saved
@@ -14,7 +18,7 @@ from tvm import tirx
 
 import deploykit
 from deploykit.compiler.backends import cpu
-from deploykit.compiler.backends.cuda import nvrtc
+from deploykit.compiler.backends.cuda import compilers, imports
 from deploykit.compiler.backends.vm import lower_for_vm
 from deploykit.compiler.optimisations import Optimisations
 from deploykit.compiler.pipeline import lower
@@ -22,11 +26,13 @@ from deploykit.compiler.tuning.choices import EVERY_SITE
 from deploykit.data.params import write_params
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.device.session import Program
+from deploykit.device.transports.gpu import stock_server
 from deploykit.device.transports.gpu.cuda import Gpu, check_gpu_fits
 from deploykit.frontend.preparation import prepare_model
 from deploykit.frontend.transform import apply_transform
 from deploykit.profile.lookup import load_profile
 from deploykit.reference.onnx_runtimes import Reference
+from deploykit.support.packages import package_folder
 from deploykit.toolchain.elf import read_identity
 from deploykit.workflows.shared.subjects import open_bundle_for, program_of
 from deploykit.workflows.tuning.builds import Builder
@@ -90,11 +96,59 @@ def test_kernels_are_for_the_profile_s_gpu_and_within_its_limits(
     assert ("gpu-matmul" in {kernel.schedule for kernel in built.kernels}) == (arch == 87)
 
 
-def test_without_nvrtc_the_source_is_kept_and_the_build_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(nvrtc, "_PACKAGES", ("absent",))
-    built = deploykit.build(DIGITS, profile="jetson-orin", output=tmp_path / "b")
-    assert b"__global__" in (built.bundle / "model.so").read_bytes()
-    assert "'cuda' extra" in built.notes[0]
+@pytest.fixture
+def no_extra(monkeypatch):
+    monkeypatch.setattr(compilers, "_PACKAGES", ("absent",))
+
+
+@pytest.fixture(scope="module")
+def functions(tmp_path_factory):
+    """What fast math would approximate."""
+    body = "a = Exp(x) b = Log(a) c = Sin(b) d = Tan(c) e = Pow(d, x) f = Sqrt(e) y = Div(f, x)"
+    return saved(model_of(body, {"x": normal(5)}), tmp_path_factory.mktemp("gpu") / "m.onnx")
+
+
+def test_without_a_compiler_nothing_is_built(functions, no_extra, tmp_path, monkeypatch, cli):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    outcome = cli("build", functions, "--profile=jetson-orin", "-o", tmp_path / "b")
+    assert (outcome.status, "'cuda' extra" in outcome.err) == (3, True)
+    assert not (tmp_path / "b").exists()
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="it needs a CUDA toolkit")
+def test_without_the_extra_nvcc_compiles_and_takes_no_fast_math(no_extra, monkeypatch):
+    source = b'extern "C" __global__ void f(float* x) { x[0] = sinf(x[1]) / x[2]; }'
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "--use_fast_math")
+    # Exact division has a slow path, which fast math leaves out.
+    assert b"slowpath" in compilers.find_compiler("sm_87").cubin(source, "sm_87")
+
+
+def test_no_kernel_uses_fast_math(functions, tmp_path, monkeypatch):
+    built = deploykit.build(functions, profile="x86-64-cuda", output=tmp_path / "b")
+    assert re.search(rb"div_rn\w*_slowpath", cubin_of(built.bundle))
+    monkeypatch.setattr(imports, "_compiled", lambda module, _: module)
+    as_source = deploykit.build(functions, profile="x86-64-cuda", output=tmp_path / "s").bundle
+    called = set(re.findall(rb"\b(\w+f)\(", (as_source / "model.so").read_bytes()))
+    assert {b"expf", b"logf", b"sinf", b"tanf", b"powf"} <= called
+    assert not [name for name in called if name.startswith(b"__")]
+    with pytest.raises(deploykit.InputError, match="--use_fast_math"):
+        deploykit.run(as_source, {"x": normal(5)})
+
+
+def test_an_unknown_gpu_is_refused():
+    with pytest.raises(deploykit.InputError, match=r"knows the GPU sm_99: .* sm_87"):
+        compilers.find_compiler("sm_99")
+
+
+def test_the_errors_name_what_the_wheel_s_runtime_needs(bundle, cli, monkeypatch):
+    with (package_folder("tvm") / "lib/libtvm_runtime_cuda.so").open("rb") as file:
+        tags = ELFFile(file).get_section_by_name(".dynamic").iter_tags("DT_NEEDED")
+        needed = [tag.needed for tag in tags if "cuda" in tag.needed]
+    assert needed == ["libcudart.so.13", "libcuda.so.1"]
+    stock_server.load_cuda_library()
+    assert "nvidia/cu13/lib/libcudart.so.13" in Path("/proc/self/maps").read_text()
+    if not find_library("cuda"):
+        assert "libcuda.so.1: cannot open shared object file" in cli("bench", bundle).err
 
 
 def outputs_on_host(module, lowered, path, tmp_path):
@@ -187,9 +241,10 @@ def test_another_gpu_is_named(found):
         check_gpu_fits(wanted, Gpu(*found), "board")
 
 
-@pytest.mark.skipif(not tvm.cuda().exist, reason="it needs a GPU")
+@pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="it needs a GPU")
 def test_on_a_real_gpu(model, tmp_path):
-    arch = tvm.cuda().compute_version.replace(".", "")
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    arch = subprocess.check_output(query, text=True).split()[0].replace(".", "")
     (profile := tmp_path / "here.yaml").write_text(f"extends: x86-64-cuda\ngpu: sm_{arch}")
     assert deploykit.verify(model, profile=profile).passed
     assert deploykit.tune(model, profile=profile, budget=30, records=tmp_path / "r").trials

@@ -1,5 +1,6 @@
-"""Kernels are defined plainly, scheduled by TVM's own rules, and compiled by NVRTC."""
+"""Kernels are defined plainly, scheduled by TVM's own rules, and compiled here."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from deploykit.compiler.backends.cuda.nvrtc import nvrtc_folders, write_imports
+from deploykit.compiler.backends.cuda.compilers import find_compiler
+from deploykit.compiler.backends.cuda.imports import write_imports
 from deploykit.compiler.backends.cuda.schedules import MATMUL, MatmulParameters, schedule_for_gpu
 from deploykit.compiler.backends.library import link_library
 from deploykit.compiler.building.backend import WHOLE, Scheduled
@@ -21,10 +23,6 @@ from deploykit.compiler.tuning.choices import Choices
 from deploykit.profile.schema import GpuSection, Profile
 
 _LOCAL_CUDA = "ffi.Module.create.cuda"
-_SOURCE_ONLY = (
-    "The kernels are CUDA source, which the board compiles as it loads them. With deploykit's "
-    "'cuda' extra they are compiled here."
-)
 
 
 class CudaBackend:
@@ -38,7 +36,7 @@ class CudaBackend:
         self.uses_winograd = self.uses_integer_winograd = False
         self.maximum_keeps_nan = False
         self.tunable: Mapping[str, tuple[str, ...]] = {MATMUL: MatmulParameters.stored_names()}
-        self.notes: tuple[str, ...] = () if nvrtc_folders() else (_SOURCE_ONLY,)
+        self.notes: tuple[str, ...] = ()
 
     def panel_width(self, dtype: str, rows: dims.Dim, columns: dims.Dim, choices: Choices) -> int:
         return WHOLE
@@ -56,9 +54,11 @@ class CudaBackend:
         return schedule_kernel(function, Cpu.of(self._profile), approximates=False).function
 
     def write_library(self, module: tvm.IRModule, path: Path, scratch: Path) -> None:
+        to_cubin = functools.partial(find_compiler(self._gpu.arch).cubin, arch=self._gpu.arch)
+
         def pack_imports(library: Any, *_: object) -> str:
             packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(library)
-            return str(write_imports(packed.numpy().tobytes(), self._profile, scratch))
+            return str(write_imports(packed.numpy().tobytes(), to_cubin, self._profile, scratch))
 
         if tvm.get_global_func(_LOCAL_CUDA, allow_missing=True):
             # On a machine that has a GPU, TVM would compile the kernels for that one.

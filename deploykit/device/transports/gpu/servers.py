@@ -87,6 +87,6 @@ def _await_server(link: Link, device: str) -> None:
     if answer != "ready":
         raise DeviceError(
             f"cannot start TVM's server on {device}: {answer}",
-            "Install apache-tvm there, with CUDA. A device's 'launcher' can name the Python that "
-            "has it.",
+            "Install apache-tvm and nvidia-cuda-runtime 13 there. A device's 'launcher' can name "
+            "the Python that has them.",
         )

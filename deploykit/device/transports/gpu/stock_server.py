@@ -4,20 +4,45 @@ It is sent to a board and run by that board's Python, so it imports nothing of d
 stream is private, so it starts with no handshake.
 """
 
+import ctypes
 import os
 import socket
+import sys
 import threading
+from pathlib import Path
+
+
+def load_cuda_library() -> None:
+    """pip puts libcudart where the dynamic loader, and so TVM, does not look."""
+    for folder in sys.path:
+        if (library := Path(folder, "nvidia/cu13/lib/libcudart.so.13")).is_file():
+            ctypes.CDLL(str(library))
+            return
+
+
+def why_no_cuda() -> str:
+    """TVM hides the error with which its CUDA runtime failed to load, so this loads it again."""
+    from tvm.base import _LOADED_LIBS
+
+    runtime = Path(_LOADED_LIBS["tvm_runtime"]._name).resolve().with_name("libtvm_runtime_cuda.so")
+    try:
+        ctypes.CDLL(str(runtime))
+    except OSError as error:
+        return str(error)
+    return ""
 
 
 def serve() -> None:
     output = os.dup(1)
     os.dup2(2, 1)
     try:
+        load_cuda_library()
         import tvm
         from tvm.rpc.server import _server_env
     except Exception as error:
         os.write(output, f"importing tvm failed: {error!r}\n".encode())
         return
+    tvm.register_global_func("deploykit.why_no_cuda", why_no_cuda)
     folder = _server_env(None)
     # TVM's loop takes only a socket, and SSH gives pipes.
     ours, theirs = socket.socketpair()
