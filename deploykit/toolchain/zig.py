@@ -8,7 +8,7 @@ from pathlib import Path
 
 from deploykit.errors import ToolError
 from deploykit.profile.schema import Profile
-from deploykit.support.cache import cache_path, cache_root, content_key, mark_used
+from deploykit.support.cache import cache_folder, cache_path, content_key, mark_used
 from deploykit.support.cache_entries import SCRATCH
 from deploykit.support.packages import package_folder
 from deploykit.support.processes import Command, output_of
@@ -93,7 +93,7 @@ class Zig:
         found = re.search(r"zig/(o/\w+/libcompiler_rt\.a)", printed)
         if not found:
             raise ToolError(f"zig did not name its library of helpers:\n{printed[-2000:]}")
-        return [cache_root() / "zig" / found[1]]
+        return [cache_folder("zig") / found[1]]
 
     def link_archive_as_shared(self, archive: Path, output: Path) -> Command:
         whole: Arguments = ["--whole-archive", archive, "--no-whole-archive"]
@@ -126,7 +126,7 @@ def zig_program() -> Path:
 
 
 def zig_command(purpose: str, arguments: Arguments) -> Command:
-    libraries = cache_root() / "zig"
+    libraries = cache_folder("zig")
     mark_used(libraries / "o")
     # zig keeps a copy of all that it compiles. Each day's are apart, so that they can be removed.
     copies = cache_path(SCRATCH, content_key(time.strftime("%F")), "zig")
