@@ -86,6 +86,12 @@ def load_profile(name_or_path: PathLike | None) -> Profile:
     return profile
 
 
+def profile_files(name_or_path: PathLike) -> list[Path]:
+    """A profile's file, and those that it extends."""
+    layers = _read_chain(_locate(os.fspath(name_or_path), Path()))
+    return [layer.document.path for layer in layers]
+
+
 def _locate(reference: str, folder: Path) -> Path:
     refuse_target_string(reference)
     shipped = shipped_profiles()
