@@ -1,52 +1,31 @@
-"""Writes an ONNX graph. It infers each value's shape, and computes what is constant."""
+"""Collects the nodes of an ONNX graph, from formulas on its values."""
 
-import hashlib
-import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import onnx
 
 from deploykit.data.tensors import Array
 from deploykit.errors import Unsupported
-from deploykit.frontend import graphs, own_operators
-from deploykit.frontend.constants import can_fold, evaluate
+from deploykit.frontend import graphs
+from deploykit.frontend.expressions import Expression
+from deploykit.frontend.tflite.inference import Facts, Shape, infer
 from deploykit.frontend.translated import DETAIL, USERS_OPERATOR
 
-OPSET = 21
 END = 2**31 - 1
 """Of a slice that runs to the end of its axis."""
 
-Shape = tuple[int | None, ...]
-"""None for a size that is known only at run time."""
-
 _ALWAYS_USERS = ("If", "Relu", "Sigmoid", "Tanh")
-_LONGEST_SHAPE = 64
-_LARGEST_FOLDED_GROWTH = 2**20
-# Through these, the known entries of a shape stay known. Only so many operands are data.
-_SHAPE_ARITHMETIC = dict.fromkeys(("Cast", "Gather", "Reshape", "Slice", "Squeeze", "Unsqueeze"), 1)
-_SHAPE_ARITHMETIC |= dict.fromkeys(("Add", "Concat", "Mul", "Sub"), _LONGEST_SHAPE)
 
 
 @dataclass(eq=False)
-class Value:
-    """A tensor of the graph. In its arithmetic, a number or an array takes its type."""
+class Value(Facts, Expression):
+    """A tensor of the graph."""
 
-    builder: "Builder"
-    dtype: str
-    dims: Shape | None
-    """None if not even its rank is known."""
-    array: Array | None = None
-    """If it is a constant."""
-    entries: Array | None = None
-    """If it is a shape of which part is known: its entries, with NaN for the others."""
+    builder: "Builder" = field(kw_only=True)
     name: str = ""
-
-    # So that NumPy leaves `array * value` to us.
-    __array_ufunc__ = None
 
     @property
     def shape(self) -> Shape:
@@ -80,6 +59,9 @@ class Value:
     def like(self, other: object) -> "Value":
         return other if isinstance(other, Value) else self.builder.constant(other, self.dtype)
 
+    def indices(self, numbers: Any) -> "Value":
+        return self.builder.constant(numbers, "int64")
+
     def apply(self, op_type: str, *others: object, **attributes: Any) -> "Value":
         operands = [None if other is None else self.like(other) for other in others]
         while operands and operands[-1] is None:
@@ -109,18 +91,13 @@ class Value:
             self.dims = tuple(other if own is None else own for own, other in pairs)
 
     def transpose(self, *perm: int) -> "Value":
-        return self if list(perm) == sorted(perm) else self.apply("Transpose", perm=perm)
+        return self if list(perm) == sorted(perm) else super().transpose(*perm)
 
     def unsqueeze(self, *axes: int) -> "Value":
         return self.apply("Unsqueeze", self.builder.vector(axes)) if axes else self
 
     def squeeze(self, *axes: int) -> "Value":
         return self.apply("Squeeze", self.builder.vector(axes)) if axes else self
-
-    def take(self, indices: "int | Array | Value", axis: int = 0) -> "Value":
-        if not isinstance(indices, Value):
-            indices = self.builder.constant(indices, "int64")
-        return self.apply("Gather", indices, axis=axis)
 
     def cut(self, axis: int, start: "int | Value", end: "int | Value", step: int = 1) -> "Value":
         bounds = (self.builder.vector([bound]) for bound in (start, end, axis, step))
@@ -138,12 +115,6 @@ class Value:
         result.refine(tuple(size if pair == (0, 0) else None for pair, size in pairs))
         return result
 
-    def reduce(self, kind: str, axes: Sequence[int], keep: bool = True) -> "Value":
-        """`kind` is what follows Reduce in the operator's name."""
-        if not axes:
-            return self
-        return self.apply(f"Reduce{kind}", self.builder.vector(axes), keepdims=int(keep))
-
     def clip(self, low: object, high: object) -> "Value":
         return self.apply("Clip", low, high)
 
@@ -152,49 +123,18 @@ class Value:
         typed = next(side for side in (if_true, if_false) if isinstance(side, Value))
         return self.apply("Where", typed.like(if_true), typed.like(if_false))
 
-    def equals(self, other: object) -> "Value":
-        return self.apply("Equal", other)
-
     def __add__(self, other: object) -> "Value":
-        return self if isinstance(other, int) and other == 0 else self.apply("Add", other)
+        return self if isinstance(other, int) and other == 0 else super().__add__(other)
 
     def __sub__(self, other: object) -> "Value":
-        return self if isinstance(other, int) and other == 0 else self.apply("Sub", other)
+        return self if isinstance(other, int) and other == 0 else super().__sub__(other)
 
     def __mul__(self, other: object) -> "Value":
-        return self if isinstance(other, int) and other == 1 else self.apply("Mul", other)
-
-    def __truediv__(self, other: object) -> "Value":
-        """Of integers, the quotient is rounded towards zero."""
-        return self.apply("Div", other)
+        return self if isinstance(other, int) and other == 1 else super().__mul__(other)
 
     def __floordiv__(self, other: object) -> "Value":
         """For sizes, which are not negative."""
         return self / other
-
-    def __radd__(self, other: object) -> "Value":
-        return self + other
-
-    def __rsub__(self, other: object) -> "Value":
-        return self.like(other) - self
-
-    def __rmul__(self, other: object) -> "Value":
-        return self * other
-
-    def __rtruediv__(self, other: object) -> "Value":
-        return self.like(other) / self
-
-    def __neg__(self) -> "Value":
-        return self.apply("Neg")
-
-    def __lt__(self, other: object) -> "Value":
-        return self.apply("Less", other)
-
-    def __gt__(self, other: object) -> "Value":
-        return self.apply("Greater", other)
-
-    def __ge__(self, other: object) -> "Value":
-        return self.apply("GreaterOrEqual", other)
 
 
 @dataclass
@@ -224,11 +164,16 @@ class Builder:
         """The name and the kind of the file's operator that new nodes are part of."""
         self.node_count = 0
         self._names = set[str]()
-        self._initializers: dict[object, onnx.TensorProto] = {}
+        self.stored: dict[str, Array] = {}
+        """The initializers that are no constants, by name."""
 
     def constant(self, data: object, dtype: str | None = None) -> Value:
         array = np.asarray(data, dtype)
-        return Value(self, array.dtype.name, array.shape, array)
+        return Value(array.dtype.name, array.shape, array, builder=self)
+
+    def unknown(self, dtype: str, dims: Shape | None) -> Value:
+        """An input of a graph, or a result of a node that is about to be appended."""
+        return Value(dtype, dims, builder=self)
 
     def vector(self, entries: Sequence[int | Value]) -> Value:
         """Of int64, from numbers and scalars."""
@@ -257,18 +202,12 @@ class Builder:
         self, op_type: str, inputs: Sequence[Value | None], count: int = 1, **attributes: Any
     ) -> list[Value]:
         """A standard operator with `count` results, which are constants if they can be."""
-        names = [f"in{i}" if value else "" for i, value in enumerate(inputs)]
-        proto = onnx.helper.make_node(op_type, names, [f"out{i}" for i in range(count)])
-        proto.attribute.extend(onnx.helper.make_attribute(*item) for item in attributes.items())
-        outputs = [Value(self, dtype, shape) for dtype, shape in _inferred(proto, inputs)]
-        if _should_fold(proto, inputs, outputs):
-            arrays = [value.array if value else None for value in inputs]
-            return [self.constant(array) for array in evaluate(proto, arrays, OPSET)]
-        entries = _known_entries(proto, inputs, outputs[0])
-        if entries is not None and not np.isnan(entries).any():
-            return [self.constant(entries, outputs[0].dtype)]
-        outputs[0].entries = entries
-        self.append(op_type, inputs, outputs, attributes)
+        outputs = [
+            Value(facts.dtype, facts.dims, facts.array, facts.entries, builder=self)
+            for facts in infer(op_type, inputs, count, attributes)
+        ]
+        if outputs[0].array is None:
+            self.append(op_type, inputs, outputs, attributes)
         return outputs
 
     def append(
@@ -290,7 +229,7 @@ class Builder:
 
     def copy(self, value: Value) -> Value:
         """The same value, made by a node of the present body."""
-        result = Value(self, value.dtype, value.dims)
+        result = self.unknown(value.dtype, value.dims)
         self.append("Identity", [value], [result], {})
         return result
 
@@ -310,131 +249,7 @@ class Builder:
 
     def store(self, name: str, array: Array) -> Value:
         """An initializer that nothing is computed from before the model runs."""
-        value = Value(self, array.dtype.name, array.shape, name=self.unique_name(name))
-        self._initializers[value] = onnx.numpy_helper.from_array(array, value.name)
+        value = self.unknown(array.dtype.name, array.shape)
+        value.name = self.unique_name(name)
+        self.stored[value.name] = array
         return value
-
-    def model(self, inputs: Sequence[onnx.ValueInfoProto]) -> onnx.ModelProto:
-        graph = self._graph(self.body)
-        graph.input.extend(inputs)
-        graph.initializer.extend(self._initializers.values())
-        opsets = [("", OPSET), (own_operators.DOMAIN, own_operators.OPSET)]
-        imports = [onnx.helper.make_opsetid(*opset) for opset in opsets]
-        return onnx.ModelProto(ir_version=10, opset_import=imports, graph=graph)
-
-    def _graph(self, body: Body) -> onnx.GraphProto:
-        inputs = [self._declared(value) for value in body.inputs]
-        nodes = [self._proto(node) for node in body.nodes]
-        outputs = [self._declared(value) for value in body.outputs]
-        return onnx.helper.make_graph(nodes, "translated", inputs, outputs)
-
-    def _declared(self, value: Value) -> onnx.ValueInfoProto:
-        return onnx.helper.make_value_info(self._name_of(value, "carried"), _type_of(value))
-
-    def _proto(self, node: Node) -> onnx.NodeProto:
-        inputs = [self._name_of(value, node.name) if value else "" for value in node.inputs]
-        attributes: dict[str, Any] = {
-            name: self._graph(item) if isinstance(item, Body) else item
-            for name, item in node.attributes.items()
-        }
-        outputs = [self._name_of(value, f"{node.name}/{node.op_type}") for value in node.outputs]
-        proto = onnx.helper.make_node(
-            node.op_type, inputs, outputs, node.name, domain=node.domain, **attributes
-        )
-        for key, text in node.metadata.items():
-            proto.metadata_props.add(key=key, value=text)
-        return proto
-
-    def _name_of(self, value: Value, otherwise: str) -> str:
-        if value.array is None:
-            value.name = value.name or self.unique_name(otherwise)
-            return value.name
-        key = value.dtype, value.shape, hashlib.sha256(value.array.tobytes()).digest()
-        if key not in self._initializers:
-            name = self.unique_name(value.name or f"{otherwise}/constant")
-            self._initializers[key] = onnx.numpy_helper.from_array(value.array, name)
-        return self._initializers[key].name
-
-
-def broadcast(*shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
-    axes = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    return tuple(
-        next((size for size in sizes if size not in (1, None)), None if None in sizes else 1)
-        for sizes in axes
-    )
-
-
-def _type_of(value: Value) -> onnx.TypeProto:
-    return onnx.helper.make_tensor_type_proto(graphs.element_type(value.dtype), value.dims)
-
-
-def _inferred(
-    node: onnx.NodeProto, inputs: Sequence[Value | None]
-) -> list[tuple[str, Shape | None]]:
-    given = {name: value for name, value in zip(node.input, inputs, strict=True) if value}
-    data = {
-        name: onnx.numpy_helper.from_array(value.array)
-        for name, value in given.items()
-        if value.array is not None and value.array.size <= _LONGEST_SHAPE
-    }
-    types = {name: _type_of(value) for name, value in given.items()}
-    schema = onnx.defs.get_schema(node.op_type, OPSET)
-    try:
-        results = onnx.shape_inference.infer_node_outputs(
-            schema, node, types, data, opset_imports=[onnx.helper.make_opsetid("", OPSET)]
-        )
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
-        raise Unsupported(f"its inputs do not fit it: {str(error).splitlines()[0]}") from error
-    return [_described(results[name].tensor_type) for name in node.output]
-
-
-def _described(tensor: Any) -> tuple[str, Shape | None]:
-    sizes = tuple(dim.dim_value if dim.HasField("dim_value") else None for dim in tensor.shape.dim)
-    if any(size is not None and size < 0 for size in sizes):
-        raise Unsupported("its result would have a negative size")
-    return graphs.dtype_name(tensor.elem_type), sizes if tensor.HasField("shape") else None
-
-
-def _elements(value: Value) -> float:
-    if value.dims is None or None in value.dims:
-        return math.inf
-    return math.prod(size or 0 for size in value.dims)
-
-
-def _should_fold(
-    node: onnx.NodeProto, inputs: Sequence[Value | None], outputs: Sequence[Value]
-) -> bool:
-    operands = [value for value in inputs if value]
-    if not can_fold(node) or any(value.array is None for value in operands):
-        return False
-    return sum(map(_elements, outputs)) <= sum(map(_elements, operands)) + _LARGEST_FOLDED_GROWTH
-
-
-def _known_entries(
-    node: onnx.NodeProto, inputs: Sequence[Value | None], result: Value
-) -> Array | None:
-    """Follows a shape through its arithmetic, so that a free batch leaves other sizes fixed."""
-    operands = [value for value in inputs if value]
-    if node.op_type not in _SHAPE_ARITHMETIC or result.dtype not in ("int32", "int64"):
-        return None
-    count = _SHAPE_ARITHMETIC[node.op_type]
-    data, settings = operands[:count], operands[count:]
-    if any(_elements(value) > _LONGEST_SHAPE or "int" not in value.dtype for value in data):
-        return None
-    arrays = [_entries_of(value) for value in data]
-    if all(np.isnan(array).all() for array in arrays) or any(v.array is None for v in settings):
-        return None
-    if node.op_type == "Cast":
-        return arrays[0]
-    with suppress(ValueError):
-        return evaluate(node, [*arrays, *(value.array for value in settings)], OPSET)[0]
-    return None
-
-
-def _entries_of(value: Value) -> Array:
-    known = value.entries if value.array is None else value.array
-    # A float64 holds smaller integers exactly.
-    if known is None or (np.abs(known.astype(np.float64)) > 2**24).any():
-        return np.full([size or 0 for size in value.shape], np.nan)
-    return known.astype(np.float64)

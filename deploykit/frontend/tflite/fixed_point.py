@@ -8,8 +8,9 @@ import numpy as np
 from deploykit.data.tensors import Array
 from deploykit.errors import Unsupported
 from deploykit.frontend import graphs, own_operators, translated
-from deploykit.frontend.tflite.builder import Value, broadcast
+from deploykit.frontend.tflite.builder import Value
 from deploykit.frontend.tflite.file import Tensor
+from deploykit.frontend.tflite.inference import broadcast
 
 Rounding = Literal["down", "up", "away", "twice"]
 Limits = tuple[int, int]
@@ -77,7 +78,7 @@ def requantize(
     ]
     low, high = limits or limits_of(dtype)
     attributes = {"rounding": rounding, "zero_point": zero_point, "low": low, "high": high}
-    result = Value(builder, dtype, broadcast(*(operand.shape for operand in operands)))
+    result = builder.unknown(dtype, broadcast(*(operand.shape for operand in operands)))
     attributes["to"] = graphs.element_type(dtype)
     builder.append("Requantize", operands, [result], attributes, own_operators.DOMAIN)
     return result
@@ -135,7 +136,7 @@ def lookup(x: Value, table: Array, first: int) -> Value:
     """deploykit's own operator Lookup."""
     if x.array is not None:
         return x.builder.constant(table[x.array.astype(np.int64) - first])
-    result = Value(x.builder, table.dtype.name, x.dims)
+    result = x.builder.unknown(table.dtype.name, x.dims)
     operands = [x, x.builder.constant(table)]
     x.builder.append("Lookup", operands, [result], {"first": first}, own_operators.DOMAIN)
     return result

@@ -16,6 +16,7 @@ from deploykit.frontend.tflite.call import Call, Complex, Handle, Operand
 from deploykit.frontend.tflite.file import DAMAGED_HINT, File, Operator, Signature, Subgraph, Tensor
 from deploykit.frontend.tflite.operators.control import subgraphs_called
 from deploykit.frontend.tflite.operators.table import DECIDING, EXACT_ON_FLOATS, translator_of
+from deploykit.frontend.tflite.serialization import model_of
 from deploykit.support.terminal import one_line
 
 MAX_NESTING = 16
@@ -83,9 +84,8 @@ class _Walk:
         given = {name: builder.constant(array) for name, array in frozen.items()}
         for spec in inputs:
             shape = tuple(size if isinstance(size, int) else None for size in spec.shape)
-            given[spec.name] = Value(
-                builder, spec.dtype, shape, name=builder.unique_name(spec.name)
-            )
+            given[spec.name] = builder.unknown(spec.dtype, shape)
+            given[spec.name].name = builder.unique_name(spec.name)
         self._reserved = {t: builder.unique_name(name) for name, t in signature.outputs.items()}
         values: dict[Tensor, Operand] = {t: given[name] for name, t in signature.inputs.items()}
         self._exact.update(values)
@@ -94,7 +94,7 @@ class _Walk:
         if not builder.body.outputs:
             raise InputError("it has no outputs", DAMAGED_HINT)
         state = list(self._variables())
-        model = builder.model([graphs.value_info(spec) for spec in inputs])
+        model = model_of(builder, [graphs.value_info(spec) for spec in inputs])
         aliases = {t.name: name for name, t in signature.inputs.items() if t.name not in given}
         metadata = {
             translated.FORMAT: "TFLite",

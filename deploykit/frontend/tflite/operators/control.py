@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 
 from deploykit.errors import Unsupported
-from deploykit.frontend.tflite.builder import Body, Shape, Value
+from deploykit.frontend.tflite.builder import Body, Value
 from deploykit.frontend.tflite.call import Call, Context, Handle, Operand, Translator
 from deploykit.frontend.tflite.file import Operator, Tensor
+from deploykit.frontend.tflite.inference import Shape
 
 _SUBGRAPH_FIELDS = ("init", "then", "else", "cond", "body", "decomposition")
 
@@ -61,7 +62,7 @@ def _if(call: Call) -> list[Operand]:
         a.dtype != b.dtype for a, b in pairs
     ):
         raise Unsupported("its branches give results of different types")
-    results = [Value(builder, a.dtype, _common(a.dims, b.dims)) for a, b in pairs]
+    results = [builder.unknown(a.dtype, _common(a.dims, b.dims)) for a, b in pairs]
     if results:
         builder.append(
             "If", [condition], results, {"then_branch": branches[0], "else_branch": branches[1]}
@@ -91,13 +92,13 @@ def _while(call: Call) -> list[Operand]:
     first, variables = _tensors([arguments[i] for i in moving]), list[Variable]()
     shapes = [value.dims for value in first]
     while True:
-        carried = [Value(builder, v.dtype, shape) for v, shape in zip(first, shapes, strict=True)]
+        carried = [builder.unknown(v.dtype, shape) for v, shape in zip(first, shapes, strict=True)]
         context.state = before | dict(zip(variables, carried[len(moving) :], strict=True))
         with builder.nested() as body:
             made = context.call(options.bodySubgraphIndex, with_moving(carried))
             condition = goes_on(made)
             last = _tensors([made[i] for i in moving]) + [context.state[key] for key in variables]
-            body.inputs = [Value(builder, "int64", ()), Value(builder, "bool", ()), *carried]
+            body.inputs = [builder.unknown("int64", ()), builder.unknown("bool", ()), *carried]
             body.outputs = [builder.copy(value) for value in (condition, *last)]
         found = [key for key in _changed(context, before) if key not in variables]
         widened = [_common(shape, value.dims) for shape, value in zip(shapes, last, strict=True)]
@@ -106,7 +107,7 @@ def _while(call: Call) -> list[Operand]:
         added = [before.get(key) or context.initial(key) for key in found]
         variables, first = variables + found, first + added
         shapes = widened + [value.dims for value in added]
-    results = [Value(builder, value.dtype, value.dims) for value in carried]
+    results = [builder.unknown(value.dtype, value.dims) for value in carried]
     if not results:
         raise Unsupported("its body changes nothing, so it would never end")
     builder.append("Loop", [None, starts, *first], results, {"body": body})

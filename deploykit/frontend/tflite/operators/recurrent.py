@@ -25,13 +25,13 @@ def over_time(
         results = last[0].unsqueeze(0)
     else:
         with builder.nested() as body:
-            row = Value(builder, rows.dtype, rows.shape[1:])
-            carried = [Value(builder, state.dtype, state.dims) for state in first]
+            row = builder.unknown(rows.dtype, rows.shape[1:])
+            carried = [builder.unknown(state.dtype, state.dims) for state in first]
             made = step(row, carried)
             body.inputs = [*carried, row]
             body.outputs = [builder.copy(value) for value in (*made, made[0])]
-        last = [Value(builder, state.dtype, state.dims) for state in first]
-        results = Value(builder, last[0].dtype, (rows.shape[0], *last[0].shape))
+        last = [builder.unknown(state.dtype, state.dims) for state in first]
+        results = builder.unknown(last[0].dtype, (rows.shape[0], *last[0].shape))
         builder.append(
             "Scan", [*first, rows], [*last, results], {"body": body, "num_scan_inputs": 1}
         )
