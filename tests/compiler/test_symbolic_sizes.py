@@ -165,3 +165,34 @@ def test_a_tensor_may_have_a_fixed_size_of_0_beside_a_free_one():
     }"""
     model = parse_model(text, four=integers(4), one=integers(1))
     assert_matches("host", model, {"x": normal(2, 1, 3)})
+
+
+def test_a_slice_to_a_distant_end_takes_only_the_memory_that_it_needs():
+    model = parse_model(
+        """(float[a, b, 64] x) => (y) {
+            cut = Slice(x, starts, ends)
+            sums = CumSum(cut, axis)
+            y = ReduceMax(sums)
+        }""",
+        starts=integers(0, 1),
+        ends=integers(10**9, 10**6),
+        axis=np.int64(2),
+    )
+    assert_matches("armeb", model, {"x": normal(2, 3, 64)}, {"x": normal(5, 2, 64)})
+
+
+@pytest.mark.parametrize(
+    ("profile", "shape"), [("armeb", (1, 2**16, 2**14)), ("host", (2**21, 2**21, 2**20))]
+)
+def test_a_count_of_bytes_that_would_wrap_round_is_an_error(profile, shape):
+    model = parse_model(
+        """(float[1] x, int64[3] shape) => (y) {
+            wide = Expand(x, shape)
+            sums = CumSum(wide, axis)
+            y = ReduceMax(sums)
+        }""",
+        axis=np.int64(0),
+    )
+    inputs = [{"x": normal(1), "shape": integers(*each)} for each in ((1, 2, 3), shape)]
+    with pytest.raises(deploykit.DeviceError, match="more than 2,147,483,647 bytes"):
+        run_model(profile, model, *inputs)

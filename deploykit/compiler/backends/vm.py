@@ -1,18 +1,25 @@
 """Lowers a program's main function for TVM's virtual machine, which allocates as it runs."""
 
 import tvm
+import tvm_ffi
 from tvm import relax, tirx
 
 from deploykit.compiler.backends.vm_control import with_control_functions
+from deploykit.compiler.building.emitter import MAX_TENSOR_BYTES
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.optimisations import Optimisations
-from deploykit.compiler.relax_passes import bindings_of, run_relax_passes
+from deploykit.compiler.relax_passes import (
+    bindings_of,
+    is_call_of,
+    run_relax_passes,
+    straight_functions,
+)
 from deploykit.compiler.target import llvm_target
-from deploykit.compiler.tir import loops
+from deploykit.compiler.tir import dims, loops
 from deploykit.profile.schema import Profile
 
-# If RemovePurityChecking came first, the plan would reuse memory that a built-in has a view of.
-_PLANNING = ("ToNonDataflow", "CallTIRRewrite", "StaticPlanBlockMemory", "RemovePurityChecking")
+_ALLOCATE = "relax.builtin.alloc_tensor"
+_UNPLANNED = "deploykit.unplanned"
 _LOWERING = (
     *("LowerAllocTensor", "KillAfterLastUse", "LowerRuntimeBuiltin", "ComputePrimValue"),
     *("VMShapeLower", "AttachGlobalSymbol"),
@@ -26,12 +33,49 @@ def lower_for_vm(
     module: tvm.IRModule, profile: Profile, optimisations: Optimisations
 ) -> tvm.IRModule:
     with llvm_target(profile), tvm.transform.PassContext(opt_level=3):
-        planned = run_relax_passes(module.clone(), _PLANNING, optimisations)
+        explicit = run_relax_passes(
+            module.clone(), ["ToNonDataflow", "CallTIRRewrite"], optimisations
+        )
+        # If purity went first, the plan would reuse memory that a built-in has a view of.
+        planned = _with_memory_planned(explicit, optimisations)
+        planned = run_relax_passes(planned, ["RemovePurityChecking"], optimisations)
         with compiler_step("defining control flow"):
             planned = with_control_functions(planned)
         lowered = run_relax_passes(planned, _LOWERING, optimisations)
         with compiler_step("checking sizes"):
             return _with_sizes_checked(_in_fixed_order(lowered))
+
+
+def _with_memory_planned(module: tvm.IRModule, optimisations: Optimisations) -> tvm.IRModule:
+    """Tensors share storage, apart from those with a size that is computed from symbols.
+
+    TVM would give each of those room for the most that it can prove: for min(batch, 10**9), which
+    is how exporters slice to the end, 10**9 rows.
+    """
+
+    def hidden(call: relax.Call) -> relax.Call:
+        if not is_call_of(call, _ALLOCATE):
+            return call
+        if all(isinstance(size, tirx.IntImm | tirx.Var) for size in call.args[0].values):
+            return call
+        return _typed(relax.Call(relax.ExternFunc(_UNPLANNED), call.args, None, [call.ty]), call)
+
+    def restored(call: relax.Call) -> relax.Call:
+        if not isinstance(call.op, relax.ExternFunc) or call.op.global_symbol != _UNPLANNED:
+            return call
+        return _typed(relax.Call(tvm.ir.Op.get(_ALLOCATE), call.args), call)
+
+    for name in straight_functions(module):
+        module[name] = tvm_ffi.structural_map(module[name], (relax.Call, hidden))
+    module = run_relax_passes(module, ["StaticPlanBlockMemory"], optimisations)
+    for name in straight_functions(module):
+        module[name] = tvm_ffi.structural_map(module[name], (relax.Call, restored))
+    return module
+
+
+def _typed(new: relax.Call, old: relax.Call) -> relax.Call:
+    relax.expr._update_type(new, old.ty)
+    return new
 
 
 def _in_fixed_order(module: tvm.IRModule) -> tvm.IRModule:
@@ -44,7 +88,10 @@ def _in_fixed_order(module: tvm.IRModule) -> tvm.IRModule:
 
 
 def _with_sizes_checked(module: tvm.IRModule) -> tvm.IRModule:
-    """A window larger than its image gives negative sizes, and two of those a positive product."""
+    """A window larger than its image gives negative sizes, and two of those a positive product.
+
+    A count of bytes that wraps round would give a kernel less memory than it writes.
+    """
     checked: dict[tvm.ir.GlobalVar, set[int]] = {}
     for _, caller in module.functions_items():
         values = (
@@ -72,10 +119,24 @@ def _slots_of_shape(call: relax.Call) -> list[int]:
 def _checking(function: tirx.PrimFunc, slots: set[int]) -> tirx.PrimFunc:
     body = function.body
     stores = list(body.seq) if isinstance(body, tirx.SeqStmt) else [body]
-    sizes = (loops.load(s.buffer, *s.indices) for s in stores if int(s.indices[0]) in slots)
-    tests = [size >= 0 for size in sizes]
-    if not tests:
+    sizes = [store for store in stores if int(store.indices[0]) in slots]
+    if not sizes:
         return function
-    fault = "the inputs are too small for the model: a tensor would have a negative size"
-    check = loops.require(tirx.all(*tests), "ValueError", fault)
-    return function.with_body(loops.sequence([*stores, check]))
+    too_large = f"a tensor would take more than {MAX_TENSOR_BYTES:,} bytes, which is the limit"
+    negative = "the inputs are too small for the model: a tensor would have a negative size"
+    # First, since a product that wraps may also be negative.
+    fit = [_saturated(store.value) <= MAX_TENSOR_BYTES for store in sizes]
+    are_positive = [loops.load(store.buffer, *store.indices) >= 0 for store in sizes]
+    checks = [
+        loops.require(tirx.all(*fit), "ValueError", too_large),
+        loops.require(tirx.all(*are_positive), "ValueError", negative),
+    ]
+    return function.with_body(loops.sequence([*stores, *checks]))
+
+
+def _saturated(size: dims.Dim) -> dims.Dim:
+    """The size, with each factor held to just above the limit, so that it cannot overflow."""
+    if not isinstance(size, tirx.Mul):
+        return size
+    ceiling = dims.as_expr(MAX_TENSOR_BYTES + 1)
+    return tirx.min(_saturated(size.a), ceiling) * tirx.min(_saturated(size.b), ceiling)
