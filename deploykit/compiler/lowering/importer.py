@@ -73,6 +73,9 @@ class _Importer:
         self._opsets = graphs.opsets(graph.proto)
         self._makers = {name: node.name for node in graph.proto.graph.node for name in node.output}
         self._users_values = {*self._makers, *graph.output_names}
+        # What --max-shape can name, which is nothing that a pass has made.
+        self._boundable = {name for node in graphs.all_nodes(graph.proto) for name in node.output}
+        self._boundable.discard("")
         weights = [Weight(spec.name, spec.shape, spec.dtype) for spec in graph.weights]
         self._values = ChainMap[str, Any]({weight.name: weight for weight in weights})
         self._growth_limit = GrowthLimit(weights)
@@ -227,7 +230,8 @@ class _Importer:
                 value = replace(value, deferred_nodes=makers)
             elif isinstance(value, Computed):
                 value = Computed(self._marked(value, name, makers), value.order, known=value.known)
-            if isinstance(value, Computed) and not dims.is_static(*value.shape):
+            is_sized_by_run = isinstance(value, Computed) and not dims.is_static(*value.shape)
+            if is_sized_by_run and name in self._boundable:
                 self.emit.size_limits.values.append((name, value.shape))
             self._values[name] = value
 

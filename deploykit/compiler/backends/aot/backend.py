@@ -9,7 +9,7 @@ from typing import Literal
 import tvm
 from tvm import relax
 
-from deploykit.compiler.backends.aot.bounds import Bounds
+from deploykit.compiler.backends.aot.bounds import Bounds, NeedsBound, missing_bounds
 from deploykit.compiler.backends.aot.codegen import compile_stages
 from deploykit.compiler.backends.aot.control import assign
 from deploykit.compiler.backends.aot.placement import place_blocks
@@ -26,20 +26,20 @@ from deploykit.compiler.backends.aot.plan import (
     Variable,
 )
 from deploykit.compiler.backends.aot.sizes import Range
-from deploykit.compiler.backends.aot.stages import Kernel, split_kernel
+from deploykit.compiler.backends.aot.stages import Kernel, split_kernels
 from deploykit.compiler.backends.aot.tracing import Tracer
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.program import LoweredProgram
-from deploykit.compiler.relax_passes import kernels_of
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims
-from deploykit.data.max_shapes import MaxShapes, bounded_sizes, max_shape_flags
+from deploykit.data.max_shapes import MaxShapes, bounded_sizes
 from deploykit.data.state import State
 from deploykit.data.tensors import TensorSpec
 from deploykit.errors import InputError
 from deploykit.profile.schema import Profile
 
 _LEAST_ALIGNMENT = 16
+_GUESSED_BOUND = 16
 
 
 @dataclass(frozen=True)
@@ -66,23 +66,49 @@ def compile_plan(
 def make_plan(
     program: LoweredProgram, signature: Signature, profile: Profile
 ) -> tuple[Plan, dict[str, Kernel]]:
-    plan = Plan(alignment=max(_LEAST_ALIGNMENT, Cpu.of(profile).vector_bits // 8))
     with compiler_step("planning the memory"):
-        generic = {call.name for call in program.description.kernels if call.schedule == "generic"}
-        kernels = {
-            name: split_kernel(function, name in generic)
-            for name, function in kernels_of(program.module).items()
-        }
-        bounds = Bounds(program.size_limits, signature.max_shapes, signature.inputs)
-        tracer = Tracer(program, kernels, bounds, plan)
+        kernels = split_kernels(program)
         known = {**signature.max_sizes}
         for dim, most in program.description.max_sizes.items():
             known[dim] = min(most, known.get(dim, most))
         max_sizes = bounded_sizes(signature.inputs, signature.max_shapes, known)
-        _Interface(tracer, plan, signature, max_sizes).trace(program.module["main"])
-        plan.variable_count = tracer.sizes.count
+        plan = _bounded_plan(program, kernels, replace(signature, max_sizes=max_sizes), profile)
         place_blocks(plan)
     return plan, kernels
+
+
+def plan_alignment(profile: Profile) -> int:
+    return max(_LEAST_ALIGNMENT, Cpu.of(profile).vector_bits // 8)
+
+
+def _bounded_plan(
+    program: LoweredProgram, kernels: Mapping[str, Kernel], signature: Signature, profile: Profile
+) -> Plan:
+    """Where a bound is missing it goes on with a guess, so that one error can name them all."""
+    free = {dim for spec in signature.inputs for dim in spec.shape if isinstance(dim, str)}
+    free -= signature.max_sizes.keys()
+    inputs = [spec for spec in signature.inputs if free.intersection(spec.shape)]
+    max_sizes = {**signature.max_sizes, **dict.fromkeys(free, _GUESSED_BOUND)}
+    max_shapes, values = dict(signature.max_shapes), list[TensorSpec]()
+    while True:
+        plan = Plan(plan_alignment(profile))
+        bounds = Bounds(program.size_limits, max_shapes, signature.inputs)
+        tracer = Tracer(program, kernels, bounds, plan)
+        try:
+            _Interface(tracer, plan, signature, max_sizes).trace(program.module["main"])
+        except InputError as error:
+            wanted = error.values if isinstance(error, NeedsBound) else ()
+            if spec := next((each for each in wanted if each.name not in max_shapes), None):
+                values.append(spec)
+                guess = [_GUESSED_BOUND if isinstance(dim, str) else dim for dim in spec.shape]
+                max_shapes[spec.name] = guess
+                continue
+            if not inputs and not values:
+                raise
+        if inputs or values:
+            raise missing_bounds(inputs, values)
+        plan.variable_count = tracer.sizes.count
+        return plan
 
 
 class _Interface:
@@ -94,18 +120,6 @@ class _Interface:
         self._tracer, self._plan, self._signature = tracer, plan, signature
         self._max_sizes = max_sizes
         self._sizes: dict[str, Variable] = {}
-        unbounded = [
-            spec
-            for spec in signature.inputs
-            if any(isinstance(dim, str) and dim not in max_sizes for dim in spec.shape)
-        ]
-        if unbounded:
-            raise InputError(
-                f"input {unbounded[0]} has a symbolic dimension with no bound",
-                f"Give the largest that each N can be: {max_shape_flags(unbounded)}\n"
-                "Or fix the shape when building, as with "
-                f"{max_shape_flags(unbounded[:1]).replace('--max-shape', '--shape', 1)}",
-            )
 
     def trace(self, main: relax.Function) -> None:
         specs, states = self._signature.inputs, self._signature.states

@@ -12,18 +12,29 @@ from deploykit.data.max_shapes import MaxShapes, max_shape_flags
 from deploykit.data.tensors import TensorSpec, format_shape
 from deploykit.errors import InputError
 
+_HINT = "Bound the inputs, or the values whose sizes depend on the data, with --max-shape."
+
+
+class NeedsBound(InputError):
+    """A tensor has no largest size, or one above the limit."""
+
+    def __init__(self, message: str, values: Sequence[TensorSpec] = ()) -> None:
+        super().__init__(message, _HINT)
+        self.values = values
+        """Those of the model whose bounds may mend that, earliest first."""
+
 
 class Bounds:
     def __init__(self, limits: SizeLimits, max_shapes: MaxShapes, inputs: Sequence[TensorSpec]):
         self._limits = limits
         self._given: dict[str, int] = {}
-        own = {dim for spec in inputs for dim in spec.shape}
-        names = {spec.name for spec in inputs}
-        for name, shape in limits.values:
-            if name in max_shapes and name not in names:
-                _check_fits(name, shape, max_shapes[name])
+        self._of_inputs = {dim for spec in inputs for dim in spec.shape}
+        for name in max_shapes.keys() - {spec.name for spec in inputs}:
+            # A value in a loop or in a branch may have several shapes.
+            shapes = [shape for value, shape in limits.values if value == name]
+            for shape in _fitting(name, shapes, max_shapes[name]):
                 for dim, most in zip(shape, max_shapes[name], strict=True):
-                    for symbol in set(_names_in(dim)) - own:
+                    for symbol in set(_names_in(dim)) - self._of_inputs:
                         self._given[symbol] = min(most, self._given.get(symbol, most))
 
     def given(self, dim: dims.Dim | None) -> float:
@@ -51,17 +62,26 @@ class Bounds:
         loops = self._limits.loops[step]
         return [name for loop in loops if loop.count is not None for name in _names_in(loop.count)]
 
-    def missing(self, origins: Collection[str], nodes: Sequence[str]) -> InputError:
-        """For a tensor of `nodes` whose size comes from those symbols, and has no bound."""
-        for name, shape in self._limits.values:
-            if any(symbol in origins for dim in shape for symbol in _names_in(dim)):
-                flag = max_shape_flags([_spec(name, shape)])
-                return InputError(
-                    f"the size of '{name}' depends on the data, and nothing bounds it",
-                    f"Give the largest that each N can be: {flag}",
-                )
-        place = ", ".join(nodes) or "the inputs"
-        return InputError(f"a size at or after {place} depends on the data, and nothing bounds it")
+    def values_sized_by(self, origins: Collection[str]) -> list[TensorSpec]:
+        """The model's values whose shapes have any of those symbols that is yet to be bounded."""
+        symbols = set(origins) - self._of_inputs - self._given.keys()
+        return [
+            _spec(name, shape)
+            for name, shape in self._limits.values
+            if any(symbols.intersection(_names_in(dim)) for dim in shape)
+        ]
+
+
+def missing_bounds(inputs: Sequence[TensorSpec], values: Sequence[TensorSpec]) -> InputError:
+    faults = [f"input {spec} has a symbolic dimension with no bound" for spec in inputs[:1]]
+    if names := ", ".join(f"'{spec.name}'" for spec in values):
+        size = "each size" if len(values) > 1 else "the size"
+        faults.append(f"{size} of {names} depends on the data, and nothing bounds it")
+    hint = f"Give the largest that each N can be: {max_shape_flags([*inputs, *values])}"
+    if inputs:
+        fixed = max_shape_flags(inputs[:1]).replace("--max-shape", "--shape", 1)
+        hint += f"\nOr fix the shape when building, as with {fixed}"
+    return InputError("; ".join(faults), hint)
 
 
 def _names_in(dim: dims.Dim) -> list[str]:
@@ -80,10 +100,15 @@ def _spec(name: str, shape: dims.Shape) -> TensorSpec:
     return TensorSpec(name, "", tuple(dim if dims.is_static(dim) else "N" for dim in shape))
 
 
-def _check_fits(name: str, shape: dims.Shape, most: Sequence[int]) -> None:
-    pairs = zip(shape, most, strict=False)
-    if len(shape) != len(most) or any(dims.is_static(dim) and dim != size for dim, size in pairs):
+def _fitting(name: str, shapes: Sequence[dims.Shape], most: Sequence[int]) -> list[dims.Shape]:
+    def fits(shape: dims.Shape) -> bool:
+        fixed = [(dim, size) for dim, size in zip(shape, most, strict=False) if dims.is_static(dim)]
+        return len(shape) == len(most) and all(dim == size for dim, size in fixed)
+
+    found = list(filter(fits, shapes))
+    if shapes and not found:
         raise InputError(
             f"--max-shape: '{name}' cannot be {format_shape(most)}: "
-            f"the model has {format_shape(_spec(name, shape).shape)}"
+            f"the model has {format_shape(_spec(name, shapes[-1]).shape)}"
         )
+    return found

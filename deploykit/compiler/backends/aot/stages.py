@@ -14,6 +14,8 @@ import tvm_ffi
 from tvm import s_tir, tirx
 
 from deploykit.compiler.backends.aot.aliasing import overwritable, read_wider
+from deploykit.compiler.program import LoweredProgram
+from deploykit.compiler.relax_passes import kernels_of
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.stages import Buffer, find, loads
 
@@ -44,6 +46,12 @@ class Kernel:
 
 def is_buffer(var: tvm.ir.Var) -> bool:
     return isinstance(var.ty, tirx.buffer.BufferType)
+
+
+def split_kernels(program: LoweredProgram) -> dict[str, Kernel]:
+    generic = {call.name for call in program.description.kernels if call.schedule == "generic"}
+    functions = kernels_of(program.module)
+    return {name: split_kernel(function, name in generic) for name, function in functions.items()}
 
 
 def split_kernel(function: tirx.PrimFunc, is_generic: bool) -> Kernel:

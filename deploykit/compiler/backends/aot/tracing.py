@@ -11,7 +11,7 @@ import tvm
 from tvm import relax
 
 from deploykit.compiler.backends.aot import control
-from deploykit.compiler.backends.aot.bounds import Bounds
+from deploykit.compiler.backends.aot.bounds import Bounds, NeedsBound
 from deploykit.compiler.backends.aot.plan import (
     Block,
     Call,
@@ -23,7 +23,7 @@ from deploykit.compiler.backends.aot.plan import (
     Size,
     Step,
 )
-from deploykit.compiler.backends.aot.sizes import Range, Sizes
+from deploykit.compiler.backends.aot.sizes import Range, Sizes, covering
 from deploykit.compiler.backends.aot.stages import Kernel, KernelStage, is_buffer
 from deploykit.compiler.building import closures
 from deploykit.compiler.building.emitter import MAX_TENSOR_BYTES
@@ -95,16 +95,18 @@ class Tracer:
 
     def most_bytes(self, shape: Sequence[Size], dtype: str) -> int:
         count = self.sizes.most_elements(shape)
-        if math.isinf(count):
-            spans = [span for span in map(self.sizes.range_of, shape) if math.isinf(span.high)]
-            raise self.bounds.missing({name for s in spans for name in s.origins}, self.nodes)
-        if (size := int(count) * np.dtype(dtype).itemsize) > MAX_TENSOR_BYTES:
-            raise InputError(
-                f"a tensor of {self.subject} may take {size:,} bytes, and the limit is "
-                f"{MAX_TENSOR_BYTES:,}",
-                "Bound the inputs, or the values whose sizes depend on the data, with --max-shape.",
+        if (size := count * np.dtype(dtype).itemsize) <= MAX_TENSOR_BYTES:
+            return int(size)
+        spans = list(map(self.sizes.range_of, shape))
+        if math.isinf(size):
+            spans = [span for span in spans if math.isinf(span.high)]
+            fault = f"a size at or after {self.subject} depends on the data, and nothing bounds it"
+        else:
+            fault = (
+                f"a tensor of {self.subject} may take {int(size):,} bytes, and the limit is "
+                f"{MAX_TENSOR_BYTES:,}"
             )
-        return size
+        raise NeedsBound(fault, self.bounds.values_sized_by(covering(spans).origins))
 
     def copied(self, source: Operand) -> Operand:
         copy = self.fresh(source.shape, source.dtype, source.block.made_by)
