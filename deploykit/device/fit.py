@@ -8,7 +8,6 @@ from deploykit.profile.cpus import enabled_features, has_fpu
 from deploykit.profile.hardware import Facts
 from deploykit.profile.limits import check_supported, mips_has_fpu, traps_on_lwsync
 from deploykit.profile.schema import Profile
-from deploykit.profile.triples import find_architecture
 from deploykit.toolchain.elf import ARM_BE8, uses_be8
 
 
@@ -46,7 +45,7 @@ def probe_hint(device: str) -> str:
 
 def _can_execute(facts: Facts, wanted: Architecture) -> bool:
     programs = facts.architecture
-    kernel = find_architecture(facts.machine)
+    kernel = facts.kernel_architecture
     if programs is None:
         return kernel is wanted
     natives = {programs.name, programs.also_runs, kernel.name if kernel else None}

@@ -76,8 +76,8 @@ class Architecture:
     alignment: Alignment | None = None
     zig_name: str | None = None
     """If zig spells it otherwise."""
-    oldest_kernel: tuple[int, ...] = (2, 6, 39)
-    """By default, the oldest that musl supports."""
+    oldest_kernel: tuple[int, ...] = (2, 6, 27)
+    """Before 2.6.39, the oldest that musl promises to work on, the self-test tries the kernel."""
     needed_feature: str | None = None
     """Without it, floats are not rounded to their own width."""
     llvm_abi: str | None = None
@@ -108,6 +108,16 @@ class Architecture:
     """CPUs, best first, each with a pattern for a device's machine name, flags and cpuinfo."""
     lacking: Mapping[str, str] = field(default_factory=dict)
     """Features that no flag can be trusted for, with a pattern for the cpuinfo of CPUs without."""
+    having: Mapping[str, str] = field(default_factory=dict)
+    """Flags that a kernel may leave out, with a pattern for the cpuinfo of CPUs that have them."""
+    untold_features: tuple[str, ...] = ()
+    """Those whose missing flag proves nothing, so that the self-test decides."""
+    unused_features: tuple[str, ...] = ()
+    """Those that code is never generated with, because no kernel is written or tested for them."""
+    on_request: Mapping[str, str] = field(default_factory=dict)
+    """By CPU, a feature of its own that code uses only if the profile's features ask for it."""
+    qemu_options: Mapping[str, str] = field(default_factory=dict)
+    """By feature, what gives it to `qemu_cpu`."""
 
 
 def _same(names: str) -> dict[str, str]:
@@ -118,9 +128,13 @@ def _arm_parts(**parts: str) -> tuple[tuple[str, str], ...]:
     return tuple((f"cortex-{name}", rf"CPU part\s*: 0x{part}") for name, part in parts.items())
 
 
+_ARMV8_CORES = _arm_parts(a53="d03", a35="d04", a55="d05", a57="d07", a72="d08", a76="d0b")
 # The big cores of Exynos 8890 to 9810. Their kernels report the features of the little ones.
 _MONGOOSE = r"implementer\s*: 0x53\n(.*\n){2}CPU part\s*: 0x00[12]"
 _BEFORE_POWER7 = r"cpu\s*: (POWER[3-6]\b|Cell|PPC970|PA6T)"
+SPACEMIT_X60 = r"Spacemit\(R\) X60|spacemit,x60|marchid\s*: 0x8000000058000001"
+# T-Head's cores with the draft 0.7.1 of the vector extension, which is another encoding.
+_DRAFT_VECTORS = r"xtheadvector|thead,c9(06|10)|mvendorid\s*: 0x5b7\nmarchid\s*: 0x0\b"
 _BEFORE_Z196 = r"machine = 20\d\d"
 
 # fmt: off
@@ -153,7 +167,7 @@ _AARCH64 = Architecture(
     default_cpu="generic", agent_cpu="baseline", scalar_registers=32, also_runs="arm",
     vector_units=(VectorUnit("neon", 128, 32, maximum_keeps_nan=True, unrolling=4),),
     kernel_flags={"dotprod": "asimddp", "fullfp16": "asimdhp", **_same("i8mm sve sve2")},
-    cpu_signs=_arm_parts(a53="d03", a35="d04", a55="d05", a57="d07", a72="d08", a76="d0b"),
+    cpu_signs=_ARMV8_CORES, unused_features=("sve", "sve2"),
     lacking={"dotprod": _MONGOOSE, "fullfp16": _MONGOOSE},
 )
 _ARM = Architecture(
@@ -176,11 +190,19 @@ _ARM = Architecture(
         "v7": "armv[7-9]|aarch64", "v8": "armv[89]|aarch64",
     },
     cpu_signs=(
-        *_arm_parts(a5="c05", a7="c07", a8="c08", a9="c09", a15="c0f"),
+        *_arm_parts(a5="c05", a7="c07", a8="c08", a9="c09", a15="c0f"), *_ARMV8_CORES,
         # The Cortex-A8 has only what every ARMv7 has.
         ("cortex-a7", r"\bvfpv4\b"), ("cortex-a8", r"\bv7\b"), ("arm1176jzf-s", r"\bv6\b"),
         ("xscale", "XScale"), ("arm926ej-s", r"\bv5te\b"), ("arm920t", ""),
     ),
+    having={
+        # A 32-bit kernel calls these cores ARMv7.
+        "v8": r"CPU part\s*: 0xd[0-9a-f]{2}",
+        # A 64-bit kernel lists its own flags, whichever program asks.
+        **dict.fromkeys(("vfp", "vfpv3", "vfpv4", "neon", "idiva"), r"\basimd\b"),
+    },
+    # The Cortex-A9 stands for every ARMv7, and the Cortex-A8 cannot convert float16.
+    on_request={"cortex-a9": "fp16"},
 )
 _MIPS = Architecture(
     "mips", "mips(eb)?", 32, "big", elf_machine=8, qemu="mips", qemu_cpu="24Kf",
@@ -236,7 +258,11 @@ _RISCV64 = Architecture(
     # LLVM is given vectors of two registers, which halves the instructions.
     # Told of `v` itself, TVM makes masked loops of every vector of a fixed length.
     vector_units=(VectorUnit("v", 256, 16, for_tvm=("-v", "+zve64d", "+zvl128b")),),
-    kernel_flags=_same("v"), hwcap_bits={"a": 0, "c": 2, "d": 3, "f": 5, "m": 12, "v": 21},
+    flags_line="isa", kernel_flags=_same("v zba zbb"),
+    hwcap_bits={"a": 0, "c": 2, "d": 3, "f": 5, "m": 12, "v": 21},
+    cpu_signs=(("sifive-u74", "sifive,u74"),), lacking={"v": _DRAFT_VECTORS},
+    having={"zba": SPACEMIT_X60, "zbb": SPACEMIT_X60}, untold_features=("zba", "zbb"),
+    qemu_options={"v": "v=true,vext_spec=v1.0", "zba": "zba=true", "zbb": "zbb=true"},
     alignment=Alignment(
         "unaligned-scalar-mem", "RISCV", gcc_flag="-mstrict-align", glibc_ignores=True
     ),

@@ -127,6 +127,9 @@ def _remembered(question: object, ask: Callable[[], list[str]]) -> list[str]:
 def code_features(profile: Profile) -> list[str]:
     """The features to generate code with: the profile's, and the limits that LLVM must be told."""
     features = [feature for feature in profile.features if feature != SOFT_FLOAT]
+    withheld = _withheld_features(profile)
+    features = [feature for feature in features if feature[1:] not in withheld]
+    features += [f"-{name}" for name in withheld]
     if not has_fpu(profile):
         # PowerPC alone names the presence, not the absence.
         names_presence = profile.architecture.fpu_feature == "hard-float"
@@ -138,3 +141,15 @@ def code_features(profile: Profile) -> list[str]:
         features = [feature for feature in features if feature[1:] != name]
         features.append(alignment.llvm_feature)
     return features
+
+
+def _withheld_features(profile: Profile) -> list[str]:
+    """Those that the CPU has, and that code is not to use."""
+    architecture, enabled = profile.architecture, enabled_features(profile)
+    withheld = [name for name in architecture.unused_features if name in enabled]
+    name = architecture.on_request.get(profile.cpu)
+    if name and name in enabled:
+        asked_for = features_of(profile.triple, profile.cpu, (f"-{name}", *profile.features))
+        if name not in asked_for:
+            withheld.append(name)
+    return withheld

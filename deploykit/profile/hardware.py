@@ -7,13 +7,15 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from deploykit.profile import cpus
-from deploykit.profile.architectures import ARCHITECTURES, Architecture
+from deploykit.profile.architectures import ARCHITECTURES, SPACEMIT_X60, Architecture
 from deploykit.profile.triples import find_architecture
 
 _AT_HWCAP = 16
 _ELF_HEADER_BYTES = 52
-# Before it, vendors' kernels report the draft of the vector extension, which is another encoding.
+# Before it, kernels also say `v` for the draft of the extension, so the core must be known.
 _RISCV_VECTORS_SINCE = (6, 5)
+_RATIFIED_VECTORS = rf"{SPACEMIT_X60}|thead,c908"
+_MIPS64EL = (8, 64, "little")
 _X86 = ("x86_64", "i686")
 
 
@@ -58,9 +60,17 @@ class Facts:
             return find_architecture(self.machine)
         (machine,) = struct.unpack_from(f"{self._order}H", self.elf_header, 18)
         found = (machine, 32 * self.elf_header[4], "big" if self._order == ">" else "little")
+        if found == _MIPS64EL:
+            # No profile has this one, but its kernels run 32-bit programs too.
+            return find_architecture("mipsel")
         return next(
             (a for a in ARCHITECTURES if (a.elf_machine, a.bits, a.byte_order) == found), None
         )
+
+    @property
+    def kernel_architecture(self) -> Architecture | None:
+        # Only a 64-bit kernel gives this name, to programs that it pretends to.
+        return find_architecture("aarch64" if self.machine == "armv8l" else self.machine)
 
     @property
     def elf_flags(self) -> int:
@@ -115,6 +125,7 @@ class Facts:
             flags = self._implied_flags(architecture)
             names = {name: name for name in architecture.machine_flags if self.machine}
         unlisted = {feature for feature, flag in names.items() if flag not in flags}
+        unlisted -= set(architecture.untold_features)
         return sorted(features & (unlisted | self._lacking(architecture)))
 
     def cpu_and_features(self, architecture: Architecture, triple: str) -> tuple[str, list[str]]:
@@ -123,13 +134,14 @@ class Facts:
         What the kernel does not tell is taken to be absent.
         """
         flags = self.flags(architecture) or self._implied_flags(architecture)
-        if self.kernel_version < _RISCV_VECTORS_SINCE:
+        is_ratified = re.search(_RATIFIED_VECTORS, self.own_cpuinfo)
+        if self.kernel_version < _RISCV_VECTORS_SINCE and not is_ratified:
             flags.discard("v")
         signs = " ".join([self.machine, *flags, self._without_odd_cores(architecture)])
         matches = (cpu for cpu, pattern in architecture.cpu_signs if re.search(pattern, signs))
         cpu = next(matches, architecture.default_cpu)
         implied, names = cpus.features_of(triple, cpu), architecture.kernel_flags
-        optional = names.keys() - architecture.machine_flags.keys()
+        optional = names.keys() - {*architecture.machine_flags, *architecture.unused_features}
         extra = sorted(f for f in optional - implied if names[f] in flags)
         if self.flags(architecture) is None and not architecture.fpu_feature:
             # There the CPU was chosen as the least, or by its name.
@@ -138,18 +150,25 @@ class Facts:
         return cpu, [f"+{f}" for f in extra] + [f"-{f}" for f in absent]
 
     def _reported_flags(self, architecture: Architecture) -> set[str] | None:
-        hwcap = self._hwcap
+        listed, hwcap = self._listed_flags(architecture), self._hwcap
         if architecture.hwcap_bits and architecture is self.architecture and hwcap is not None:
-            return {name for name, bit in architecture.hwcap_bits.items() if hwcap >> bit & 1}
+            flags = {name for name, bit in architecture.hwcap_bits.items() if hwcap >> bit & 1}
+            # These have no bit.
+            return flags | (listed or set()).intersection(architecture.untold_features)
+        return listed
+
+    def _listed_flags(self, architecture: Architecture) -> set[str] | None:
         lines = re.findall(rf"^{architecture.flags_line}\s*:(.*)", self.cpuinfo, re.M)
         if lines and architecture.elf_machine == getattr(self.architecture, "elf_machine", None):
-            return set.intersection(*(set(line.split()) for line in lines))
+            return set.intersection(*(_split_flags(line) for line in lines))
         return None
 
     def _implied_flags(self, architecture: Architecture) -> set[str]:
-        """By the machine's name, and by programs that pass floats in the FPU's registers."""
+        """By the machine's name, its core, and programs that pass floats in the FPU's registers."""
         patterns = architecture.machine_flags.items()
         flags = {flag for flag, pattern in patterns if re.match(pattern, self.machine)}
+        signs = architecture.having.items()
+        flags |= {flag for flag, pattern in signs if re.search(pattern, self.own_cpuinfo)}
         if architecture is self.architecture and self.elf_flags & architecture.hard_float.elf_flag:
             flags |= {"vfp", "vfpv3"} if "v7" in flags else {"vfp"}
         return flags
@@ -181,3 +200,10 @@ class Facts:
         return next(
             (int(value) for key, value in entry.iter_unpack(whole) if key == _AT_HWCAP), None
         )
+
+
+def _split_flags(line: str) -> set[str]:
+    """RISC-V's line is one word: a letter for each base extension, and then longer names."""
+    if isa := re.fullmatch(r"rv\d+([a-wy]*)(\w*)", line.strip()):
+        return {*isa[1], *filter(None, isa[2].split("_"))}
+    return set(line.split())

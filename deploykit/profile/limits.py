@@ -24,17 +24,20 @@ def mips_has_fpu(facts: Facts) -> bool | None:
     return all("FPU" in model for model in models) if models else None
 
 
+def has_nan2008_programs(facts: Facts) -> bool:
+    """Ours encode NaN the older way. Some such kernels run them, so the self-test decides."""
+    return facts.machine.startswith("mips") and bool(facts.elf_flags & _MIPS_NAN2008)
+
+
 def traps_on_lwsync(facts: Facts, architecture: Architecture) -> bool:
     """The first two e500 cores do, and Linux emulates the instruction only from 3.13."""
     is_e500 = re.search(r"^cpu\s*: e500(v[12])?\s*$", facts.cpuinfo, re.M)
     return architecture.name == "powerpc" and bool(is_e500) and facts.kernel_version < (3, 13)
 
 
-def _mips(facts: Facts, flags: set[str] | None) -> str | None:
+def _mips(_: Facts, flags: set[str] | None) -> str | None:
     if flags and "mips32r6" in flags:
         return "its CPU is MIPS release 6, which dropped instructions of the earlier ones"
-    if facts.elf_flags & _MIPS_NAN2008:
-        return "its programs encode NaN as IEEE 754-2008 does, and Linux refuses the older kind"
     if flags and not any(flag.startswith("mips32r") for flag in flags):
         return f"its CPU has only {' '.join(sorted(flags))}, and MIPS32 is the least"
     return None

@@ -42,6 +42,9 @@ def profile_from_facts(facts: Facts, name: str, device: str) -> Profile:
             triple += "eabi"
         else:
             features = [*features, SOFT_FLOAT]
+    if (requested := arch.on_request.get(cpu)) and _has_fpu(facts, arch, triple, cpu, features):
+        features.append(f"+{requested}")
+    options = [text for feature, text in arch.qemu_options.items() if f"+{feature}" in features]
     return Profile(
         name=name,
         description=f"{facts.machine}, Linux {facts.kernel}, {facts.cores} core(s)",
@@ -49,7 +52,7 @@ def profile_from_facts(facts: Facts, name: str, device: str) -> Profile:
         cpu=cpu,
         features=tuple(features),
         toolchain=ToolchainSection(),
-        emulator=EmulatorSection(),
+        emulator=EmulatorSection(cpu=",".join([arch.qemu_cpu, *options]) if options else None),
     )
 
 

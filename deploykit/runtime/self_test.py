@@ -49,6 +49,9 @@ _ARM_FPU = {
     "vfp4d16sp": ".inst 0xeea00a00",  # vfma.f32 s0, s0, s0
     "d32": ".inst 0xeef00b60",  # vmov.f64 d16, d16
     "neon": ".inst 0xf2200840",  # vadd.i32 q0, q0, q0
+    "fp-armv8d16sp": ".inst 0xfe800a00",  # vmaxnm.f32 s0, s0, s0
+    "fullfp16": ".inst 0xee300900",  # vadd.f16 s0, s0, s0
+    "dotprod": ".inst 0xfc200d40",  # vsdot.s8 q0, q0, q0
 }
 _MIPS = {
     "mips32": ".word 0x70421002",  # mul $2, $2, $2
@@ -72,6 +75,8 @@ _RISCV = {
     "d": "fmv.d ft0, ft0",
     # vsetivli and vsext.vf2, neither of which the draft of the extension has.
     "v": ".word 0xcd027057; .word 0x4a23a0d7",
+    "zba": ".word 0x20a54533",  # sh2add a0, a0, a0
+    "zbb": ".word 0x0aa56533",  # max a0, a0, a0
 }
 # By ELF machine.
 _INTEGER = {3: _X86, 62: _X86, 183: _AARCH64, 40: _ARM, 8: _MIPS, 20: _POWERPC, 21: _POWERPC}
@@ -79,13 +84,16 @@ _INTEGER |= {22: _S390X, 243: _RISCV}
 _FLOATING = {40: _ARM_FPU}
 
 
-def build_self_test(profile: Profile) -> Path:
+def build_self_test(profile: Profile, tries_kernel: bool) -> Path:
     """Always static, so that it shows the CPU's faults and no library's."""
     toolchain, header = Zig(profile), _header(_trials(profile))
+    sources = [*_SOURCES, "selftest/kernel.c"] if tries_kernel else _SOURCES
+    if tries_kernel:
+        header += "#define TRIES_KERNEL\n"
 
     def link(scratch: Path) -> Path:
         (scratch / "trials.h").write_text(header)
-        (scratch / "test.c").write_text(including(_SOURCES))
+        (scratch / "test.c").write_text(including(sources))
         link_c_program(toolchain, [scratch / "test.c"], scratch / "test", [NATIVE, scratch])
         return scratch / "test"
 
@@ -103,7 +111,7 @@ def _trials(profile: Profile) -> dict[str, str]:
         if feature in enabled
     }
     if has_fpu(profile):
-        trials["floating-point instructions"] = "volatile double x = 1; x = x * x;"
+        trials["floating-point instructions"] = "try_floats();"
     if machine == 40 and "v6" not in enabled:
         trials["the kernel's user helpers"] = "((void (*)(void))0xffff0fa0)();"
     else:

@@ -43,7 +43,8 @@ def runtime_cpu(profile: Profile) -> str:
     if baseline is None:
         return own_cpu(profile)
     # What is not an optional instruction may be a limit or another ABI, as soft float is.
-    optional = profile.architecture.kernel_flags.keys() - {"hard-float"}
+    architecture = profile.architecture
+    optional = {*architecture.kernel_flags, *architecture.on_request.values()} - {"hard-float"}
     kept = [feature for feature in code_features(profile) if feature[1:] not in optional]
     return baseline.cpu + _spelt_features(kept)
 

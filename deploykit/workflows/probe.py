@@ -7,7 +7,9 @@ from deploykit.device.fit import check_device_fits
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.device.transports.table import transport_of
 from deploykit.errors import DeviceError, InputError
+from deploykit.profile.cpus import enabled_features
 from deploykit.profile.hardware import Facts
+from deploykit.profile.schema import Profile
 from deploykit.profile.writing import profile_from_facts, profile_yaml
 from deploykit.support.files import PathLike, replacing
 from deploykit.workflows.options import DeviceOptions
@@ -38,6 +40,8 @@ def probe(
     notes = []
     if not facts.cpuinfo:
         notes.append(f"{name} has no /proc, so the profile assumes the least that its kind has.")
+    if found.architecture.name == "arm" and "v8" in enabled_features(found):
+        notes.append(_aarch64_note(found, facts))
     try:
         check_device_fits(found, facts, name)
     except InputError as error:
@@ -61,6 +65,19 @@ def probe(
         profile=profile_yaml(found),
         saved_to=saved_to,
         notes=tuple(notes),
+    )
+
+
+def _aarch64_note(found: Profile, facts: Facts) -> str:
+    """For 64-bit cores under a 32-bit system."""
+    shipped = "aarch64-dotprod" if "dotprod" in enabled_features(found) else "aarch64"
+    code = f"the faster AArch64 code of --profile {shipped}, which is static and needs no library"
+    kernel = facts.kernel_architecture
+    if kernel and kernel.bits == 64:
+        return f"Its programs are 32-bit, but its 64-bit kernel runs {code}."
+    return (
+        f"Its cores are ARMv8. Under the same 32-bit system, a 64-bit kernel would run {code}. "
+        "On a Raspberry Pi, set arm_64bit=1 in config.txt."
     )
 
 

@@ -38,8 +38,8 @@ USUAL = "aarch64 aarch64-dotprod aarch64-i8mm armeb s390x s390x-z14 x86-64-v2 x8
 CHOSEN = os.environ.get("DEPLOYKIT_TEST_PROFILES", USUAL).split()
 
 
-def on_cpu(name, cpu, folder):
-    settings = {"extends": name} | ({"emulator": {"cpu": cpu}} if cpu else {})
+def on_cpu(name, cpu, folder, features=()):
+    settings = {"extends": name, "features": features} | ({"emulator": {"cpu": cpu}} if cpu else {})
     (path := folder / "least.yaml").write_text(json.dumps(settings))
     return path
 
@@ -79,3 +79,10 @@ def test_the_self_test_names_what_a_cpu_lacks(name, cpu, feature, tmp_path):
         InputError, match=f"its core \\d+ cannot run the instructions of {feature}\n"
     ):
         self_test(on_cpu(name, cpu, tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize("feature", ["zba", "zbb"])
+def test_the_self_test_tries_what_a_kernel_may_not_list(feature, tmp_path):
+    self_test(on_cpu("riscv64", "rv64", tmp_path, [feature]), tmp_path)
+    with pytest.raises(InputError, match=f"cannot run the instructions of {feature}\n"):
+        self_test(on_cpu("riscv64", "sifive-u54", tmp_path, [feature]), tmp_path)

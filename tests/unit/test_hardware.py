@@ -1,11 +1,15 @@
 """Interpreting stored descriptions of boards. They are written in their kernels' formats."""
 
+import re
 import struct
+from dataclasses import replace
 
 import pytest
 
+import deploykit
 from deploykit.device.fit import check_device_fits
 from deploykit.device.memory import available_bytes, is_on_ram_disk
+from deploykit.device.transports import ssh
 from deploykit.errors import InputError
 from deploykit.profile.cpus import enabled_features, vector_unit
 from deploykit.profile.hardware import Facts
@@ -35,9 +39,10 @@ def hwcap(layout, bits):
     return struct.pack(layout, 16, bits)
 
 
-def riscv(kernel, letters):
+def riscv(kernel, letters, extensions="", core=""):
     bits = sum(1 << ord(letter) - ord("a") for letter in letters)
-    return Facts("riscv64", kernel, "hart\t: 0", elf_header=RISCV, auxv=hwcap("<QQ", bits))
+    cpuinfo = f"isa\t\t: rv64{letters}{extensions}\n{core}"
+    return Facts("riscv64", kernel, cpuinfo, elf_header=RISCV, auxv=hwcap("<QQ", bits))
 
 
 def power(kernel, cpu, bits):
@@ -45,6 +50,7 @@ def power(kernel, cpu, bits):
 
 
 A55 = "fp asimd fphp asimdhp asimddp"
+X60 = "model name\t: Spacemit(R) X60"
 BOARDS = {
     "edgerouter, edgeos": Facts("mips64", "3.10.107", OCTEON, elf_header=MIPS32),
     "edgerouter, openwrt": Facts("mips64", "5.15.1", OCTEON, elf_header=MIPS64),
@@ -54,11 +60,23 @@ BOARDS = {
         "cpu model\t\t: MIPS 5KE V0.0  FPU V0.0\nisa\t\t\t: mips1 mips64r2",
         elf_header=MIPS64,
     ),
-    "p5600": Facts(
+    "x2000": Facts(
         "mips",
-        "5.4.0",
-        "isa\t\t\t: mips1 mips2 mips32r1 mips32r2",
-        elf_header=header(32, ">", 8, 0x70001407),
+        "4.4.94",
+        "cpu model\t: Ingenic XBurst@II.V2 V0.0  FPU V0.0\nisa\t: mips1 mips2 mips32r2",
+        elf_header=header(32, "<", 8, 0x70001407),
+    ),
+    "t31": Facts(
+        "mips",
+        "3.10.14",
+        "cpu model\t: Ingenic Xburst V0.0  FPU V0.0\nisa\t: mips32r1",
+        elf_header=header(32, "<", 8),
+    ),
+    "loongson 2k": Facts(
+        "mips64",
+        "4.19.0",
+        "cpu model\t: Loongson-2K V0.3  FPU V0.1\nisa\t: mips32r1 mips32r2 mips64r2",
+        elf_header=header(64, "<", 8),
     ),
     "i6400": Facts("mips", "5.4.0", "isa\t\t\t: mips32r1 mips32r2 mips32r6", elf_header=MIPS32),
     "lexra": Facts("mips", "3.10.90", "isa\t\t\t: mips1", elf_header=MIPS32),
@@ -90,7 +108,9 @@ BOARDS = {
         arm_core(A55, "0xd05") + arm_core("fp asimd", "0x800", "0x51"),
         elf_header=AARCH64,
     ),
-    "graviton 3": Facts("aarch64", "6.1.0", arm_core(f"{A55} i8mm", "0xd40"), elf_header=AARCH64),
+    "graviton 3": Facts(
+        "aarch64", "6.1.0", arm_core(f"{A55} sve i8mm", "0xd40"), elf_header=AARCH64
+    ),
     "p2020, old kernel": Facts(
         "ppc",
         "3.0.48",
@@ -119,6 +139,20 @@ BOARDS = {
     "e51": riscv("6.1.0", "imac"),
     "d1": riscv("5.4.61", "imafdcv"),
     "k1": riscv("6.6.36", "imafdcv"),
+    "k1, old kernel": riscv("6.1.15", "imafdcv", "_sstc_zicbom", X60),
+    "k1, vectors switched off": riscv("6.1.15", "imafdc", core=X60),
+    "sg2000": riscv("5.10.4", "imafdvcsu"),
+    "d1, new kernel": riscv("6.6.0", "imafdcv", core="uarch\t\t: thead,c906"),
+    "sg2042": riscv("6.6.0", "imafdcv", core="mvendorid\t: 0x5b7\nmarchid\t\t: 0x0"),
+    "jh7110": riscv("6.8.0", "imafdc", "_zicsr_zba_zbb", "uarch\t\t: sifive,u74-mc"),
+    "jh7110, old kernel": riscv("5.15.0", "imafdc", core="uarch\t\t: sifive,u74-mc"),
+    "pi 3, 32-bit kernel": Facts(
+        "armv7l", "4.1.19", PI_4.replace("d08", "d03"), elf_header=HARD_ARM
+    ),
+    "pi 5, 32-bit programs": Facts(
+        "aarch64", "6.1.47", arm_core(A55, "0xd0b"), elf_header=HARD_ARM
+    ),
+    "pi 4, linux32": Facts("armv8l", "6.6.31", PI_4, elf_header=HARD_ARM),
     "geode": Facts("i586", "4.19.0", "flags\t\t: fpu cmov mmx", elf_header=header(32, "<", 3)),
     "n270": Facts("i686", "4.19.0", "flags\t\t: fpu sse2 ssse3", elf_header=header(32, "<", 3)),
     "pi zero": Facts(
@@ -189,9 +223,22 @@ BOARDS = {
     ("board", "triple", "cpu", "features"),
     [
         ("pi zero", "arm-unknown-linux-musleabihf", "arm1176jzf-s", ""),
-        ("pi 4, 32-bit programs", "arm-unknown-linux-musleabihf", "cortex-a7", ""),
+        ("pi 4, 32-bit programs", "arm-unknown-linux-musleabihf", "cortex-a72", ""),
+        ("pi 3, 32-bit kernel", "arm-unknown-linux-musleabihf", "cortex-a53", ""),
+        ("pi 5, 32-bit programs", "arm-unknown-linux-musleabihf", "cortex-a76", ""),
+        ("graviton 3", "aarch64-unknown-linux-musl", "generic", "+dotprod +fullfp16 +i8mm"),
+        ("x2000", "mipsel-unknown-linux-musl", "mips32r2", ""),
+        ("t31", "mipsel-unknown-linux-musl", "mips32", ""),
+        ("loongson 2k", "mipsel-unknown-linux-musl", "mips32r2", ""),
+        ("bcm63xx", "mips-unknown-linux-musl", "mips32", "+soft-float"),
+        ("k1, old kernel", "riscv64-unknown-linux-musl", "sifive-u54", "+v +zba +zbb"),
+        ("k1, vectors switched off", "riscv64-unknown-linux-musl", "sifive-u54", "+zba +zbb"),
+        ("jh7110", "riscv64-unknown-linux-musl", "sifive-u74", "+zba +zbb"),
+        ("sg2000", "riscv64-unknown-linux-musl", "sifive-u54", ""),
+        ("d1, new kernel", "riscv64-unknown-linux-musl", "sifive-u54", ""),
+        ("sg2042", "riscv64-unknown-linux-musl", "sifive-u54", ""),
         ("pi 5", "aarch64-unknown-linux-musl", "cortex-a76", ""),
-        ("tegra 2", "arm-unknown-linux-musleabihf", "cortex-a9", "-d32 -neon"),
+        ("tegra 2", "arm-unknown-linux-musleabihf", "cortex-a9", "-d32 -neon +fp16"),
         ("bcm4708", "arm-unknown-linux-musleabi", "cortex-a9", "-d32 -neon -vfp2sp -vfp3d16sp"),
         ("ixp425", "armeb-unknown-linux-musleabi", "xscale", ""),
         ("ath79", "mips-unknown-linux-musl", "mips32r2", "+soft-float"),
@@ -242,6 +289,8 @@ def test_the_written_profile_loads_and_fits(tmp_path, board, triple, cpu, featur
         ("ps3", "powerpc64", "lacks isel"),
         ("power7, old kernel", "powerpc64", r"Linux 3\.10\.0, and the agent needs 3\.13"),
         ("z10", "s390x", "lacks load-store-on-cond"),
+        ("d1, new kernel", "riscv64-v", "lacks v"),
+        ("pi 3, 32-bit kernel", "aarch64", "it is arm, 32-bit"),
         ("no proc", "armeb-v5", "runs BE8 code"),
     ],
 )
@@ -255,6 +304,8 @@ def test_a_misfit_names_both_sides(board, profile, cause):
     [
         ("pi 5", "armhf"),
         ("pi 4, 32-bit programs", "aarch64"),
+        ("pi 4, linux32", "aarch64"),
+        ("pi 5, 32-bit programs", "aarch64-dotprod"),
         ("tegra 2", "armv6"),
         ("edgerouter, edgeos", "mips"),
         ("edgerouter, openwrt", "mips64-octeon"),
@@ -269,7 +320,6 @@ def test_a_kernel_runs_more_than_its_programs_show(board, profile):
 @pytest.mark.parametrize(
     ("board", "profile", "reason"),
     [
-        ("p5600", "mips", "encode NaN as IEEE 754-2008"),
         ("i6400", "mips", "release 6"),
         ("lexra", "mips", "only mips1"),
         ("strongarm", "armel", "armv4l"),
@@ -325,8 +375,28 @@ def test_a_path_is_on_the_nearest_mount():
 
 def test_a_kernel_that_is_too_old():
     profile = profile_from_facts(BOARDS["bcm63xx"], "b", "modem")
-    with pytest.raises(InputError, match=r"Linux 2\.6\.30, and the agent needs 2\.6\.39"):
-        check_device_fits(profile, BOARDS["bcm63xx"], "modem")
+    with pytest.raises(InputError, match=r"Linux 2\.6\.26, and the agent needs 2\.6\.27"):
+        check_device_fits(profile, replace(BOARDS["bcm63xx"], kernel="2.6.26"), "modem")
+
+
+def test_an_extension_that_the_kernel_does_not_list_is_left_to_the_self_test():
+    profile = profile_from_facts(BOARDS["jh7110"], "b", "board")
+    assert check_device_fits(profile, BOARDS["jh7110, old kernel"], "board") is None
+
+
+@pytest.mark.parametrize(
+    ("board", "note"),
+    [
+        ("pi 3, 32-bit kernel", "a 64-bit kernel would run .* --profile aarch64,"),
+        ("pi 4, linux32", "its 64-bit kernel runs .* --profile aarch64,"),
+        ("pi 5, 32-bit programs", "its 64-bit kernel runs .* --profile aarch64-dotprod,"),
+        ("pi 5", "^$"),
+        ("tegra 2", "^$"),
+    ],
+)
+def test_probe_says_where_aarch64_code_could_run(board, note, monkeypatch):
+    monkeypatch.setattr(ssh, "read_facts", lambda *_: BOARDS[board])
+    assert re.search(note, " ".join(deploykit.probe(device="ssh://127.0.0.1").notes))
 
 
 @pytest.mark.parametrize(
