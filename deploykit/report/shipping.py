@@ -23,7 +23,8 @@ def export_text(result: ExportResult) -> str:
     rows.append(
         ("example", f"cmake -S {example} -B build --toolchain {toolchain} && cmake --build build")
     )
-    return layout.lines(f"Exported for {result.profile}.", *layout.table(rows))
+    title = f"Exported for {result.profile}."
+    return layout.lines(title, *layout.table(rows), *layout.notes(result.notes))
 
 
 def deploy_text(result: DeployResult) -> str:

@@ -19,6 +19,7 @@ class ExportResult:
     """What linking it adds to a stripped program."""
     ram_bytes: int | None = None
     """The workspace, inputs, outputs and one state."""
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
