@@ -48,7 +48,7 @@ def resolve_destination(text: str, ssh: SshOptions) -> Destination:
     if is_address(text) or "://" in text:
         name = text.lower() if text.lower() in TRANSPORTS else text
         return _checked(Destination(name, text, ssh), "--device")
-    path = _find_project_file()
+    path = find_project_file()
     in_project = read_project(path) if path else {}
     named = {name.casefold(): device for name, device in in_project.items()}
     if destination := named.get(text.casefold()):
@@ -70,12 +70,16 @@ def resolve_destination(text: str, ssh: SshOptions) -> Destination:
 def read_project(path: Path) -> dict[str, Destination]:
     document = read_document(path, "project file")
     document.check_version(FORMAT_VERSION)
+    document.refuse_nulls()
 
     def beside(name: str | None) -> Any:
         return name and document.beside(name)
 
-    devices = {}
+    devices: dict[str, Destination] = {}
     for name, entry in document.validate(_ProjectFile).devices.items():
+        if twin := next((other for other in devices if other.casefold() == name.casefold()), None):
+            where = document.where("devices", name)
+            raise InputError(f"{where}: '{name}' and '{twin}' are one name, since case is ignored")
         ssh = SshOptions(
             identity=beside(entry.identity),
             known_hosts=beside(entry.known_hosts),
@@ -98,7 +102,7 @@ def read_project(path: Path) -> dict[str, Destination]:
     return devices
 
 
-def _find_project_file() -> Path | None:
+def find_project_file() -> Path | None:
     if chosen := os.environ.get("DEPLOYKIT_PROJECT"):
         return Path(chosen)
     candidates = (folder / PROJECT_FILE for folder in (Path.cwd(), *Path.cwd().parents))

@@ -39,6 +39,17 @@ def load_model(path: Path) -> onnx.ModelProto:
     return model
 
 
+def external_files(path: Path) -> list[Path]:
+    """The files that hold a model's external data. A file that is no ONNX model has none."""
+    check_readable(path, "model", MAX_PROTOBUF_BYTES)
+    try:
+        model = onnx.load_model_from_string(path.read_bytes())
+    except DecodeError:
+        return []
+    stored = (t for t in _stored_tensors(model) if t.data_location == onnx.TensorProto.EXTERNAL)
+    return sorted({path.parent / _location(tensor) for tensor in stored})
+
+
 def to_array(tensor: onnx.TensorProto) -> Array:
     try:
         return onnx.numpy_helper.to_array(tensor)
@@ -95,10 +106,15 @@ def _dense(sparse: onnx.SparseTensorProto) -> onnx.TensorProto:
     return onnx.numpy_helper.from_array(dense, name)
 
 
+def _location(tensor: onnx.TensorProto) -> Path:
+    fields = {entry.key: entry.value for entry in tensor.external_data}
+    return Path(fields.get("location", "").replace("\\", "/"))
+
+
 def _read_external_data(tensor: onnx.TensorProto, model_path: Path) -> None:
     # onnx's own loader refuses symbolic links, which is what a model hub's cache consists of.
     fields = {entry.key: entry.value for entry in tensor.external_data}
-    location = Path(fields.get("location", "").replace("\\", "/"))
+    location = _location(tensor)
     if location.is_absolute() or ".." in location.parts:
         raise InputError(f"{model_path}: its external data '{location}' is outside its folder")
     path = model_path.parent / location

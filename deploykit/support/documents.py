@@ -16,6 +16,8 @@ from deploykit.support.files import check_readable
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
+_BLANK_HINT = "Give it a value, or remove it. Is a template's variable unset?"
+_NULL = "tag:yaml.org,2002:null"
 
 KeyPath = tuple[str | int, ...]
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
@@ -26,6 +28,8 @@ class Document:
     path: Path
     values: dict[str, Any]
     lines: Mapping[KeyPath, int]
+    nulls: tuple[KeyPath, ...]
+    """The keys whose value is spelled out as null."""
 
     def where(self, *keys: str | int) -> str:
         """`file:line` of a key, or of the nearest key above it."""
@@ -35,6 +39,12 @@ class Document:
 
     def check_version(self, newest: int) -> None:
         formats.check_version(self.where("version"), self.values.get("version"), newest)
+
+    def refuse_nulls(self) -> None:
+        """For a file in which null means nothing but that a template's variable was unset."""
+        if self.nulls:
+            keys = self.nulls[0]
+            raise InputError(f"{self.where(*keys)}: {_name(keys)} is null", _BLANK_HINT)
 
     def profile_reference(self, text: str) -> str:
         """A shipped name stays as it is. A path is relative to this file."""
@@ -90,13 +100,19 @@ def read_document(path: Path, what: str) -> Document:
         if not isinstance(root, yaml.MappingNode):
             raise InputError(f"{path}: a {what} must be YAML of the form 'key: value'")
         lines: dict[KeyPath, int] = {}
-        for count, (keys, mark) in enumerate(_walk(root, ())):
+        nulls = []
+        for count, (keys, mark, value) in enumerate(_walk(root, ())):
             if count > MAX_VALUES or len(keys) > MAX_DEPTH:
                 raise _fault(f"its aliases expand past {MAX_VALUES:,} values", mark)
             if keys in lines:
                 raise _fault(f"duplicate key '{keys[-1]}', first on line {lines[keys]}", mark)
             lines[keys] = mark.line + 1
-        return Document(path, yaml.safe_load(content), lines)
+            if _is_blank(value) and keys != ("description",):
+                # Taken as absent, it would switch off a check, or send it to another device.
+                raise InputError(f"{path}:{lines[keys]}: {_name(keys)} is blank", _BLANK_HINT)
+            if value.tag == _NULL:
+                nulls.append(keys)
+        return Document(path, yaml.safe_load(content), lines, tuple(nulls))
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "YAML needs spaces, not tabs." if "'\\t'" in str(error.problem) else None
@@ -105,6 +121,16 @@ def read_document(path: Path, what: str) -> Document:
         raise InputError(f"{path}: not UTF-8 or UTF-16 text", "Save it as UTF-8.") from error
     except ValueError as error:  # PyYAML lets a date such as 2024-13-01 raise this.
         raise InputError(f"{path}: {error}", "Put quotes around text.") from error
+
+
+def _is_blank(node: yaml.Node) -> bool:
+    return isinstance(node, yaml.ScalarNode) and not node.value.strip()
+
+
+def _name(keys: KeyPath) -> str:
+    if isinstance(keys[-1], int):
+        return f"item {keys[-1] + 1} of {_name(keys[:-1])}"
+    return f"'{keys[-1]}'"
 
 
 def _fault(problem: str, mark: Any) -> yaml.MarkedYAMLError:
@@ -121,16 +147,17 @@ def _check_nesting(content: bytes) -> None:
             raise _fault(f"nested more than {MAX_DEPTH} deep", event.start_mark)
 
 
-def _walk(node: yaml.Node, keys: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+def _walk(node: yaml.Node, keys: KeyPath) -> Iterator[tuple[KeyPath, Any, yaml.Node]]:
+    """Every value, with its keys and its place in the file."""
     if isinstance(node, yaml.MappingNode):
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise _fault("a key must be a plain name", key.start_mark)
-            yield (*keys, key.value), key.start_mark
+            yield (*keys, key.value), key.start_mark, value
             yield from _walk(value, (*keys, key.value))
     elif isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
-            yield (*keys, index), item.start_mark
+            yield (*keys, index), item.start_mark, item
             yield from _walk(item, (*keys, index))
 
 
