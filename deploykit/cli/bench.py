@@ -23,9 +23,7 @@ def bench(
     threads: Annotated[
         list[str] | None, options.text("N[,N...]", "Default: the device's cores.")
     ] = None,
-    device: Annotated[
-        list[str] | None, options.text("D", f"{options.DEVICE_HELP} Repeatable.")
-    ] = None,
+    device: options.Devices = None,
     per_op: Annotated[bool, options.flag("--per-op", "Show a table by kernel.")] = False,
     trace: Annotated[Path | None, options.text("FILE.json", "Write a trace for Perfetto.")] = None,
     baseline: Annotated[
@@ -41,14 +39,13 @@ def bench(
     words = [word.strip() for option in threads or [] for word in option.split(",")]
     if not all(word.removeprefix("-").isdecimal() for word in words):
         raise InputError("--threads takes numbers", "Write it as 2, or as 1,2,4.")
-    counts, places = list(map(int, words)), device or []
+    counts = list(map(int, words))
     result = deploykit.bench(
         sources if sources[1:] else sources[0],
         profile=profile,
         inputs=inputs,
         threads=counts if counts[1:] else next(iter(counts), None),
-        devices=places if places[1:] else None,
-        device=next(iter(places), None),
+        **options.one_or_several(device),
         baseline=baseline,
         threshold=threshold,
         **shared,

@@ -7,6 +7,7 @@ import typer
 import deploykit
 from deploykit.cli import options
 from deploykit.cli.console import command
+from deploykit.cli.parsing import add_commands
 from deploykit.report.cache import cache_text, freed_text
 
 _MAX_HELP = "Also remove the least recently used entries, down to this size, as in 200M."
@@ -33,5 +34,4 @@ def clear() -> object:
 cache = typer.Typer(
     no_args_is_help=True, rich_markup_mode=None, help="Show the cache, and get its space back."
 )
-for _function in (show, prune, clear):
-    cache.command()(_function)
+add_commands(cache, (show, prune, clear))

@@ -18,6 +18,7 @@ from deploykit.report.as_json import to_json
 from deploykit.report.progress_bar import show_step
 from deploykit.support import progress
 from deploykit.support.terminal import printable
+from deploykit.workflows.paths import REPORTS, check_paths
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -38,7 +39,7 @@ def command(
 
     Each of `groups` declares some options, and turns them into the verb's keyword arguments. A
     verb that is a context manager runs until it is interrupted. `failure` is the exit status for
-    a result that has not `passed`.
+    a result that has not `passed`, unless that has an `exit_status`.
     """
 
     def decorate(call: Callable[..., Any]) -> Callable[..., None]:
@@ -49,13 +50,17 @@ def command(
                 keywords = {name: given[name] for name in own}
                 for group, names in zip(groups, shared, strict=True):
                     keywords |= group(**{name: given[name] for name in names})
+                # The verb checks its own outputs, but does not know of these.
+                if any(keywords.get(report) for report in REPORTS):
+                    check_paths(keywords)
                 result = call(**keywords)
                 style.update(result.style if isinstance(result, Shown) else {})
                 return result.result if isinstance(result, Shown) else result
 
             style: dict[str, Any] = {}
             result = _execute(verb, to_json if json else lambda r: as_text(r, **style), json, debug)
-            sys.exit(0 if getattr(result, "passed", True) else failure)
+            status = getattr(result, "exit_status", failure)
+            sys.exit(0 if getattr(result, "passed", True) else status)
 
         every = [p for part in (own, *shared, _parameters(_output_options)) for p in part.values()]
         run.__name__, run.__doc__ = call.__name__, call.__doc__
@@ -109,7 +114,9 @@ def _execute(verb: Callable[[], Any], render: Callable[[Any], str], json: bool, 
         if stopped_by:
             _tell("\n".join(["interrupted", *getattr(error, "__notes__", ())]))
             sys.exit(128 + stopped_by[0])
-        _fail(_as_known(error), json)
+        for note in getattr(error, "__notes__", ()):
+            _tell(note)
+        fail(_as_known(error), json)
     return result
 
 
@@ -128,7 +135,7 @@ def _as_known(error: BaseException) -> DeploykitError:
     )
 
 
-def _fail(error: DeploykitError, json: bool) -> NoReturn:
+def fail(error: DeploykitError, json: bool) -> NoReturn:
     _tell(f"error: {error}")
     if json:
         fields = {"error": error.message, "hint": error.hint, "status": error.exit_status}

@@ -2,8 +2,6 @@
 
 from typing import Annotated, Any
 
-import typer
-
 import deploykit
 from deploykit.cli import options
 from deploykit.cli.console import command
@@ -23,8 +21,9 @@ def inspect(
         bool | None, options.flag("--aot/--sdk", "Measure only that export. Default: both.")
     ] = None,
     timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="Longest wait for the SDK's runs.")
-    ] = DEFAULT_TIMEOUT,
+        float | None,
+        options.text("SECONDS", f"Longest wait for the SDK's runs. Default: {DEFAULT_TIMEOUT:g}."),
+    ] = None,
     html: options.Html = None,
     **shared: Any,
 ) -> object:

@@ -9,6 +9,7 @@ import typer
 
 from deploykit.cli.cache import cache
 from deploykit.cli.params import params
+from deploykit.cli.parsing import add_commands
 
 _COMMANDS = """
     inspect build verify run quantize evaluate bench tune export deploy
@@ -22,8 +23,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-for _name in _COMMANDS.split():
-    app.command()(getattr(importlib.import_module(f"deploykit.cli.{_name}"), _name))
+add_commands(
+    app,
+    (getattr(importlib.import_module(f"deploykit.cli.{name}"), name) for name in _COMMANDS.split()),
+)
 app.add_typer(params, name="params")
 app.add_typer(cache, name="cache")
 

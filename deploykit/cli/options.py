@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -81,6 +82,7 @@ Dataset = Annotated[Path | None, _DATASET]
 RequiredDataset = Annotated[Path, _DATASET]
 Labels = Annotated[str | None, text("L", "An .npy of class numbers, or an array of the dataset.")]
 Scores = Annotated[str | None, text("OUTPUT", "What gives the class. Default: the first output.")]
+Devices = Annotated[list[str] | None, text("D", f"{DEVICE_HELP} Repeatable.")]
 MaxShape = Annotated[
     list[str] | None, text("NAME=1x16000", "The largest shape of a tensor, for --aot. Repeatable.")
 ]
@@ -88,10 +90,11 @@ MaxShape = Annotated[
 
 def shaping(shape: Shape = None, const: Const = None, state: State = None) -> dict[str, Any]:
     """The options that say what a model's inputs are."""
-    frozen = [option.partition("=")[::2] for option in const or []]
-    if not all(name and file for name, file in frozen):
-        raise InputError("--const needs a name and a file", "Write it as NAME=FILE.npy.")
-    return {"shapes": parse_shapes(shape), "constants": dict(frozen), "state": _parse_state(state)}
+    return {
+        "shapes": parse_shapes(shape),
+        "constants": _by_name(const, "--const", "a name and a file", "NAME=FILE.npy"),
+        "state": _by_name(state, "--state", "a pair", "INPUT=OUTPUT"),
+    }
 
 
 def compiling(
@@ -127,11 +130,18 @@ def choosing_device(device: Annotated[str | None, text("D", DEVICE_HELP)] = None
     return {"device": device}
 
 
+def one_or_several(devices: list[str] | None) -> dict[str, Any]:
+    """The keyword for a repeatable --device. With `devices`, a verb returns a table."""
+    if devices and len(devices) > 1:
+        return {"devices": devices}
+    return {"device": devices[0] if devices else None}
+
+
 def connecting(
     tracker: Annotated[str | None, text("HOST:PORT", "The tracker to register with.")] = None,
     timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="Longest wait for the device.")
-    ] = DEFAULT_TIMEOUT,
+        float | None, text("SECONDS", f"Longest wait for the device. Default: {DEFAULT_TIMEOUT:g}.")
+    ] = None,
     identity: Annotated[Path | None, text("FILE", "SSH: a private key.")] = None,
     known_hosts: Annotated[Path | None, text("FILE", "SSH: the file of host keys.")] = None,
     accept_new_host_key: Annotated[
@@ -146,7 +156,9 @@ def connecting(
     ssh = SshOptions(
         identity, known_hosts, accept_new_host_key, ssh_config, system_ssh, remote_folder
     )
-    return {"tracker": tracker, "timeout": timeout, "ssh": ssh}
+    # Only one that was given may override a CI file's.
+    waiting = {} if timeout is None else {"timeout": timeout}
+    return {"tracker": tracker, "ssh": ssh, **waiting}
 
 
 def bounding(max_shape: MaxShape = None) -> dict[str, Any]:
@@ -165,25 +177,30 @@ def choosing_runner(
 executing = choosing_device, connecting
 
 
-def _parse_state(options: list[str] | None) -> dict[str, str]:
-    pairs: dict[str, str] = {}
+def _by_name(
+    options: list[str] | None,
+    flag: str,
+    what: str,
+    form: str,
+    split: Callable[[str, str], tuple[str, str, str]] = str.partition,
+) -> dict[str, str]:
+    """The values of a repeatable option that is written as NAME=VALUE."""
+    values: dict[str, str] = {}
     for option in options or []:
-        name, _, output = (part.strip() for part in option.partition("="))
-        if not name or not output:
-            raise InputError(f"--state {option}: not a pair", "Write it as INPUT=OUTPUT.")
-        if name in pairs:
-            raise InputError(f"--state is given twice for '{name}'")
-        pairs[name] = output
-    return pairs
+        name, _, value = (part.strip() for part in split(option, "="))
+        if not name or not value:
+            raise InputError(f"{flag} {option}: not {what}", f"Write it as {form}.")
+        if name in values:
+            raise InputError(f"{flag} is given twice for '{name}'")
+        values[name] = value
+    return values
 
 
 def parse_shapes(options: list[str] | None, flag: str = "--shape") -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for option in options or []:
-        name, _, sizes = option.rpartition("=")
-        if not name or not re.fullmatch(r"\d{1,18}([xX,]\d{1,18})*", sizes.replace(" ", "")):
-            raise InputError(f"{flag} {option}: not a shape", "Write it as NAME=1x3x224x224.")
-        if name in shapes:
-            raise InputError(f"{flag} is given twice for '{name}'")
-        shapes[name] = tuple(map(int, re.split("[xX,]", sizes.replace(" ", ""))))
+    form, shapes = "NAME=1x3x224x224", {}
+    for name, written in _by_name(options, flag, "a shape", form, str.rpartition).items():
+        sizes = written.replace(" ", "")
+        if not re.fullmatch(r"\d{1,18}([xX,]\d{1,18})*", sizes):
+            raise InputError(f"{flag} {name}={written}: not a shape", f"Write it as {form}.")
+        shapes[name] = tuple(map(int, re.split("[xX,]", sizes)))
     return shapes

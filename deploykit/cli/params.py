@@ -8,6 +8,7 @@ import typer
 import deploykit
 from deploykit.cli import options
 from deploykit.cli.console import command
+from deploykit.cli.parsing import add_commands
 from deploykit.report.shipping import converted_text, params_text
 
 _FORMATS = ".params, .npz, .safetensors or .onnx."
@@ -34,5 +35,4 @@ def convert(
 params = typer.Typer(
     no_args_is_help=True, rich_markup_mode=None, help="Show and convert files of weights."
 )
-for _function in (show, convert):
-    params.command()(_function)
+add_commands(params, (show, convert))

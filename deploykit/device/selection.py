@@ -25,9 +25,12 @@ class DeviceRequest:
     destination: Destination | None = field(init=False)
 
     def __post_init__(self) -> None:
-        if not 0 < self.timeout < 1e8:
-            raise InputError(f"--timeout must be a positive number of seconds, not {self.timeout}")
-        found = resolve_destination(self.device, self.ssh or SshOptions()) if self.device else None
+        check_timeout(self.timeout)
+        ssh = self.ssh or SshOptions()
+        if self.device is None and ssh != SshOptions():
+            # Else a check that was meant for a board would pass under QEMU.
+            raise InputError("the SSH options need a board", "Add --device ssh://USER@HOST.")
+        found = None if self.device is None else resolve_destination(self.device, ssh)
         object.__setattr__(self, "destination", found)
 
     @property
@@ -41,6 +44,11 @@ class DeviceRequest:
 
     def destination_for(self, profile: Profile) -> Destination:
         return self.destination or default_destination(profile, self.tracker)
+
+
+def check_timeout(timeout: float) -> None:
+    if not 0 < timeout < 1e8:
+        raise InputError(f"--timeout must be a positive number of seconds, not {timeout}")
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from deploykit.support.sizes import parse_size
 from deploykit.workflows.inspection.description import describe_bundle, describe_file
 from deploykit.workflows.inspection.footprints import aot_footprint, sdk_footprint
 from deploykit.workflows.inspection.results import InspectResult
-from deploykit.workflows.options import CompileOptions, split_options
+from deploykit.workflows.options import CompileOptions, refuse_unused, split_options
 from deploykit.workflows.results.build import Tensor
 from deploykit.workflows.shared.cases import Inputs, given_cases, recorded_case
 from deploykit.workflows.shared.compilation import compiled_for_now
@@ -31,7 +31,7 @@ def inspect(
     max_ram: int | str | None = None,
     max_flash: int | str | None = None,
     aot: bool | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float | None = None,
     **options: Unpack[CompileOptions],
 ) -> InspectResult:
     """Describes a model. For a bundle, or given a profile, it also measures flash and RAM.
@@ -45,9 +45,14 @@ def inspect(
     if profile is None and not path.is_dir():
         if (ram_limit, flash_limit, aot) != (None, None, None):
             raise InputError("flash and RAM depend on the target", "Name one with --profile.")
+        compiling = {key: options.get(key) for key in ("records", "opt_level", "disabled_passes")}
+        hint = "Name a target with --profile."
+        refuse_unused("has no effect unless the model is compiled", hint, **compiling)
+        refuse_unused("has no effect unless the model is run", hint, timeout=timeout)
         refuse_foreign_file(path)
         check_readable(path, "model or bundle")
         return describe_file(path, split_options(options)[0], inputs)
+    timeout = DEFAULT_TIMEOUT if timeout is None else timeout
     subject = resolve_subject(source, profile, {**options, "timeout": timeout})
     subject.profile.require_own_runtime("inspect --profile")
     if isinstance(subject.source, Bundle):

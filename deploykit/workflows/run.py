@@ -14,7 +14,7 @@ from deploykit.errors import InputError
 from deploykit.package.bundle.folder import Bundle, open_bundle
 from deploykit.support import progress
 from deploykit.support.files import PathLike
-from deploykit.workflows.options import DeviceOptions
+from deploykit.workflows.options import DeviceOptions, refuse_unused
 from deploykit.workflows.shared.cases import Inputs, given_cases, samples_for
 from deploykit.workflows.shared.streaming import take_step
 from deploykit.workflows.shared.subjects import Subject, check_threads, program_of, resolve_subject
@@ -53,6 +53,8 @@ def run(
     if (inputs is None) == (dataset is None):
         raise InputError("run needs one of --inputs and --dataset")
     check_threads(threads)
+    if not options.get("aot"):
+        refuse_unused("goes with --aot", max_shapes=max_shapes)
     saved_to = None if outputs is None else Path(outputs).absolute()
     if saved_to and (saved_to.suffix.lower() != ".npz" or saved_to.is_dir()):
         raise InputError(f"{outputs}: --outputs must name an .npz file")
