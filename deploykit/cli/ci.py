@@ -10,7 +10,6 @@ from deploykit.cli import options
 from deploykit.cli.console import command
 from deploykit.report.as_files import write_html, write_junit
 from deploykit.report.as_text import ci_text
-from deploykit.support.defaults import DEFAULT_TIMEOUT
 
 
 @command(ci_text, options.connecting)
@@ -22,8 +21,12 @@ def ci(
     html: options.Html = None,
     baseline: Annotated[
         Path | None,
-        options.text("FILE.json", "Fail if counts or latencies grew since this result."),
+        options.text("FILE.json", "Fail if a count, a latency or an accuracy is worse than here."),
     ] = None,
+    update_baseline: Annotated[
+        bool,
+        options.flag("--update-baseline", "If all pass, add new cells to it and drop old ones."),
+    ] = False,
     jobs: Annotated[
         int | None, options.text("N", "Cells at a time. Default: one a core or board.")
     ] = None,
@@ -31,10 +34,19 @@ def ci(
     **shared: Any,
 ) -> object:
     """Verify many models on many profiles."""
-    if shared["timeout"] == DEFAULT_TIMEOUT:
-        # The file may have one.
-        del shared["timeout"]
-    result = deploykit.ci(config, baseline=baseline, jobs=jobs, device=device, **shared)
+    if junit or html:
+        # Imported here, so that --help does not wait for it.
+        from deploykit.workflows.ci import check_reports
+
+        check_reports(config, {"--junit": junit, "--html": html})
+    result = deploykit.ci(
+        config,
+        baseline=baseline,
+        update_baseline=update_baseline,
+        jobs=jobs,
+        device=device,
+        **shared,
+    )
     if junit:
         write_junit(result, junit)
     if html:

@@ -19,7 +19,7 @@ from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
 from deploykit.support import progress
 from deploykit.support.files import PathLike
-from deploykit.workflows.options import Options
+from deploykit.workflows.options import Options, named_devices
 from deploykit.workflows.results.bench import BenchResult, BenchTable
 from deploykit.workflows.shared.cases import Case, Inputs, given_cases, recorded_case
 from deploykit.workflows.shared.subjects import (
@@ -87,19 +87,19 @@ def bench(
         check_threads(count)
     if not sources or not counts:
         raise InputError("there is nothing to measure: a list is empty")
-    if threshold is not None and not (baseline and 0 <= threshold < math.inf):
+    if threshold is not None and not (baseline is not None and 0 <= threshold < math.inf):
         raise InputError("--threshold is a percentage, and needs --baseline")
-    earlier = baselines.read_baseline(Path(baseline)) if baseline else []
+    places, earlier = named_devices(options.get("device"), devices), None
+    if baseline is not None:
+        recorded = baselines.read_baseline(Path(baseline))
+        earlier = baselines.Baseline(Path(baseline), recorded, len(sources), len(places))
 
     def judged(result: BenchResult) -> BenchResult:
-        if not baseline:
+        if earlier is None:
             return result
-        check = baselines.compared(
-            result, baselines.counterpart(result, earlier, Path(baseline)), threshold
-        )
+        check = baselines.compared(result, earlier.counterpart(result), threshold)
         return replace(result, baseline=check, passed=not check.slower)
 
-    places: Sequence[str | None] = devices or [options.get("device")]
     subjects = [
         resolve_subject(s, profile, {**options, "device": d}) for s in sources for d in places
     ]
@@ -117,6 +117,8 @@ def bench(
             counter = functools.cache(functools.partial(_counts, bundle, case, subject.request))
             for count in counts:
                 results.append(_measure(device, bundle, case, count, name, counter, judged))
+    if earlier:
+        earlier.check_all_measured(results)
     if sources is not source and counts is not threads and not devices:
         return results[0]
     return BenchTable(tuple(results), all(result.passed for result in results))
@@ -146,6 +148,12 @@ def _measure(
         if isinstance(counted, str):
             warnings.append(counted)
         instructions, counts = counted if isinstance(counted, tuple) else (None, None)
+        if isinstance(model, RunnerModel):
+            weight_bytes = model.runner.weight_bytes
+            library_bytes = model.runner.path.stat().st_size - weight_bytes
+        else:
+            weight_bytes = (bundle.path / folder.PARAMS).stat().st_size
+            library_bytes = (bundle.path / folder.LIBRARY).stat().st_size
         result = BenchResult(
             profile=bundle.manifest.profile.name,
             device=session.device,
@@ -160,14 +168,12 @@ def _measure(
             send_weights_ms=1000 * model.weight_seconds,
             first_run_ms=1000 * first,
             peak_memory_bytes=noise.peak_memory(after, session.emulated),
-            library_bytes=(bundle.path / folder.LIBRARY).stat().st_size,
-            weight_bytes=(bundle.path / folder.PARAMS).stat().st_size,
+            library_bytes=library_bytes,
+            weight_bytes=weight_bytes,
+            aot=isinstance(model, RunnerModel),
             instructions=instructions,
+            warnings=tuple(warnings),
         )
-        if isinstance(model, RunnerModel):
-            weights = model.runner.weight_bytes
-            code = model.runner.path.stat().st_size - weights
-            result = replace(result, aot=True, library_bytes=code, weight_bytes=weights)
         may_look_again = not session.emulated and estimate <= sampling.SECONDS_TO_SPEND
         for _ in range(_SECOND_LOOKS if may_look_again else 0):
             if judged(result).passed and result.latency_ms.quiet_noise < _STEADY:

@@ -1,1 +1,1 @@
-"""The parts of `ci`: its file, the checks of a cell, and their scheduling."""
+"""The parts of `ci`: its file, the checks of a cell, their scheduling, and the baseline."""

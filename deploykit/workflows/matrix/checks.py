@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from deploykit.workflows.matrix.config import Task
 from deploykit.workflows.results.ci import Cell
@@ -37,10 +37,18 @@ def with_error(cell: Cell, found: dict[str, Any]) -> Cell:
     return replace(cell, status="error", summary="\n".join(lines))
 
 
+def failing(cell: Cell, fault: str, status: Literal["failed", "slower"] = "failed") -> Cell:
+    """Adds a fault to those that the cell has. It is `slower` only if nothing else is wrong."""
+    if cell.status == "passed":
+        return replace(cell, status=status, summary=fault)
+    worst = cell.status if status == "slower" else status
+    return replace(cell, status=worst, summary=f"{cell.summary} {fault}")
+
+
 def _with_latency(cell: Cell, found: dict[str, Any]) -> Cell:
     cell = replace(cell, latency_ms=found["latency_ms"]["median"], bench=found)
     check = found["baseline"]
-    if not check or not check["slower"] or cell.status != "passed":
+    if not check or not check["slower"]:
         return cell
     digits = 3 if check["unit"] == "ms" else 0
     after, before = (f"{check[key]:,.{digits}f}" for key in ("after", "before"))
@@ -48,7 +56,7 @@ def _with_latency(cell: Cell, found: dict[str, Any]) -> Cell:
         f"It takes {after} {check['unit']}, and the baseline {before}; "
         f"the limit is {check['allowed_percent']:.3g}% more."
     )
-    return replace(cell, status="slower", summary=summary)
+    return failing(cell, summary, "slower")
 
 
 def _with_verification(cell: Cell, found: dict[str, Any]) -> Cell:
@@ -69,7 +77,7 @@ def _with_accuracy(cell: Cell, found: dict[str, Any]) -> Cell:
     cell = replace(cell, accuracy=found["accuracy"])
     if found["passed"]:
         return cell
-    return _failing(
+    return failing(
         cell, f"Its accuracy is {found['accuracy']:.2%}; the least is {found['min_accuracy']:.2%}."
     )
 
@@ -81,13 +89,8 @@ def _with_sizes(cell: Cell, found: dict[str, Any]) -> Cell:
         size, limit = found[f"{name.lower()}_bytes"], found[f"max_{name.lower()}"]
         if limit is not None and size > limit:
             fault = f"With {export} it takes {size:,} bytes of {name}; the limit is {limit:,}."
-            cell = _failing(cell, fault)
+            cell = failing(cell, fault)
     return cell
-
-
-def _failing(cell: Cell, fault: str) -> Cell:
-    summary = fault if cell.status == "passed" else f"{cell.summary} {fault}"
-    return replace(cell, status="failed", summary=summary)
 
 
 def _diagnosis(found: dict[str, Any] | None) -> list[str]:

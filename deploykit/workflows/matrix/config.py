@@ -1,24 +1,29 @@
-"""The file that says which models `ci` verifies on which profiles, and the baseline of counts."""
+"""The file that says which models `ci` verifies on which profiles."""
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from deploykit.errors import InputError
 from deploykit.profile.lookup import load_profile
 from deploykit.support.documents import Document, read_document, section_or
-from deploykit.support.files import check_readable
-from deploykit.support.formats import check_version
 from deploykit.support.sizes import parse_size
 
 FORMAT_VERSION = 1
 DEFAULT_FILES = ("deploykit-ci.yaml", "configs/big-endian.yaml")
-MAX_BASELINE_BYTES = 64 * 2**20
 
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+def _no_switch(value: object) -> object:
+    """pydantic would take YAML's `no` and `off` for 0, and `yes` for 1."""
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+_NUMBER = BeforeValidator(_no_switch)
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), _NUMBER]
 
 
 class _Section(BaseModel):
@@ -45,15 +50,15 @@ class _Model(_Section):
     signature: str | None = None
     rtol: Amount | None = None
     atol: Amount | None = None
-    profiles: _Targets | None = None
+    profiles: Annotated[_Targets, Field(min_length=1)] | None = None
     constants: dict[str, str] = Field({}, validation_alias=AliasChoices("constants", "const"))
     params: str | None = None
     records: str | None = None
-    opt_level: int | None = None
+    opt_level: Annotated[int, _NUMBER] | None = None
     disabled_passes: list[str] = Field(
         [], validation_alias=AliasChoices("disabled_passes", "disable_pass")
     )
-    threads: Annotated[int, Field(ge=1)] | None = None
+    threads: Annotated[int, Field(ge=1), _NUMBER] | None = None
     dump: str | None = None
     latency: bool | None = None
     state: dict[str, str] = {}
@@ -76,9 +81,10 @@ class _File(_Section):
     instructions: bool = False
     baseline: str | None = None
     slowdown_percent: Amount = 2
+    max_drop: Amount = 0.5
     latency: bool = False
     latency_percent: Amount | None = None
-    timeout: Annotated[float, Field(gt=0, lt=1e8)] | None = None
+    timeout: Annotated[float, Field(gt=0, lt=1e8), _NUMBER] | None = None
 
 
 @dataclass(frozen=True)
@@ -95,23 +101,23 @@ class Task:
     """For `deploykit bench`, if its latency counts."""
     latency_percent: float | None = None
     device: str | None = None
+    dump: Path | None = None
+    can_be_counted: bool = True
+    """Whether QEMU can run its kernels."""
 
 
 @dataclass(frozen=True)
 class Matrix:
+    path: Path
     tasks: list[Task]
+    files: list[dict[str, Any]]
+    """What each task reads, by the keywords of the verbs."""
     instructions: bool
     baseline: Path | None
     slowdown_percent: float
+    max_drop: float
+    """In points of accuracy."""
     timeout: float | None
-
-
-@dataclass(frozen=True)
-class Baseline:
-    """By model and profile."""
-
-    counts: dict[tuple[str, str], int]
-    benches: dict[tuple[str, str], Any]
 
 
 def read_matrix(path: Path | None) -> Matrix:
@@ -120,7 +126,8 @@ def read_matrix(path: Path | None) -> Matrix:
         raise InputError(f"no CI file is named, and there is no {DEFAULT_FILES[0]} here")
     document = read_document(path.absolute(), "CI file")
     document.check_version(FORMAT_VERSION)
-    file, tasks = document.validate(_File), dict[tuple[str, str], Task]()
+    document.refuse_nulls()
+    file, tasks, files = document.validate(_File), dict[tuple[str, str], Task](), []
     for index, model in enumerate(file.models):
         where = document.where("models", index)
         _check_goals(model, document, index)
@@ -137,30 +144,20 @@ def read_matrix(path: Path | None) -> Matrix:
             if cell in tasks:
                 hint = "Give each model, and each use of a profile, its own 'name'."
                 raise InputError(f"{where}: {cell[0]} on {cell[1]} appears twice", hint)
-            tasks[cell] = _task(cell, model, target, file, document)
+            task = _task(cell, model, target, file, document)
+            tasks[cell] = replace(task, can_be_counted=profile.has_own_runtime)
+            files.append(_files(model, target, document))
     baseline = Path(document.beside(file.baseline)) if file.baseline else None
     return Matrix(
-        list(tasks.values()), file.instructions, baseline, file.slowdown_percent, file.timeout
+        path=path,
+        tasks=list(tasks.values()),
+        files=files,
+        instructions=file.instructions,
+        baseline=baseline,
+        slowdown_percent=file.slowdown_percent,
+        max_drop=file.max_drop,
+        timeout=file.timeout,
     )
-
-
-def read_baseline(path: Path) -> Baseline:
-    """From what an earlier `ci --json` printed."""
-    check_readable(path, "baseline", MAX_BASELINE_BYTES)
-    try:
-        earlier = json.loads(path.read_bytes())
-        check_version(path, earlier["format_version"], FORMAT_VERSION)
-        cells = {(cell["model"], cell["profile"]): cell for cell in earlier["cells"]}
-        counts = {key: int(c["instructions"]) for key, c in cells.items() if c["instructions"]}
-        benches = {key: cell["bench"] for key, cell in cells.items() if cell.get("bench")}
-    except (ValueError, LookupError, TypeError, RecursionError, OverflowError) as error:
-        raise InputError(f"{path}: not the output of 'deploykit ci --json'") from error
-    if not counts and not benches:
-        raise InputError(
-            f"{path}: it holds no instruction counts and no latencies",
-            "Set 'instructions: true' or 'latency: true'.",
-        )
-    return Baseline(counts, benches)
 
 
 def _check_goals(model: _Model, document: Document, index: int) -> None:
@@ -188,7 +185,8 @@ def _task(
     threads = flags_of(threads=model.threads)
     dump = Path(document.beside(model.dump), cell[1]) if model.dump else None
     verifying = flags_of(rtol=model.rtol, atol=model.atol, dump=dump)
-    task = Task(*cell, [*common, *(inputs or dataset), *threads, *verifying], device=target.device)
+    arguments = [*common, *(inputs or dataset), *threads, *verifying]
+    task = Task(*cell, arguments, device=target.device, dump=dump)
     if model.labels:
         is_file = model.labels.lower().endswith(".npy")
         labels = document.beside(model.labels) if is_file else model.labels
@@ -201,6 +199,17 @@ def _task(
         timing = [*common, *inputs, *threads]
         task = replace(task, timing=timing, latency_percent=file.latency_percent)
     return task
+
+
+def _files(model: _Model, target: _Target, document: Document) -> dict[str, Any]:
+    names = model.model_dump(include={"inputs", "dataset", "labels", "params"})
+    names |= {"model": model.path, "records": model.records or target.records}
+    return {
+        **{key: document.beside(name) for key, name in names.items() if name},
+        "constants": [document.beside(name) for name in model.constants.values()],
+        "profile": document.profile_reference(target.profile),
+        "device": target.device,
+    }
 
 
 def _compiling(model: _Model, target: _Target, document: Document) -> list[str]:

@@ -8,7 +8,8 @@ from typing import Any, Literal
 class Cell:
     model: str
     profile: str
-    status: Literal["passed", "failed", "slower", "error"]
+    status: Literal["passed", "failed", "slower", "error", "missing"]
+    """`missing` is a cell that only the baseline has."""
     summary: str
     seconds: float
     emulated: bool | None = None
@@ -24,6 +25,7 @@ class Cell:
     latency_ms: float | None = None
     bench: dict[str, Any] | None = None
     """What `bench --json` printed, which a later run takes as its baseline."""
+    baseline_accuracy: float | None = None
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,16 @@
 
 import json
 import math
+import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Literal
 
 import pydantic
 
-from deploykit.errors import InputError
+from deploykit.errors import InputError, ToolError
 from deploykit.support.files import check_readable
 from deploykit.support.formats import check_version
 from deploykit.workflows.results.bench import BaselineCheck, BenchResult, Change
@@ -18,6 +19,7 @@ from deploykit.workflows.results.bench import BaselineCheck, BenchResult, Change
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * 2**20
 _DEFAULT_PERCENT = {"ms": 10.0, "instructions": 2.0}
+_AGAIN = "If that is meant, record the baseline again with 'bench --json'."
 
 
 def read_baseline(path: Path) -> list[BenchResult]:
@@ -28,31 +30,66 @@ def read_baseline(path: Path) -> list[BenchResult]:
         results = pydantic.TypeAdapter(list[BenchResult]).validate_python(
             fields.get("results", [fields])
         )
-        for latency in (result.latency_ms for result in results):
-            # Against a NaN, nothing would ever be slower.
-            if not all(0 <= figure < math.inf for figure in astuple(latency)) or not latency.min:
-                raise ValueError
+        if not results or not all(map(_has_sound_figures, results)):
+            raise ValueError
         return results
     except (ValueError, AttributeError, TypeError, RecursionError) as error:
         raise InputError(f"{path}: not the output of 'deploykit bench --json'") from error
 
 
-def counterpart(result: BenchResult, earlier: Sequence[BenchResult], path: Path) -> BenchResult:
-    """The earlier result on like terms. Among several, the same device and source come first."""
+def _has_sound_figures(result: BenchResult) -> bool:
+    """Against a NaN, nothing would ever be slower."""
+    figures = (*astuple(result.latency_ms), result.instructions or 0)
+    return all(0 <= figure < math.inf for figure in figures) and result.latency_ms.min > 0
 
-    def terms(r: BenchResult) -> str:
-        shapes = ", ".join(f"{t.name} {list(t.shape)}" for t in r.inputs)
-        emulated = ", emulated" if r.emulated else ""
-        runner = ", --aot" if r.aot else ""
-        return f"{r.threads} thread(s){emulated}{runner}, with {shapes or 'no inputs'}"
 
-    alike = [other for other in earlier if terms(other) == terms(result)]
-    if not alike:
-        has = "; ".join(dict.fromkeys(map(terms, earlier))) or "nothing"
-        raise InputError(f"{path}: it has no result for {terms(result)}", f"It has {has}.")
-    return max(
-        alike, key=lambda other: (other.device == result.device, other.source == result.source)
-    )
+@dataclass(frozen=True)
+class Baseline:
+    """Pairs a run's results with the earlier ones. Neither side may have one left over."""
+
+    path: Path
+    results: Sequence[BenchResult]
+    sources: int
+    devices: int
+    """How many of each the run has."""
+
+    def counterpart(self, result: BenchResult) -> BenchResult:
+        """Sources and devices go by name, unless each side has only one."""
+        alike = [other for other in self.results if self._terms(other) == self._terms(result)]
+        if not alike:
+            has = "; ".join(dict.fromkeys(map(self._terms, self.results)))
+            raise InputError(
+                f"{self.path}: it has no result for {self._terms(result)}",
+                f"It has {has}. {_AGAIN}",
+            )
+        earlier = alike[0]
+        if earlier.instructions and not result.instructions:
+            message = f"{self.path}: it has an instruction count, and none could be taken here"
+            raise ToolError(message, " ".join(result.warnings) or None)
+        if result.instructions and not earlier.instructions:
+            raise InputError(f"{self.path}: it has no instruction count to compare with", _AGAIN)
+        return earlier
+
+    def check_all_measured(self, results: Sequence[BenchResult]) -> None:
+        measured = set(map(self._terms, results))
+        for terms in map(self._terms, self.results):
+            if terms not in measured:
+                raise InputError(f"{self.path}: it has {terms}, which was not measured", _AGAIN)
+
+    def _terms(self, result: BenchResult) -> str:
+        terms = []
+        if self.sources > 1 or len({other.source for other in self.results}) > 1:
+            terms.append(os.path.normpath(result.source))
+        terms.append(f"profile {result.profile}")
+        if self.devices > 1 or len({other.device for other in self.results}) > 1:
+            terms.append(f"on {result.device}")
+        terms.append(f"{result.threads} thread(s)")
+        if result.emulated:
+            terms.append("emulated")
+        if result.aot:
+            terms.append("--aot")
+        shapes = ", ".join(f"{tensor.name} {list(tensor.shape)}" for tensor in result.inputs)
+        return ", ".join([*terms, f"with {shapes or 'no inputs'}"])
 
 
 def compared(result: BenchResult, earlier: BenchResult, percent: float | None) -> BaselineCheck:
