@@ -32,9 +32,11 @@ class RemoteFiles:
     def names_in(self, folder: Place) -> list[str]:
         return sorted(self._text("list", folder).split("/")[:-1])
 
-    def read_text(self, path: Place) -> str:
-        """This and the next two are empty where there is no such thing."""
-        return self._text("read", path, False)
+    def read_bytes(self, path: Place) -> bytes:
+        """This and the next two are empty where there is no such thing. It reads up to 16 MB."""
+        content = self._call("read", path, False)
+        assert isinstance(content, bytes)
+        return content
 
     def sha256(self, path: Place) -> str:
         return self._text("read", path, True)

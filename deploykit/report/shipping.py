@@ -3,7 +3,12 @@
 import shlex
 
 from deploykit.report import layout
-from deploykit.workflows.results.shipping import DeployResult, ExportResult, ParamsResult
+from deploykit.workflows.results.shipping import (
+    DeployResult,
+    DeployTable,
+    ExportResult,
+    ParamsResult,
+)
 
 
 def export_text(result: ExportResult) -> str:
@@ -27,7 +32,21 @@ def export_text(result: ExportResult) -> str:
     return layout.lines(title, *layout.table(rows), *layout.notes(result.notes))
 
 
-def deploy_text(result: DeployResult) -> str:
+def deploy_text(result: DeployResult | DeployTable) -> str:
+    if isinstance(result, DeployResult):
+        return _device_text(result)
+    rows = [("device", "result", "current release")]
+    for each in result.results:
+        current = each.current or ("see above" if each.error_status else "none")
+        rows.append((each.device, "passed" if each.passed else "FAILED", current))
+    count = sum(each.passed for each in result.results)
+    verdict = layout.lines(*layout.table(rows), f"{count} of {len(result.results)} devices passed.")
+    return "\n\n".join([*map(_device_text, result.results), verdict])
+
+
+def _device_text(result: DeployResult) -> str:
+    if result.error_status:
+        return f"FAILED on {result.device}: {result.summary}"
     rows = [
         ("folder", f"{result.folder} on {result.device}"),
         (

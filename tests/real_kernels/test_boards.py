@@ -108,11 +108,17 @@ def test_the_example_of_an_export_runs(board, bundle, aot, tmp_path):
     assert re.search(r"0\.\d+", on_board)
 
 
+def switch(board, bundle, **options):
+    """These tests put any model, in either layout, in the place of any other."""
+    options |= board.options
+    return deploykit.deploy(bundle, to="/data/app", change_interface=True, **options)
+
+
 def test_deploy_and_rollback(board, bundle):
-    first = deploykit.deploy(bundle, to="/data/app", **board.options)
-    second = deploykit.deploy(bundle, to="/data/app", aot=True, **board.options)
+    first = switch(board, bundle)
+    second = switch(board, bundle, aot=True)
     assert current(board) == f"releases/{second.current}" != f"releases/{first.current}"
-    assert deploykit.deploy(bundle, to="/data/app", rollback=True, **board.options).passed
+    assert switch(board, bundle, rollback=True).passed
     assert current(board) == f"releases/{first.current}"
 
 
@@ -130,7 +136,7 @@ def test_a_board_that_resets_or_freezes_in_mid_run(board, bundle, fault):
 
 
 def test_a_power_cut_in_mid_deploy(board, bundle, monkeypatch):
-    first = deploykit.deploy(bundle, to="/data/app", **board.options).current
+    first = switch(board, bundle).current
     table, sync = table_of(board, 1), RemoteFiles.sync
 
     def cut_after_the_weights(files, path):
@@ -141,19 +147,19 @@ def test_a_power_cut_in_mid_deploy(board, bundle, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(RemoteFiles, "sync", cut_after_the_weights)
         with pytest.raises(DeviceError, match=f"is gone.*\n.*is as it was: {first}"):
-            deploykit.deploy(table, to="/data/app", **board.options)
+            switch(board, table)
     board.power_on()
     assert current(board) == f"releases/{first}"
     board.shell("[ -f /data/app/releases/.draft/model.params ]")
-    assert deploykit.deploy(table, to="/data/app", **board.options).passed
+    assert switch(board, table).passed
     board.shell("[ ! -e /data/app/releases/.draft ]")
 
 
 def test_a_full_disk(board, bundle):
-    first = deploykit.deploy(bundle, to="/data/app", aot=True, **board.options).current
+    first = switch(board, bundle, aot=True).current
     board.shell(f"dd if=/dev/zero of=/data/filler bs=1048576 count={DISK_MB}; sync")
     with pytest.raises(DeviceError, match=f"No space left(?s:.*)is as it was: {first}"):
-        deploykit.deploy(bundle, to="/data/app", **board.options)
+        switch(board, bundle)
     assert current(board) == f"releases/{first}"
     board.shell("[ ! -e /data/app/releases/.draft ]")
 
@@ -179,7 +185,7 @@ def test_a_run_that_exhausts_the_memory(board, aot):
     earlier = len(board.console)
     with pytest.raises(DeviceError, match="ran out of memory"):
         deploykit.verify(hungry, aot=aot, **board.options)
-    result = deploykit.deploy(hungry, to="/data/app", aot=aot, **board.options)
+    result = switch(board, hungry, aot=aot)
     assert (result.passed, "ran out of memory" in result.summary) == (False, True)
     # Each had volunteered, and so went first whatever the size of the board's own programs.
     victims = re.findall(r"Killed process.*oom_score_adj:(\d+)", board.console[earlier:])

@@ -1,1 +1,1 @@
-"""The parts of `deploy`: releases on a device, and their tests."""
+"""The parts of `deploy`: releases on a device, their tests and interfaces, and switching them."""

@@ -5,6 +5,7 @@ A release is made under a hidden name, checked, and renamed. Only then is the li
 
 import posixpath
 import re
+import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,17 +14,26 @@ from typing import Literal
 
 import pydantic
 
+from deploykit.data.params import read_params
 from deploykit.device.crashes import crash_of
 from deploykit.device.files import RemoteFiles
 from deploykit.errors import DeviceError, InputError
+from deploykit.package.bundle.folder import MANIFEST, TEST_INPUTS, TEST_OUTPUTS
+from deploykit.package.bundle.manifest import read_manifest
 from deploykit.support import progress
 from deploykit.support.cache import content_key
 from deploykit.support.files import sha256
 from deploykit.support.formats import check_version
+from deploykit.workflows.deployment.interfaces import (
+    Interface,
+    interface_of_example,
+    interface_of_manifest,
+)
 
 RUNNER = "run"
 FORMAT_VERSION = 1
 RECORD = "release.json"
+UNTOUCHED = "Nothing was changed."
 _NAME = re.compile(r"\d{6,}-[0-9a-f]{8}")
 
 
@@ -44,6 +54,11 @@ class Release(pydantic.BaseModel):
     """The same for each step of the recorded stream, if the model has state."""
     previous: str | None = None
     """What was current before it, and so where a rollback goes."""
+    interface: Interface | None = None
+
+    def has_same_contents(self, other: "Release") -> bool:
+        ignored = {"previous", "interface"}
+        return self.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
 
 
 class Releases:
@@ -53,8 +68,10 @@ class Releases:
         self._launcher = launcher
         self._all = root / "releases"
         self._draft = root / "releases/.draft"
-        self.state = "Nothing was changed."
+        self.state = UNTOUCHED
         """What to tell the user if the link fails now."""
+        self.last_known: str | None = None
+        """The current release, for that event. None if there is none, or if it is in doubt."""
 
     def lock(self, timeout: float) -> None:
         self._files.make_folders(self._all)
@@ -71,7 +88,8 @@ class Releases:
                 "Choose another folder with --to.",
             )
         self._files.remove(self._draft)
-        self.state = f"The current release is as it was: {self.current or 'there is none'}."
+        self.last_known = self.current
+        self.state = f"The current release is as it was: {self.last_known or 'there is none'}."
 
     @property
     def names(self) -> list[str]:
@@ -84,15 +102,32 @@ class Releases:
 
     def record(self, name: str | None) -> Release | None:
         """None if the release is gone, or its record is damaged."""
-        text = (
-            self._files.read_text(self._all / name / RECORD)
-            if name and _NAME.fullmatch(name)
-            else ""
-        )
+        if not name or not _NAME.fullmatch(name):
+            return None
+        text = self._files.read_bytes(self._all / name / RECORD).decode(errors="replace")
         if version := re.search(r'"format_version": ?(\d{1,9})', text):
             check_version(f"{self._all}/{name}", int(version[1]), FORMAT_VERSION)
         with suppress(pydantic.ValidationError):
             return Release.model_validate_json(text)
+        return None
+
+    def interface(self, name: str) -> Interface | None:
+        """As the release records it, or else as its files show it. None if they are damaged."""
+        record = self.record(name)
+        if record and record.interface:
+            return record.interface
+        with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch, suppress(InputError):
+
+            def fetched(file: str) -> Path:
+                copy = Path(scratch, posixpath.basename(file))
+                copy.write_bytes(self._files.read_bytes(self._all / name / file))
+                return copy
+
+            if MANIFEST in self._files.names_in(self._all / name):
+                manifest = read_manifest(fetched(MANIFEST))
+                return interface_of_manifest(manifest, aot=False, scales={})
+            inputs, outputs = (read_params(fetched(file)) for file in (TEST_INPUTS, TEST_OUTPUTS))
+            return interface_of_example(inputs, outputs, not record or bool(record.stream_limits))
         return None
 
     def stage(self, release: Release, sources: Mapping[str, Path], scratch: Path) -> list[str]:
@@ -151,9 +186,10 @@ class Releases:
         self._files.remove(self._draft)
 
     def switch_to(self, name: str) -> None:
-        before = self.current or "none"
+        before, self.last_known = self.current or "none", None
         self.state = f"The current release is either {before} or {name}, and it is whole."
         self._files.replace_link(self._root / "current", PurePosixPath("releases", name))
+        self.last_known = name
         self.state = f"The current release is now {name}, which passed its test."
 
     def prune(self, keep: int) -> None:

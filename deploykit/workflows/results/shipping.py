@@ -33,6 +33,22 @@ class DeployResult:
     releases: tuple[str, ...]
     sent: tuple[str, ...]
     sent_bytes: int
+    error_status: int | None = None
+    """In a table: the exit status of the error that stopped this device, if one did.
+    `summary` then says what state it left, and the fields that could not be read are empty."""
+
+
+@dataclass(frozen=True)
+class DeployTable:
+    """Several devices, in the order in which they were named."""
+
+    results: tuple[DeployResult, ...]
+    passed: bool
+
+    @property
+    def exit_status(self) -> int:
+        """The gravest of the devices'."""
+        return max(result.error_status or int(not result.passed) for result in self.results)
 
 
 @dataclass(frozen=True)
