@@ -90,7 +90,7 @@ def test_the_cache_of_weights_is_bounded(cli, board, tmp_path):
         model = saved(
             model_of("y = MatMul(x, w)", X, w=normal(1024, 96, seed=seed)), tmp_path / "m.onnx"
         )
-        assert cli("verify", model, "-p", "host", *board.flags, "--device", "b").status == 0
+        assert cli("verify", model, "-p", "host", *board.flags[2:], "--device", "b").status == 0
     assert suffixes(board) == ["", ".weights", ".weights"]
 
 

@@ -67,8 +67,12 @@ def test_ssh_agent(board, tmp_path, monkeypatch):
         assert reaches(board.address)
 
 
+def flags_with_key(board, key):
+    return [key if word == board.key else word for word in board.flags]
+
+
 def test_a_wrong_key_is_refused(cli, board, tmp_path):
-    outcome = cli("probe", *board.flags, "--identity", make_key(tmp_path / "other"))
+    outcome = cli("probe", *flags_with_key(board, make_key(tmp_path / "other")))
     assert (outcome.status, "cannot log in as board@127.0.0.1" in outcome.err) == (3, True)
 
 
@@ -95,7 +99,7 @@ def test_prompts_for_the_host_key_and_the_password(board, home):
 
 def test_prompts_for_a_key_s_passphrase(board, tmp_path):
     board.authorise(key := make_key(tmp_path / "locked", passphrase="open sesame"))
-    arguments = ["probe", *board.flags, "--identity", key]
+    arguments = ["probe", *flags_with_key(board, key)]
     assert at_a_terminal(arguments, ("Passphrase for", "open sesame"))[0] == 0
 
 
