@@ -178,22 +178,27 @@ class RpcClient:
         allocate = "runtime.TVMTensorAllocWithScope"
         tensor: RemoteTensor = self.call(allocate, shape, array.dtype, device, None)
         self.release(shape)
+        self.write(tensor.view, array, advance)
+        return tensor
 
+    def write(self, view: TensorView, array: Array, advance: Advance = lambda _: None) -> None:
         def acknowledge(piece: tuple[bytes, memoryview]) -> None:
             self._receive_values(self._await(_Code.RETURN))
             advance(len(piece[1]))
 
-        pieces = _chunks(tensor.view, raw_bytes(array))
+        pieces = _chunks(view, raw_bytes(array))
         self._pipelined(pieces, lambda piece: self._send(_Code.COPY_TO, *piece), acknowledge)
-        return tensor
 
     def get(self, tensor: RemoteTensor, advance: Advance = lambda _: None) -> Array:
+        return self.read(tensor.view, advance)
+
+    def read(self, view: TensorView, advance: Advance = lambda _: None) -> Array:
         def receive(piece: tuple[bytes, memoryview]) -> None:
             self._receive_data(piece[1])
             advance(len(piece[1]))
 
-        array = np.empty(tensor.view.shape, tensor.view.dtype)
-        pieces = _chunks(tensor.view, raw_bytes(array))
+        array = np.empty(view.shape, view.dtype)
+        pieces = _chunks(view, raw_bytes(array))
         self._pipelined(pieces, lambda piece: self._send(_Code.COPY_FROM, piece[0]), receive)
         return array
 
