@@ -5,7 +5,7 @@ from pathlib import Path
 
 from deploykit.runtime.objects import build_program, product_path
 from deploykit.runtime.patches import PATCHES, Patch
-from deploykit.runtime.sources import own_unit, runtime_units, tvm_unit
+from deploykit.runtime.sources import core_unit, own_unit, runtime_units, tvm_unit
 from deploykit.runtime.units import Unit
 from deploykit.toolchain.base import Toolchain
 
@@ -23,4 +23,5 @@ def build_agent(toolchain: Toolchain, patches: Sequence[Patch] = PATCHES) -> Pat
 
 def _units(toolchain: Toolchain, patches: Sequence[Patch]) -> list[Unit]:
     shared = runtime_units(patches, toolchain.is_static)
-    return [*shared, own_unit("agent"), tvm_unit("rpc", patches), tvm_unit("contrib", patches)]
+    own = [own_unit("agent"), core_unit("files", "machine", "crc32")]
+    return [*shared, *own, tvm_unit("rpc", patches), tvm_unit("contrib", patches)]

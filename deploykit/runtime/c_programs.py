@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from deploykit.runtime.linking import link_executable
-from deploykit.runtime.units import OWN_CODE_WARNINGS
+from deploykit.runtime.units import C_DIALECT, OWN_CODE_WARNINGS
 from deploykit.support import progress
 from deploykit.support.cache import cache_path, content_key, ensure_cached
 from deploykit.support.processes import Command, run_commands
 from deploykit.toolchain.base import Arguments, Toolchain
 
-C_FLAGS = ["-std=gnu11", "-Os", "-g0", "-D_GNU_SOURCE", "-D_FILE_OFFSET_BITS=64"]
+C_FLAGS = [*C_DIALECT, "-Os", "-g0"]
 C_FLAGS += ["-ffunction-sections", "-fdata-sections", *OWN_CODE_WARNINGS]
 # zig passes -fno-PIC, which clang has no use for on MIPS64.
 C_FLAGS += ["-Wno-option-ignored"]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from deploykit.runtime.objects import build_objects, build_program, product_path
 from deploykit.runtime.patches import PATCHES
-from deploykit.runtime.sources import own_unit, runtime_units
+from deploykit.runtime.sources import core_unit, own_unit, runtime_units
 from deploykit.runtime.units import NATIVE, Unit
 from deploykit.support.cache import ensure_cached
 from deploykit.support.files import sha256
@@ -50,7 +50,7 @@ def build_shared_library(toolchain: Toolchain) -> Path:
 
 
 def build_runner(toolchain: Toolchain) -> Path:
-    units = [*_units(toolchain), own_unit("runner", "sdk")]
+    units = [*_units(toolchain), own_unit("runner", "sdk"), core_unit("release", "comparison")]
     return build_program(toolchain, units, PATCHES, "run", "the release's runner")
 
 

@@ -7,7 +7,14 @@ from pathlib import Path
 
 from deploykit.errors import ToolError
 from deploykit.runtime.patches import Patch, apply_patches
-from deploykit.runtime.units import NATIVE, OWN_CODE_WARNINGS, Unit, including, native_hashes
+from deploykit.runtime.units import (
+    C_DIALECT,
+    NATIVE,
+    OWN_CODE_WARNINGS,
+    Unit,
+    including,
+    native_hashes,
+)
 from deploykit.support.packages import package_folder
 
 _FLAGS = ["-std=c++17", "-DTVM_FFI_USE_LIBBACKTRACE=0", "-DTVM_FFI_BACKTRACE_ON_SEGFAULT=0"]
@@ -16,7 +23,7 @@ _FLAGS += ["-Dalways_inline=unused"]
 # tvm/ffi/endian.h cannot detect the byte order under musl.
 _FLAGS += ["-DTVM_FFI_CMAKE_LITTLE_ENDIAN=(__BYTE_ORDER__==__ORDER_LITTLE_ENDIAN__)"]
 _OVERLAY = ("overlay/include/**/*.h", "overlay/src/**/*.h", "system/buffer_pool.h")
-_SHARED_HEADERS = ("formats/*.h", "loader/*.h", "system/*.h")
+_SHARED_HEADERS = ("core/*.h", "loader/*.h", "system/*.h")
 
 # A template that nothing instantiates is read, but no code is made of it. GCC misreads one of
 # these as a template, and gets a function that nothing calls.
@@ -61,12 +68,13 @@ def runtime_units(patches: Sequence[Patch], is_static: bool) -> list[Unit]:
     """What the agent and the SDK share, slowest first."""
     # These two give C's functions and the compiler's helpers other types, and so stay apart.
     symbols = ["loader/atomics.cc", "loader/imports.cc"]
-    others = [file for file in _own_files("formats", "loader", "system") if file not in symbols]
+    others = [file for file in _own_files("loader", "system") if file not in symbols]
     return [
         tvm_unit("core", patches),
         tvm_unit("executable", patches),
         _own_unit("shared", others),
         _own_unit("symbols", symbols, flags=[f"-DDEPLOYKIT_STATIC={int(is_static)}"]),
+        core_unit("system", "sha256", "params"),
     ]
 
 
@@ -86,11 +94,21 @@ def own_unit(folder: str, *folders_used: str) -> Unit:
     return _own_unit(folder, _own_files(folder), [f"{f}/*.h*" for f in (folder, *folders_used)])
 
 
+def core_unit(*names: str) -> Unit:
+    """Those files of native/core, which is in C, and which the runner of --aot shares."""
+    files = [f"core/{name}.c" for name in names]
+    # g++ would take them for C++.
+    flags = ["-xc", *C_DIALECT, *OWN_CODE_WARNINGS, "-Wno-unused-command-line-argument"]
+    return Unit(f"core_{names[0]}.c", including(files), flags, [native_hashes(*files, "core/*.h")])
+
+
 def _own_unit(
     name: str, files: Sequence[str], headers: Sequence[str] = (), flags: Sequence[str] = ()
 ) -> Unit:
     hashes = native_hashes(*files, *headers, *_SHARED_HEADERS, *_OVERLAY)
-    return Unit(f"{name}.cc", including(files), [*_FLAGS, *OWN_CODE_WARNINGS, *flags], [hashes])
+    # tvm_ffi's headers count on it having been read.
+    text = including(["type_traits", *files])
+    return Unit(f"{name}.cc", text, [*_FLAGS, *OWN_CODE_WARNINGS, *flags], [hashes])
 
 
 def _own_files(*folders: str) -> list[str]:

@@ -10,9 +10,10 @@ from deploykit.support.processes import run_commands
 from deploykit.toolchain.base import Arguments, Toolchain
 
 _ATOMICS = "loader/atomics.cc"
-_SHARED = ("system", "rpc", "machine")
-_WITH_MODEL = (*_SHARED, "pool", "inference", "params", "release", "runner")
-_BARE = (*_SHARED, "sha256", "files", "bare")
+_SHARED = ("core/system", "core/crc32", "core/machine", "aot/rpc", "aot/machine")
+_RELEASE = ("core/params", "core/comparison", "core/release", "aot/hosted_release")
+_WITH_MODEL = (*_SHARED, *_RELEASE, "aot/pool", "aot/inference", "aot/runner")
+_BARE = (*_SHARED, "core/sha256", "core/files", "aot/bare")
 
 
 def link_runner(
@@ -53,9 +54,9 @@ def _atomics(toolchain: Toolchain) -> Path:
 
 
 def _unit(names: Sequence[str], path: Path) -> Path:
-    path.write_text(including([f"aot/{name}.c" for name in names]))
+    path.write_text(including([f"{name}.c" for name in names]))
     return path
 
 
 def _hashes() -> dict[str, str]:
-    return native_hashes("aot/*", "agent/fact_files.h")
+    return native_hashes("aot/*", "core/*")

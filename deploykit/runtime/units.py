@@ -8,6 +8,7 @@ from pathlib import Path
 from deploykit.support.files import sha256
 
 NATIVE = Path(__file__).with_name("native")
+C_DIALECT = ["-std=gnu11", "-D_GNU_SOURCE", "-D_FILE_OFFSET_BITS=64"]
 OWN_CODE_WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 
 

@@ -1,5 +1,4 @@
 // libFuzzer entry points for the agent's own parsers. scripts/fuzz builds one program for each.
-#include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -7,14 +6,18 @@
 #include <cstring>
 #include <stdexcept>
 #include <string_view>
+#include <vector>
 
-#include "agent/checksum.h"
 #include "agent/weight_cache.h"
 #include "agent/weight_index.h"
 #include "agent/wire.h"
 #include "loader/elf_image.h"
 #include "sdk/json.h"
-#include "sdk/params.h"
+
+extern "C" {
+#include "core/crc32.h"
+#include "core/params.h"
+}
 
 namespace {
 
@@ -38,7 +41,7 @@ namespace {
 // The input is both the block and its index. The last byte of every tensor is then read.
 [[maybe_unused]] void weights(std::string_view input) {
   deploykit::WeightBlock block("", 0, "00", input.size(),
-                               deploykit::Crc32(input.data(), input.size()));
+                               update_crc32(0, input.data(), input.size()));
   block.Append(input.substr(0, input.size() / 2));
   block.Append(input.substr(input.size() / 2));
   if (std::memcmp(block.data(), input.data(), input.size()) != 0) abort();
@@ -54,17 +57,22 @@ namespace {
   if (canonical.empty()) abort();
 }
 
-// Every byte of the memory that the reader asks for is then written.
+// Each block is exactly as large as the reader asks for.
 [[maybe_unused]] void params(std::string_view input) {
-  static const int descriptor = memfd_create("params", 0);
-  if (ftruncate(descriptor, 0) != 0 || pwrite(descriptor, input.data(), input.size(), 0) < 0)
-    abort();
-  deploykit::HashedFile file("/proc/self/fd/" + std::to_string(descriptor));
-  std::vector<char> memory;
-  deploykit::ReadParams(file, [&](const deploykit::Parameter& found) {
-    memory = std::vector<char>(found.bytes);
-    return memory.data();
-  });
+  static std::string_view unread;
+  static std::vector<std::vector<char>> blocks;
+  unread = input;
+  blocks.clear();
+  const auto read = [](ParamsSource*, void* into, size_t size) {
+    std::memcpy(into, unread.data(), size);
+    unread.remove_prefix(size);
+    return true;
+  };
+  const auto allocate = [](ParamsSource*, size_t size) -> void* {
+    return blocks.emplace_back(size).data();
+  };
+  ParamsSource source = {read, allocate, input.size(), nullptr};
+  read_params(&source);
 }
 
 }  // namespace

@@ -6,10 +6,14 @@
 #include <cstdlib>
 #include <string>
 
-#include "checksum.h"
 #include "options.h"
 #include "server.h"
-#include "system/oom.h"
+#include "wire.h"
+
+extern "C" {
+#include "core/crc32.h"
+#include "core/system.h"
+}
 
 namespace {
 
@@ -24,6 +28,8 @@ constexpr char kUsage[] =
     "  --cache FOLDER       keep weights there between sessions\n"
     "  --cache-limit MB     at most so much of them (default 512)\n"
     "  --exit-with-stdin    exit when standard input closes\n"
+    "  --private            read 32 characters that a client must add to its key, and 32 that the\n"
+    "                       tracker may ask for, from standard input\n"
     "  --checksum FILE      print the file's CRC-32 and exit\n";
 constexpr int kUsageError = 2;
 
@@ -57,16 +63,10 @@ bool ParseOption(const std::string& flag, const std::string& value, deploykit::O
   return true;
 }
 
-int PrintChecksum(const char* path) {
-  std::FILE* file = std::fopen(path, "rb");
-  if (!file) return std::perror(path), EXIT_FAILURE;
-  char block[1 << 14];
-  uint32_t sum = 0;
-  while (size_t size = std::fread(block, 1, sizeof(block), file)) {
-    sum = deploykit::Crc32(block, size, sum);
-  }
-  std::printf("%08x\n", static_cast<unsigned>(sum));
-  return EXIT_SUCCESS;
+// Not from the command line, which every user of the machine can read.
+bool ReadSecret(std::string* secret) {
+  secret->resize(32);
+  return deploykit::ReadAll(STDIN_FILENO, secret->data(), secret->size(), deploykit::Deadline(60));
 }
 
 }  // namespace
@@ -81,11 +81,13 @@ int main(int count, char** arguments) {
       std::fputs(kUsage, stdout);
       return EXIT_SUCCESS;
     } else if (flag == "--checksum" && has_value) {
-      return PrintChecksum(arguments[i + 1]);
+      return print_checksum(arguments[i + 1]);
     } else if (flag == "--stdio") {
       options.stdio = true;
     } else if (flag == "--exit-with-stdin") {
       options.lifeline = STDIN_FILENO;
+    } else if (flag == "--private") {
+      understood = ReadSecret(&options.client_secret) && ReadSecret(&options.tracker_password);
     } else if (flag == "--listen" && (!has_value || arguments[i + 1][0] == '-')) {
       options.listen = "0.0.0.0";
     } else {
@@ -98,7 +100,7 @@ int main(int count, char** arguments) {
     std::fputs(kUsage, stderr);
     return kUsageError;
   }
-  deploykit::VolunteerForOomKiller();
+  volunteer_for_oom_killer();
   signal(SIGPIPE, SIG_IGN);
   return options.stdio ? deploykit::ServeStdio(options) : deploykit::ServePort(options);
 }

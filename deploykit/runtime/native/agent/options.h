@@ -14,6 +14,8 @@ struct Options {
   std::string listen = "127.0.0.1";
   std::string tracker_host, tracker_port;
   std::string key;
+  std::string client_secret;  // It follows the key in a greeting, and no tracker learns it.
+  std::string tracker_password;
   int lifeline = kNoDescriptor;  // The agent exits when this closes.
   unsigned timeout = 600;
   std::string cache_folder;

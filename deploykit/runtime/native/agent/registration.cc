@@ -14,6 +14,7 @@ constexpr uint32_t kTrackerMagic = 0x2f271;
 constexpr uint32_t kMaxAnswerBytes = 1 << 16;
 // The tracker's message codes.
 constexpr char kPing[] = "[1]", kPut[] = "[3, ", kUpdateInfo[] = "[5, ", kUnclaimedOffers[] = "[7]";
+constexpr char kPingWith[] = "[1, ";
 
 std::string Quoted(const std::string& text) { return '"' + text + '"'; }
 
@@ -66,6 +67,7 @@ bool Registration::Connect() {
     ReadWord(link_, &magic, Deadline(kPeerSeconds));
   }
   if (magic != kTrackerMagic) Disconnect();
+  if (!options_.tracker_password.empty()) Ask(kPingWith + Quoted(options_.tracker_password) + "]");
   Ask(kUpdateInfo + ("{\"key\": " + Quoted("server:" + options_.key)) + ", \"addr\": [" +
       Advertised(options_.listen) + ", " + std::to_string(port_) + "]}]");
   if (link_ < 0 && !reported_loss_) std::fputs("cannot reach the tracker; trying on\n", stderr);

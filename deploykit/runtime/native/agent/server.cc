@@ -70,7 +70,8 @@ int ServePort(const Options& options) {
     int client = accept(listener, nullptr, nullptr);
     if (client < 0) continue;
     setsockopt(client, IPPROTO_TCP, TCP_NODELAY, &kOn, sizeof(kOn));
-    if (auto greeting = AcceptGreeting(client, client, registration.key(), kPeerSeconds)) {
+    const std::string key = registration.key() + options.client_secret;
+    if (auto greeting = AcceptGreeting(client, client, key, kPeerSeconds)) {
       registration.MarkTaken();
       SuperviseSession(client, client, *greeting, options, [&] { registration.KeepListed(); });
     }

@@ -12,7 +12,6 @@
 #include <optional>
 #include <string>
 
-#include "facts.h"
 #include "loader/module.h"
 #include "system/thread_pool.h"
 #include "weights.h"
@@ -84,7 +83,6 @@ void RegisterFunctions() {
       .def("tvm.rpc.server.load_module", LoadUpload)
       .def("deploykit.extensions",
            [] { return std::string("fact files measure set_threads set_timeout tracer weights"); })
-      .def("deploykit.fact", [](const std::string& name) { return ffi::Bytes(Fact(name)); })
       .def("deploykit.set_threads", SetThreadCount)
       .def("runtime.NumThreads", ThreadCount)
       .def_packed("runtime.config_threadpool",

@@ -16,7 +16,9 @@
 #include <map>
 #include <stdexcept>
 
-#include "checksum.h"
+extern "C" {
+#include "core/crc32.h"
+}
 
 namespace deploykit {
 namespace {
@@ -101,7 +103,7 @@ void WeightBlock::Append(std::string_view bytes) {
   }
   if (draft_ < 0) bytes.copy(data_ + received_, bytes.size());
   received_ += bytes.size();
-  received_checksum_ = Crc32(bytes.data(), bytes.size(), received_checksum_);
+  received_checksum_ = update_crc32(received_checksum_, bytes.data(), bytes.size());
   if (received_ == size_) Finish();
 }
 
@@ -115,10 +117,13 @@ bool WeightBlock::IsPageable() const {
 
 // Checked at every use, because flash decays and a power cut leaves holes.
 bool WeightBlock::MapCached() {
-  int file = open(path_.c_str(), O_RDONLY);
+  int file = open(path_.c_str(), O_RDONLY | O_NOFOLLOW | O_NONBLOCK);
   if (file < 0) return false;
-  bool whole = lseek(file, 0, SEEK_END) == static_cast<off_t>(size_) && MapFile(file) &&
-               Crc32(data_, size_) == checksum_;
+  // In a shared folder such as /tmp, another user can forge a file with the right checksum.
+  struct stat status;
+  bool whole = fstat(file, &status) == 0 && status.st_uid == geteuid() &&
+               static_cast<uint64_t>(status.st_size) == size_ && MapFile(file) &&
+               update_crc32(0, data_, size_) == checksum_;
   if (whole) futimens(file, nullptr);
   close(file);
   if (whole) return true;
@@ -169,7 +174,7 @@ void RemoveOwnDraft() { unlink(draft_path); }
 
 void RemoveAbandonedDrafts(const std::string& folder) {
   for (const auto& [time, draft] : List(folder, kDraftSuffix)) {
-    int file = open(draft.path.c_str(), O_RDONLY);
+    int file = open(draft.path.c_str(), O_RDONLY | O_NONBLOCK);
     if (flock(file, LOCK_EX | LOCK_NB) == 0) unlink(draft.path.c_str());
     close(file);
   }

@@ -23,6 +23,14 @@ bool Ready(int descriptor, short event, Clock::time_point deadline) {
   return left > 0 && poll(&watch, 1, std::min<int64_t>(left, INT_MAX)) > 0;
 }
 
+// Its time does not tell how much of a secret was guessed.
+bool AreEqual(const std::string& given, const std::string& key) {
+  if (given.size() != key.size()) return false;
+  volatile char differences = 0;
+  for (size_t i = 0; i < key.size(); ++i) differences = differences | (given[i] ^ key[i]);
+  return differences == 0;
+}
+
 }  // namespace
 
 std::optional<Greeting> AcceptGreeting(int input, int output, const std::string& key,
@@ -34,7 +42,7 @@ std::optional<Greeting> AcceptGreeting(int input, int output, const std::string&
   std::string text(size, '\0');
   if (!ReadAll(input, text.data(), size, deadline)) return {};
   // Options follow the key, after a space.
-  if (text.substr(0, text.find(' ')) != "client:" + key) {
+  if (!AreEqual(text.substr(0, text.find(' ')), "client:" + key)) {
     WriteAll(output, LittleEndian(kKeyMismatch, 4));
     return {};
   }

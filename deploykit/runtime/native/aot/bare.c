@@ -1,9 +1,9 @@
 // The runner with no model. It tells what the device is, and handles the files of `deploy`.
 #include <string.h>
 
-#include "aot/files.h"
 #include "aot/machine.h"
-#include "aot/system.h"
+#include "core/crc32.h"
+#include "core/files.h"
 
 static void list_extensions(const Value* given, int count) {
   (void)given, (void)count;

@@ -5,7 +5,7 @@
 #include "aot/machine.h"
 #include "aot/model.h"
 #include "aot/pool.h"
-#include "aot/system.h"
+#include "core/system.h"
 
 static void* workspace;
 static int threads = 1;

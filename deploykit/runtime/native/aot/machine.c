@@ -1,63 +1,13 @@
 #include "aot/machine.h"
 
-#include <elf.h>
-#include <fcntl.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/auxv.h>
-#include <sys/syscall.h>
-#include <sys/utsname.h>
-#include <time.h>
-#include <unistd.h>
-
-#include "agent/fact_files.h"
-#include "aot/system.h"
-
-// The linker puts this at the executable's own ELF header.
-extern const char __ehdr_start[];
-
-static int64_t nanoseconds(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
-}
-
-// QEMU's counter, in qemu/count.c, answers this system call through the pipe. -1 without it.
-static int64_t instructions(void) {
-  enum { kMarker = 0x7fffd0d0 };
-  static int ends[2];
-  if (!ends[1] && pipe2(ends, O_NONBLOCK | O_CLOEXEC) != 0) return -1;
-  syscall(SYS_close, kMarker, ends[1]);
-  char digits[20];
-  const ssize_t length = read(ends[0], digits, sizeof(digits));
-  int64_t count = length > 0 ? 0 : -1;
-  // Always as many rounds, so that what a reading costs does not depend on how large it is.
-  for (ssize_t i = 0; length > 0 && i < (ssize_t)sizeof(digits); ++i) {
-    const int64_t next = 10 * (uint64_t)count + (digits[i < length ? i : 0] - '0');
-    count += (next - count) & -(int64_t)(i < length);
-  }
-  return count;
-}
+#include "core/machine.h"
 
 int64_t (*meter)(void) = nanoseconds;
 
 static void tell_fact(const Value* given, int count) {
   (void)count;
-  const char* const name = given[0].bytes;
-  const char* const emulator = getenv("DEPLOYKIT_EMULATOR");
-  const unsigned long capabilities[] = {AT_HWCAP, getauxval(AT_HWCAP)};
-  const size_t header_size = sizeof(void*) == 8 ? sizeof(Elf64_Ehdr) : sizeof(Elf32_Ehdr);
-  struct utsname system;
   Buffer fact = {0};
-  uname(&system);
-  if (!strcmp(name, "machine")) extend(&fact, system.machine, strlen(system.machine));
-  if (!strcmp(name, "kernel")) extend(&fact, system.release, strlen(system.release));
-  if (!strcmp(name, "elf_header")) extend(&fact, __ehdr_start, header_size);
-  if (!strcmp(name, "auxv")) extend(&fact, capabilities, sizeof(capabilities));
-  if (!strcmp(name, "emulator") && emulator) extend(&fact, emulator, strlen(emulator));
-  for (size_t i = 0; i < COUNT_OF(kFactFiles); ++i) {
-    if (!strcmp(name, kFactFiles[i][0])) read_to_end(open(kFactFiles[i][1], O_RDONLY), &fact);
-  }
+  read_fact(given[0].bytes, &fact);
   reply_bytes(fact.bytes, fact.size);
   release(&fact);
 }

@@ -5,7 +5,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "aot/system.h"
+#include "core/system.h"
 
 enum { kInit = 2, kCall = 3, kReturn = 4, kException = 5, kGetFunction = 9 };
 enum { kInteger = 1, kBool = 2, kPointer = 4, kText = 8, kBytes = 9 };
@@ -96,7 +96,7 @@ void start_serving(void) {
 void set_longest_silence(unsigned seconds) { longest_silence = seconds; }
 
 static void receive(void* bytes, size_t size) {
-  if (read_fully(STDIN_FILENO, bytes, size) != size) _exit(0);
+  if (read_fully(STDIN_FILENO, bytes, size) != (ssize_t)size) _exit(0);
 }
 
 // Returns how many there are, or -1. Text moves back over its own length, to make room for a zero.

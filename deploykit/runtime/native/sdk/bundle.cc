@@ -1,23 +1,10 @@
 #include "bundle.h"
 
-#include <cstdlib>
-#include <new>
-
-#include "params.h"
-
 namespace deploykit {
 namespace {
 
 constexpr uint64_t kMaxManifestBytes = 64 << 20, kMaxLibraryBytes = 1 << 30;
-constexpr long long kFormatVersion = 1;
-
-struct Aligned {
-  void AllocData(DLTensor* tensor) {
-    if (posix_memalign(&tensor->data, 64, tvm::ffi::GetDataSize(*tensor) + 1))
-      throw std::bad_alloc();
-  }
-  void FreeData(DLTensor* tensor) { std::free(tensor->data); }
-};
+constexpr long long kFormatVersion = 2;
 
 Json ParseManifest(HashedFile file) {
   const std::string text = file.Text(file.left(), kMaxManifestBytes);
@@ -27,9 +14,9 @@ Json ParseManifest(HashedFile file) {
     if (manifest["format_version"].Integer() > kFormatVersion) return manifest;
     const std::string stated = manifest["checksum"].text;
     manifest.positions.erase("checksum");
-    Sha256 checksum;
-    checksum.Add(manifest.Canonical());
-    if (checksum.Finish() != stated) throw std::runtime_error("its checksum is wrong");
+    const std::string canonical = manifest.Canonical();
+    HashedFile checked(file.path(), canonical.data(), canonical.size());
+    if (checked.Hash() != stated) throw std::runtime_error("its checksum is wrong");
   } catch (const std::runtime_error& fault) {
     throw Failure(DEPLOYKIT_DAMAGED, file.path() + " is damaged: " + fault.what());
   }
@@ -37,19 +24,6 @@ Json ParseManifest(HashedFile file) {
 }
 
 }  // namespace
-
-tvm::ffi::Tensor NewTensor(const std::vector<int64_t>& shape, DLDataType dtype) {
-  return tvm::ffi::Tensor::FromNDAlloc(Aligned(), {shape.data(), shape.size()}, dtype, {kDLCPU, 0});
-}
-
-NamedTensors ReadTensorFile(HashedFile& file) {
-  NamedTensors tensors;
-  ReadParams(file, [&](const Parameter& found) {
-    tensors.emplace_back(found.name, NewTensor(found.shape, {found.type_code, found.bits, 1}));
-    return tensors.back().second.data_ptr();
-  });
-  return tensors;
-}
 
 Bundle::Bundle(const std::string& folder) : folder_(folder + "/") { ReadManifest(); }
 
@@ -65,8 +39,12 @@ void Bundle::ReadManifest() {
       throw Failure(DEPLOYKIT_FOREIGN,
                     title + " is built for " + found + ", and this library for " + own);
   };
-  require("bundle format " + manifest_["format_version"].source,
-          "bundle format " + std::to_string(kFormatVersion));
+  // The formats differ only in what stays on the host.
+  const long long version = manifest_["format_version"].Integer();
+  if (version < 1 || version > kFormatVersion) {
+    require("bundle format " + std::to_string(version),
+            "bundle format " + std::to_string(kFormatVersion));
+  }
   const Json& profile = manifest_["profile"];
   std::string target = profile["triple"].text + " " + profile["cpu"].text;
   for (const Json& feature : profile["features"].items) target += " " + feature.text;

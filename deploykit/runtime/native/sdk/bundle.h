@@ -1,16 +1,13 @@
 // A bundle's files, with its manifest checked against itself and against this library's target.
 #pragma once
 
-#include <tvm/ffi/container/tensor.h>
-
 #include <stdexcept>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "deploykit.h"
-#include "formats/hashed_file.h"
 #include "json.h"
+#include "tensor_file.h"
 
 // Defined in a file that is written for each profile.
 extern "C" const char deploykit_own_target[], deploykit_own_runtime[];
@@ -21,12 +18,6 @@ struct Failure : std::runtime_error {
   Failure(int code, const std::string& message) : runtime_error(message), code(code) {}
   int code;
 };
-
-using NamedTensors = std::vector<std::pair<std::string, tvm::ffi::Tensor>>;
-
-tvm::ffi::Tensor NewTensor(const std::vector<int64_t>& shape, DLDataType dtype);
-
-NamedTensors ReadTensorFile(HashedFile& file);
 
 class Bundle {
  public:

@@ -10,7 +10,9 @@
 #include <stdexcept>
 #include <string>
 
-#include "sha256.h"
+extern "C" {
+#include "core/sha256.h"
+}
 
 namespace deploykit {
 
@@ -48,7 +50,7 @@ class HashedFile {
       if (count < 0 && errno == EINTR) continue;
       if (count < 0) throw Fault();
       if (count == 0) throw std::runtime_error(path_ + " is truncated");
-      hash_.Add({next, static_cast<size_t>(count)});
+      update_sha256(&hash_, next, count);
       next += count, size -= count, left_ -= count;
     }
   }
@@ -64,7 +66,9 @@ class HashedFile {
   // Of the whole file: it reads what is left.
   std::string Hash() {
     while (left_ > 0) Text(std::min(left_, kPiece), kPiece);
-    return hash_.Finish();
+    std::string digits(kSha256Digits, '\0');
+    finish_sha256(&hash_, digits.data());
+    return digits;
   }
 
  private:
@@ -85,7 +89,7 @@ class HashedFile {
   int descriptor_ = -1;
   const char* content_ = nullptr;
   uint64_t left_ = 0;
-  Sha256 hash_;
+  Sha256 hash_ = start_sha256();
 };
 
 }  // namespace deploykit

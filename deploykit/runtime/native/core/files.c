@@ -1,4 +1,4 @@
-#include "aot/files.h"
+#include "core/files.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -12,8 +12,8 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "aot/sha256.h"
-#include "aot/system.h"
+#include "core/sha256.h"
+#include "core/system.h"
 
 static void reply_outcome(bool succeeded, const char* path) {
   if (succeeded) {
@@ -120,19 +120,23 @@ static void link_target(const Value* given, int count) {
   reply_bytes(target, size < 0 ? 0 : size);
 }
 
+static bool read_hash(int file, Buffer* digits) {
+  Sha256 hash = start_sha256();
+  char piece[4096];
+  ssize_t size;
+  while ((size = read_fully(file, piece, sizeof(piece))) > 0) update_sha256(&hash, piece, size);
+  finish_sha256(&hash, piece);
+  return closed(file, size == 0 && extend(digits, piece, kSha256Digits));
+}
+
 // Its content or its hash. Empty if it cannot be read.
 static void read_file(const Value* given, int count) {
   (void)count;
-  const int file = open(given[0].bytes, O_RDONLY);
+  // Opening a pipe would otherwise wait for a writer.
+  const int file = open(given[0].bytes, O_RDONLY | O_NONBLOCK);
   Buffer content = {0};
-  if (file >= 0 && given[1].number) {
-    Text digits = {0};
-    add_sha256(&digits, file);
-    close(file);
-    extend(&content, digits.characters, digits.size);
-  } else if (!read_to_end(file, &content)) {
-    content.size = 0;
-  }
+  const bool was_read = given[1].number ? read_hash(file, &content) : read_to_end(file, &content);
+  if (!was_read) content.size = 0;
   reply_and_release(&content);
 }
 
@@ -189,14 +193,18 @@ static void execute(const Value* given, int count) {
     _exit(127);
   }
   close(ends[1]);
-  Buffer printed = {0};
+  Buffer printed = {0}, answer = {0};
   read_to_end(ends[0], &printed);
-  waitpid(child, &status, 0);
-  add_number(&text, status);
-  add_text(&text, "\n");
-  if (printed.size) add_bytes(&text, (const char*)printed.bytes, printed.size);
+  if (waitpid(child, &status, 0) < 0) {
+    reply_outcome(false, given[0].bytes);
+  } else {
+    add_number(&text, status);
+    add_text(&text, "\n");
+    extend(&answer, text.characters, text.size);
+    extend(&answer, printed.bytes, printed.size);
+    reply_and_release(&answer);
+  }
   release(&printed);
-  reply_bytes(text.characters, text.size);
 }
 
 const Function kFileFunctions[] = {{"deploykit.files.try_lock", try_lock},
