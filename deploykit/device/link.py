@@ -92,6 +92,17 @@ class Link:
     def unpack(self, layout: str) -> tuple[Any, ...]:
         return struct.unpack(layout, self.receive(struct.calcsize(layout)))
 
+    def has_ended(self) -> bool:
+        """Whether a peer that ought to be silent has hung up, or spoken."""
+        self.stream.settimeout(0.001)
+        try:
+            self.stream.recv_into(memoryview(bytearray(1)))
+        except TimeoutError:
+            return False
+        except OSError:
+            pass
+        return True
+
     @contextmanager
     def hurried(self, seconds: float = CONNECT_SECONDS) -> Iterator[None]:
         """Shortens the deadline, for steps that need not wait as long as a model may run."""

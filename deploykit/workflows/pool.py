@@ -59,7 +59,8 @@ def serve(
         with device.open():
             pass
         address = listener.getsockname()[:2]
-        gateway = Gateway(device, listener, key or "", pool and Listing(pool, key or "", address))
+        listing = Listing(pool, key or "", address) if pool else None
+        gateway = Gateway(device, listener, key or "", listing, is_for_this_user=not listen)
         thread = threading.Thread(target=gateway.run, name="gateway", daemon=True)
         thread.start()
         stack.callback(thread.join, _STOP_SECONDS)

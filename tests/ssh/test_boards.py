@@ -115,6 +115,35 @@ def test_full_noexec_and_read_only_folders_are_passed_over(tmp_path, heavy_bundl
             run_heavy(heavy_bundle, board, folder="/var/tmp/mine")
 
 
+@pytest.mark.parametrize("fault", ["writable", "a link", "not sticky", "another's"])
+def test_nothing_runs_from_a_folder_that_others_could_change(tmp_path, fault):
+    if fault == "another's" and os.geteuid() != 0:
+        pytest.skip("only root can give a folder away")
+    with running_board(tmp_path / "board", mounts=[("/var/tmp", "mode=1777")]) as board:
+
+        def connect():
+            with open_session("host", board.address, ssh=board.ssh):
+                pass
+
+        connect()
+        folder = board.folder / "tmp/deploykit-board"
+        (agent,) = folder.glob("agent-*")
+        agent.unlink()
+        agent.write_text(f"#!/bin/sh\n: >{tmp_path}/ran\n")
+        agent.chmod(0o700)
+        if fault == "writable":
+            folder.chmod(0o777)
+        elif fault == "a link":
+            folder.symlink_to(folder.rename(tmp_path / "elsewhere"))
+        elif fault == "not sticky":
+            folder.parent.chmod(0o777)
+        else:
+            os.chown(folder, 65534, -1)
+        connect()
+        assert not (tmp_path / "ran").exists()
+        assert list(board.seen_from_inside("/var/tmp").glob(f"*/{agent.name}"))
+
+
 def test_a_disk_that_fills_during_the_upload(tmp_path, heavy_bundle, monkeypatch):
     folder = tmp_path / "board"
     with (

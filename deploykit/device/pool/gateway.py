@@ -6,6 +6,7 @@ import threading
 import time
 
 from deploykit.device.link import Link, LinkError
+from deploykit.device.pool.admission import check_users_are_known, is_from_this_user
 from deploykit.device.pool.listing import Listing
 from deploykit.device.pool.relay import relay
 from deploykit.device.rpc.handshake import accept_greeting
@@ -22,8 +23,16 @@ _log = logging.getLogger("deploykit")
 
 class Gateway:
     def __init__(
-        self, device: Device, listener: socket.socket, key: str, listing: Listing | None
+        self,
+        device: Device,
+        listener: socket.socket,
+        key: str,
+        listing: Listing | None,
+        is_for_this_user: bool,
     ) -> None:
+        if is_for_this_user:
+            check_users_are_known(listener)
+        self._is_for_this_user = is_for_this_user
         self._device = device
         self._listener = listener
         self._key = key
@@ -62,7 +71,7 @@ class Gateway:
                 client = self._listener.accept()[0]
             except TimeoutError:
                 client = None
-            if _has_ended(standby):
+            if standby.has_ended():
                 if client:
                     client.close()
                 raise LinkError(f"{standby.peer} ended its session")
@@ -72,6 +81,8 @@ class Gateway:
     def _serve(self, client: socket.socket, standby: Link) -> bool:
         """Relays one client's session. False for a stranger, who leaves the session unused."""
         with client:
+            if self._is_for_this_user and not is_from_this_user(client):
+                return False
             client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             key = self._key
             if self._listing:
@@ -96,15 +107,3 @@ class Gateway:
     def _withdraw(self) -> None:
         if self._listing:
             self._listing.withdraw()
-
-
-def _has_ended(standby: Link) -> bool:
-    """Whether the session has spoken or hung up. One that waits for a request says nothing."""
-    standby.stream.settimeout(0.001)
-    try:
-        standby.stream.recv_into(memoryview(bytearray(1)))
-    except TimeoutError:
-        return False
-    except OSError:
-        pass
-    return True

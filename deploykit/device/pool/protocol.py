@@ -36,11 +36,14 @@ class KeyStatus:
 
 
 @contextmanager
-def tracker_link(tracker: Address) -> Iterator[Link]:
+def tracker_link(tracker: Address, password: str = "") -> Iterator[Link]:
     with connected(tracker, f"the tracker at {format_address(tracker)}", CONNECT_SECONDS) as link:
         link.send(struct.pack("<i", _MAGIC))
         if link.unpack("<i") != (_MAGIC,):
             raise LinkError(f"{link.peer} is not a TVM tracker")
+        if password:
+            # A tracker that wants none takes it for a plain ping.
+            ask(link, Code.PING, password)
         yield link
 
 
@@ -62,9 +65,9 @@ def ask(link: Link, *message: object) -> Any:
     return hear(link)
 
 
-def summary(tracker: Address) -> list[KeyStatus]:
+def summary(tracker: Address, password: str = "") -> list[KeyStatus]:
     """The keys that have a device or a waiting client."""
-    with tracker_link(tracker) as link:
+    with tracker_link(tracker, password) as link:
         reply = ask(link, Code.SUMMARY)
     try:
         queues, servers = reply[1]["queue_info"], reply[1]["server_info"]

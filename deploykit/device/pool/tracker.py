@@ -12,7 +12,10 @@ from typing import Any
 
 from deploykit.device.addresses import listening
 from deploykit.device.link import CONNECT_SECONDS, Address
+from deploykit.device.pool.admission import check_users_are_known, is_from_this_user
+from deploykit.device.pool.protocol import Code
 
+_MOST_BYTES_FROM_STRANGERS = 1024
 # Notices within half a minute that a board was unplugged, and sends short replies at once.
 _TCP_OPTIONS = {
     socket.TCP_KEEPIDLE: 15,
@@ -23,7 +26,13 @@ _TCP_OPTIONS = {
 
 
 @contextmanager
-def running_tracker(port: int = 0, host: str | None = None) -> Iterator[Address]:
+def running_tracker(
+    port: int = 0, host: str | None = None, password: str = ""
+) -> Iterator[Address]:
+    """It admits whoever first pings it with `password`.
+
+    With none, it admits whoever reaches `host`, and with neither, only this user.
+    """
     import asyncio
 
     ready: Future[tuple[Any, Any]] = Future()
@@ -36,7 +45,10 @@ def running_tracker(port: int = 0, host: str | None = None) -> Iterator[Address]
         tracker._ioloop.close()
 
     with listening(host, port) as listener:
-        make_tracker = _tracker_class()
+        is_for_this_user = not host and not password
+        if is_for_this_user:
+            check_users_are_known(listener)
+        make_tracker = _tracker_class(password, is_for_this_user)
         # Accepted connections inherit these.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _TCP_OPTIONS.items():
@@ -51,26 +63,42 @@ def running_tracker(port: int = 0, host: str | None = None) -> Iterator[Address]
             thread.join(CONNECT_SECONDS)
 
 
-def _tracker_class() -> Any:
+def _tracker_class(password: str, is_for_this_user: bool) -> Any:
     from tvm.rpc.tracker import TCPEventHandler, TrackerServerHandler
 
     # It logs a traceback for every stray byte.
     logging.getLogger("RPCTracker").setLevel(logging.ERROR)
 
     class Connection(TCPEventHandler):  # type: ignore[misc]
+        is_admitted = not password
+
         def on_message(self, message: bytes) -> None:
             self._tracker.speaker = self
             try:
                 super().on_message(message)
+                if not self.is_admitted and len(self._data) > _MOST_BYTES_FROM_STRANGERS:
+                    self.close()
             except Exception:  # Malformed bytes raise anything, and leave the connection open.
                 self.close()
+
+        def call_handler(self, message: list[Any]) -> None:
+            if not self.is_admitted:
+                code, given = message
+                if code != Code.PING or not secrets.compare_digest(given, password):
+                    raise PermissionError
+                self.is_admitted = True
+            super().call_handler(message)
 
     class Tracker(TrackerServerHandler):  # type: ignore[misc]
         """Forgets clients that left. TVM's counts them as queued until a device turns up."""
 
         def _on_event(self, _: object) -> None:
             with suppress(OSError):
-                Connection(self, *self._sock.accept())
+                client, address = self._sock.accept()
+                if is_for_this_user and not is_from_this_user(client):
+                    client.close()
+                else:
+                    Connection(self, client, address)
 
         def request(self, key: str, user: str, priority: int, callback: Any) -> None:
             callback.client = self.speaker

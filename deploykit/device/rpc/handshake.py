@@ -10,8 +10,8 @@ _KEY_MISMATCH = _MAGIC + 2
 _MAX_KEY_BYTES = 4096
 
 
-def greet(link: Link, key: str = "") -> Link:
-    link.send(_message(f"client:{key}"))
+def greet(link: Link, key: str = "", secret: str = "") -> Link:
+    link.send(_message(f"client:{key}{secret}"))
     (answer,) = link.unpack("<i")
     if answer == _KEY_MISMATCH:
         hint = "Give the server's key after its port: rpc://HOST:PORT/KEY."

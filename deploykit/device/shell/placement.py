@@ -17,19 +17,28 @@ _CHUNK_BYTES = 2**15
 _MOST_KEPT = {"agent": 3, "runner": 3, "self-test": 3, "model": 1}
 _BAD_FOLDER, _CANNOT_EXECUTE, _NOT_FOUND, _ILLEGAL_INSTRUCTION = 10, 126, 127, 132
 
-# RAM disks come first, to spare the flash. Only a folder of the user's own is trusted. The agent
-# checks its own file, since a board may have no tool that hashes.
+# Whether nobody else can change what is in the folder $1, or put another in its place. One `ls`
+# gives its kind, mode and owner, since a link could be swapped in between two tests. A folder that
+# the user chose, which ends in /., need only be the user's own.
+_IS_PRIVATE = """
+    private() { case $1 in */.) [ -O "$1" ]; return;; esac
+    set -- "$(ls -ld "${1%/*}/." 2>/dev/null)" $(ls -ldn "$1" 2>/dev/null)
+    case $1 in d???????w[x-]*) return 1;; esac
+    case $2 in d????-??-?*) [ "$4" = "$(id -u)" ];; *) return 1;; esac; }
+"""
+# RAM disks come first, to spare the flash. The agent checks its own file, since a board may have no
+# tool that hashes.
 _FIND = """
     c=$1 n=$2 s=$3 u=deploykit-${USER:-$(id -u)}; shift 3; ulimit -c 0
     for d in "${TMPDIR:-/tmp}" /var/tmp "$HOME/.cache" /dev/shm /run; do d=${c:-$d/$u}
-    if [ -O "$d" ] && [ ! -h "$d" ] && [ "$("$@" "$d/$n" --checksum "$d/$n" 2>/dev/null)" = "$s" ]
+    if private "$d" && [ "$("$@" "$d/$n" --checksum "$d/$n" 2>/dev/null)" = "$s" ]
     then echo "has $d"; exit; fi; echo "try $d"; [ -z "$c" ] || exit 0; done
 """
 # It also removes the drafts of dead shells, and all but the newest few programs of its kind.
 _UPLOAD = """
     { echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null
     d=$1 n=$2 s=$3 z=$4 m=$5; shift 5; ulimit -c 0; umask 077; mkdir -p "$d" || exit 10
-    [ -O "$d" ] && [ ! -h "$d" ] || { echo "it belongs to another user" >&2; exit 10; }
+    private "$d" || { echo "it belongs to another user, or others may change it" >&2; exit 10; }
     cd "$d" || exit 10
     for f in *.draft; do kill -0 "${f%.draft}" 2>/dev/null || rm -f "$f"; done
     k=; e=$(ls -t "${n%-*}"-* 2>/dev/null)
@@ -49,7 +58,8 @@ def place_agent(
     name = f"{kind}-{hashlib.sha256(content).hexdigest()[:16]}"
     checksum = f"{zlib.crc32(content):08x}"
     chosen = _as_argument(folder) if folder else ""
-    found = shell.run(_FIND, chosen, name, checksum, *launcher).output.decode(errors="replace")
+    search = shell.run(_IS_PRIVATE + _FIND, chosen, name, checksum, *launcher)
+    found = search.output.decode(errors="replace")
     places = []
     for line in found.splitlines():
         answer, _, place = line.partition(" ")
@@ -67,7 +77,7 @@ def place_agent(
             continue
         with progress.step(f"Sending the {kind} to {shell.name}", len(content)) as advance:
             arguments = (place, name, checksum, len(content), _MOST_KEPT[kind], *launcher)
-            upload = shell.run(_UPLOAD, *arguments, feed=chunks_of(content, advance))
+            upload = shell.run(_IS_PRIVATE + _UPLOAD, *arguments, feed=chunks_of(content, advance))
         if upload.status == 0:
             return f"{place}/{name}"
         unusable = upload.status == _CANNOT_EXECUTE and "format" not in upload.errors

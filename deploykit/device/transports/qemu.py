@@ -13,8 +13,8 @@ from deploykit.device.emulation.plugins import (
     with_counter,
 )
 from deploykit.device.emulation.qemu import find_emulator
-from deploykit.device.link import Address, Link
-from deploykit.device.pool.leasing import leased
+from deploykit.device.link import Address, Link, LinkError
+from deploykit.device.pool.leasing import PrivateAgent, leased
 from deploykit.device.pool.protocol import summary
 from deploykit.device.pool.tracker import running_tracker
 from deploykit.device.transports.base import Destination, Device, Starter, Traits, Usage
@@ -25,6 +25,9 @@ from deploykit.toolchain.selection import select_toolchain
 from deploykit.toolchain.zig import Zig
 
 TRAITS = Traits("qemu", is_emulator=True)
+
+# In hexadecimal, as many characters as the agent's --private reads.
+_SECRET_BYTES = 16
 
 
 def make_device(destination: Destination, profile: Profile, usage: Usage) -> Device:
@@ -83,14 +86,20 @@ class QemuDevice(Device):
         key = f"qemu-{secrets.token_hex(4)}"
         peer = self.local.peer
         timeout = self.local.timeout
+        secret, password = (secrets.token_hex(_SECRET_BYTES) for _ in range(2))
         with ExitStack() as stack:
-            tracker = self.tracker or stack.enter_context(running_tracker())
+            tracker = self.tracker or stack.enter_context(running_tracker(password=password))
             # Fails at once if there is no such tracker, where the agent would keep trying.
-            summary(tracker)
-            flags = ["--tracker", format_address(tracker), "--key", key, "--exit-with-stdin"]
-            console = stack.enter_context(
-                talking_to(self.local.agent_command(*flags), peer, timeout)
-            )
-            # The agent prints a line once it listens.
-            console.receive_until(b"\n", 200)
-            yield stack.enter_context(leased(tracker, key, peer, timeout))
+            summary(tracker, password)
+            flags = ["--tracker", format_address(tracker), "--key", key]
+            command = self.local.agent_command(*flags, "--private", "--exit-with-stdin")
+            console = stack.enter_context(talking_to(command, peer, timeout))
+            console.send(f"{secret}{password}".encode())
+            # It prints "listening on HOST:PORT".
+            address = parse_address(console.receive_until(b"\n", 200).decode().split()[-1])
+            agent = PrivateAgent(address, secret, password)
+            link = stack.enter_context(leased(tracker, key, peer, timeout, private=agent))
+            # Had it died, somebody else might have taken its port.
+            if console.has_ended():
+                raise LinkError(f"{peer} ended before its session began")
+            yield link
