@@ -36,7 +36,12 @@ if TYPE_CHECKING:
         ProfileInfo,
         Service,
     )
-    from deploykit.workflows.results.shipping import DeployResult, ExportResult, ParamsResult
+    from deploykit.workflows.results.shipping import (
+        DeployResult,
+        DeployTable,
+        ExportResult,
+        ParamsResult,
+    )
     from deploykit.workflows.results.tune import TuneResult
     from deploykit.workflows.results.verify import VerifyResult
     from deploykit.workflows.run import RunResult, run
@@ -54,7 +59,8 @@ else:
             "workflows.results.machines",
         ),
         **dict.fromkeys(
-            ("DeployResult", "ExportResult", "ParamsResult"), "workflows.results.shipping"
+            ("DeployResult", "DeployTable", "ExportResult", "ParamsResult"),
+            "workflows.results.shipping",
         ),
         "BuildResult": "workflows.results.build",
         "CacheResult": "workflows.cache",
@@ -91,6 +97,7 @@ __all__ = [
     "CacheResult",
     "CiResult",
     "DeployResult",
+    "DeployTable",
     "DeploykitError",
     "DeviceError",
     "DoctorResult",

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from deploykit.support.cache import running_command
+from deploykit.workflows.paths import check_call
 
 
 def as_command(verb: Callable[..., Any]) -> Callable[..., Any]:
@@ -19,6 +20,7 @@ def as_command(verb: Callable[..., Any]) -> Callable[..., Any]:
 
     def for_a_call(*arguments: Any, **keywords: Any) -> Any:
         with running_command():
+            check_call(verb, arguments, keywords)
             return verb(*arguments, **keywords)
 
     gives_a_block = inspect.isgeneratorfunction(inspect.unwrap(verb))
