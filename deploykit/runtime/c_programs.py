@@ -16,10 +16,20 @@ C_FLAGS += ["-ffunction-sections", "-fdata-sections", *OWN_CODE_WARNINGS]
 C_FLAGS += ["-Wno-option-ignored"]
 
 
-def compile_command(toolchain: Toolchain, source: Path, includes: Sequence[Path]) -> Command:
+def compile_command(
+    toolchain: Toolchain, source: Path, includes: Sequence[Path], flags: Sequence[str] = ()
+) -> Command:
     """The object goes beside the source."""
     folders = [f"-I{folder}" for folder in includes]
-    arguments: Arguments = [*C_FLAGS, *folders, "-c", source, "-o", source.with_suffix(".o")]
+    arguments: Arguments = [
+        *C_FLAGS,
+        *flags,
+        *folders,
+        "-c",
+        source,
+        "-o",
+        source.with_suffix(".o"),
+    ]
     return toolchain.cc(f"compiling {source.name}", arguments)
 
 

@@ -23,10 +23,11 @@ def link_runner(
 
     def compile_(scratch: Path) -> Path:
         source = _unit(_WITH_MODEL, scratch / "runner.c")
-        run_commands([compile_command(toolchain, source, [NATIVE])])
+        run_commands([compile_command(toolchain, source, [NATIVE], toolchain.size_flags)])
         return source.with_suffix(".o")
 
-    runner = ensure_cached(cached_path(toolchain, "runner.o", _hashes()), compile_)
+    place = cached_path(toolchain, "runner.o", toolchain.size_flags, _hashes())
+    runner = ensure_cached(place, compile_)
     inputs = [runner, _atomics(toolchain), *model]
     link_c_program(toolchain, inputs, program, [*includes, NATIVE], unwinds=False)
 

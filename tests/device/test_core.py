@@ -29,7 +29,7 @@ def test_files_are_hashed_read_and_run(files, tmp_path):
         assert files.sha256(path) == hashlib.sha256(content).hexdigest(), size
     os.mkfifo(tmp_path / "pipe")
     assert [files.sha256(tmp_path / name) for name in (".", "absent")] == ["", ""]
-    assert [files.read_text(tmp_path / name) for name in (".", "absent", "pipe")] == ["", "", ""]
+    assert {files.read_bytes(tmp_path / name) for name in (".", "absent", "pipe")} == {b""}
     script = "print('x' * 10000); raise SystemExit(7)"
     assert files.execute([sys.executable, "-S", "-c", script]) == (7, "x" * 10000)
     with pytest.raises(RemoteError, match="file/below: Not a directory"):
