@@ -14,7 +14,7 @@ from deploykit.frontend.analysis import has_quantized_values
 from deploykit.frontend.inferred_shapes import output_specs
 from deploykit.frontend.preparation import Graph
 from deploykit.frontend.translated import USERS_OPERATOR
-from deploykit.frontend.variables import variables_of
+from deploykit.frontend.variables import public_inputs, public_outputs
 
 _LONGEST_LIST = 64
 _PASS_WEIGHTS_ON = (
@@ -37,11 +37,10 @@ class Contents:
 
 
 def contents_of(graph: Graph) -> Contents:
-    end = -len(variables_of(graph)) or None
     kinds = [kind for _, kind in _operators(graph) if kind not in ("Constant", *_NO_OPERATORS)]
     return Contents(
-        graph.inputs[:end],
-        output_specs(graph)[:end],
+        public_inputs(graph),
+        output_specs(graph)[: len(public_outputs(graph))],
         Counter(kinds),
         weights_among(_stored(graph)),
         has_quantized_values(graph),

@@ -13,7 +13,7 @@ from deploykit.frontend.foreign_files import refuse_foreign_file
 from deploykit.frontend.loading import load_model
 from deploykit.frontend.old_opsets import OLDEST_OPSET
 from deploykit.frontend.overrides import Overrides, freeze_inputs, replace_weights
-from deploykit.frontend.randomness import write_out_random_numbers
+from deploykit.frontend.randomness import seed_random_nodes, write_out_random_numbers
 from deploykit.frontend.translated import Translated
 from deploykit.support.files import check_readable
 
@@ -38,7 +38,9 @@ def _load_onnx(path: Path, overrides: Overrides) -> tuple[onnx.ModelProto, Sourc
         replace_weights(model, overrides.params)
     if overrides.constants:
         freeze_inputs(model, overrides.constants)
-    was_random = write_out_random_numbers(model)
+    was_random = seed_random_nodes(model)
+    if was_random and not overrides.keeps_random_nodes:
+        write_out_random_numbers(model)
     # No reference runs the oldest operator sets as they are defined.
     is_old = graphs.opsets(model).get("", OLDEST_OPSET) < OLDEST_OPSET
     is_changed = overrides.params or overrides.constants or is_old or had_maps or was_random

@@ -26,6 +26,7 @@ class Overrides:
     params: Path | None = None
     constants: Mapping[str, PathLike] = field(default_factory=dict)
     signature: str | None = None
+    keeps_random_nodes: bool = False
 
 
 def replace_weights(model: onnx.ModelProto, path: Path) -> None:

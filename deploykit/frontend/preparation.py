@@ -15,6 +15,7 @@ from deploykit.frontend.functions import inline_functions
 from deploykit.frontend.loading import to_array
 from deploykit.frontend.old_opsets import OLDEST_OPSET, lift_opset
 from deploykit.frontend.overrides import FROZEN, Overrides
+from deploykit.frontend.quantized_ends import find_ends, note_ends
 from deploykit.frontend.signature import Shapes, input_specs
 from deploykit.frontend.translated import ALIASES, FORMAT, Translated, metadata_of
 from deploykit.frontend.weight_selection import is_weight, names_needed_by_value
@@ -75,16 +76,21 @@ def prepare_model(
     params: PathLike | None = None,
     constants: Mapping[str, PathLike] | None = None,
     signature: str | None = None,
+    keeps_random_nodes: bool = False,
 ) -> Model:
-    overrides = Overrides(
-        shapes, None if params is None else Path(params), constants or {}, signature
-    )
+    """With `keeps_random_nodes` it can be saved as the user's model, but not compiled."""
+    params = None if params is None else Path(params)
+    overrides = Overrides(shapes, params, constants or {}, signature, keeps_random_nodes)
     proto, source = load_any(path, overrides)
     try:
         if graphs.opsets(proto).get("", OLDEST_OPSET) < OLDEST_OPSET:
             source = proto = _normalised(proto)
         # A translation has its shapes already.
         graph, weights = split_model(proto, {} if isinstance(source, Translated) else shapes)
+        if isinstance(source, Translated):
+            note_ends(graph.proto, source.runtime.quantized_ends)
+        else:
+            note_ends(graph.proto, find_ends(graph.proto, weights))
     except InputError as error:
         raise InputError(f"{path}: {error.message}", error.hint) from error
     return Model(path, graph, weights, source)

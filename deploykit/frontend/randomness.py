@@ -1,21 +1,28 @@
 """Writes ONNX's random operators out as a seeded generator, in ordinary operators.
 
 No two runtimes draw the same numbers, so nothing after such a node could be compared. Written out,
-the device and the reference share them. The generator has no state: element i is a hash of i, so
-every run gives the same numbers.
+the device and the reference share them. The generator is counter-based: element i is a hash of i,
+of the node's seed, of the step of each loop around it, and of a variable that counts the runs.
 """
 
+import hashlib
+import itertools
+import json
 import math
 import struct
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import onnx
 
-from deploykit.data.tensors import is_float
+from deploykit.data.state import GENERATOR
+from deploykit.data.tensors import TensorSpec, is_float
 from deploykit.errors import InputError
 from deploykit.frontend import graphs
+from deploykit.frontend.functions import inline_functions
+from deploykit.frontend.translated import STATE, mark_as_added, metadata_of
 
 DRAWN_BY = "deploykit.drawn_by"
 """The metadata of the last node that stands for a random one, which describes that one."""
@@ -27,31 +34,78 @@ _ROUNDS = 4
 _FLOAT = onnx.TensorProto.FLOAT
 
 
-def write_out_random_numbers(model: onnx.ModelProto) -> bool:
-    """Says whether the model had any."""
-    drawing = [node for node in graphs.all_nodes(model) if _draws(node)]
-    if not drawing:
-        return False
+def seed_random_nodes(model: onnx.ModelProto) -> bool:
+    """Gives a seed to each random node that has none. Says whether the model has any such node."""
+    if any(_draws(node) for f in model.functions for node in graphs.nested_nodes(f.node)):
+        # Each call must draw numbers of its own.
+        model.CopyFrom(inline_functions(model))
+    drawing = [node for node in graphs.nested_nodes(model.graph.node) if _draws(node)]
+    taken = {graphs.attributes(node).get("seed") for node in drawing}
+    free = (float(number) for number in itertools.count(1) if number not in taken)
+    for node in drawing:
+        if "seed" not in graphs.attributes(node):
+            node.attribute.append(onnx.helper.make_attribute("seed", next(free)))
+    return bool(drawing)
+
+
+def write_out_random_numbers(model: onnx.ModelProto) -> None:
+    """For a model that `seed_random_nodes` found some in. The generator becomes its variable."""
     opset = graphs.opsets(model).get("", 0)
     if opset < _OLDEST_OPSET:
-        raise _refusal(drawing[0], f"it needs operator set {_OLDEST_OPSET} or later")
-    repeated = [node for function in model.functions for node in graphs.nested_nodes(function.node)]
-    for loop in graphs.all_nodes(model):
-        if loop.op_type in ("Loop", "Scan", "SequenceMap"):
-            repeated += graphs.nested_nodes([loop])
-    for node in filter(_draws, repeated):
-        raise _refusal(node, "in a loop or a function, it would draw the same numbers each time")
-    types, count = _element_types(model), 0
-    # Inner graphs first, because storing a node copies the graphs in it.
-    for graph in reversed(list(graphs.all_graphs(model.graph))):
-        nodes = []
-        for node in graph.node:
-            count += _draws(node)
-            nodes += _Draw(node, opset, count, types).written_out() if _draws(node) else [node]
-        copies = onnx.GraphProto(node=nodes)
-        del graph.node[:]
-        graph.node.extend(copies.node)
-    return True
+        first = next(filter(_draws, graphs.all_nodes(model)))
+        raise _refusal(first, f"it needs operator set {_OLDEST_OPSET} or later")
+    types, graph = _element_types(model), model.graph
+    _write_out(graph, opset, types, [])
+    final = f"{GENERATOR}/final"
+    step = f"{GENERATOR}/step"
+    for name, values in ((GENERATOR, [0, 0]), (step, [0, 1])):
+        graph.initializer.append(onnx.numpy_helper.from_array(np.array(values, np.int64), name))
+    graph.node.append(onnx.helper.make_node("Add", [GENERATOR, step], [final], final))
+    mark_as_added(graph.node[-1])
+    model.ir_version = max(model.ir_version, 4)
+    variables = [{"name": GENERATOR, "initial": GENERATOR, "final": final}]
+    onnx.helper.set_model_props(model, {**metadata_of(model), STATE: json.dumps(variables)})
+
+
+def _write_out(
+    graph: onnx.GraphProto, opset: int, types: dict[str, int], iterations: list[str]
+) -> None:
+    """`iterations` names the count of each loop around the graph."""
+    nodes = []
+    for node in graph.node:
+        if _draws(node):
+            nodes += _Draw(node, opset, types, iterations).written_out()
+            continue
+        if drawing := next(filter(_draws, graphs.nested_nodes([node])), None):
+            inner = iterations
+            if node.op_type == "Loop":
+                inner = [*iterations, graphs.subgraphs(node)[0].input[0].name]
+            elif node.op_type == "Scan":
+                inner = [*iterations, _counted(node, graph)]
+            elif node.op_type != "If":
+                raise _refusal(drawing, f"in a {node.op_type}, it would repeat its numbers")
+            for body in graphs.subgraphs(node):
+                _write_out(body, opset, types, inner)
+        nodes.append(node)
+    copies = onnx.GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(copies.node)
+
+
+def _counted(scan: onnx.NodeProto, graph: onnx.GraphProto) -> str:
+    """Gives a Scan a first state that counts its steps, and returns that one's name in the body."""
+    (body,) = graphs.subgraphs(scan)
+    first, one, count, following, last = (
+        f"{''.join(scan.output)}:{name}" for name in ("first", "one", "count", "next", "last")
+    )
+    graph.initializer.append(onnx.numpy_helper.from_array(np.array(0, np.int64), first))
+    body.initializer.append(onnx.numpy_helper.from_array(np.array(1, np.int64), one))
+    body.node.append(onnx.helper.make_node("Add", [count, one], [following], following))
+    body.input.insert(0, graphs.value_info(TensorSpec(count, "int64", ())))
+    body.output.insert(0, graphs.value_info(TensorSpec(following, "int64", ())))
+    scan.input.insert(0, first)
+    scan.output.insert(0, last)
+    return count
 
 
 def _draws(node: onnx.NodeProto) -> bool:
@@ -78,17 +132,18 @@ def _element_types(model: onnx.ModelProto) -> dict[str, int]:
 
 
 class _Draw:
-    """The nodes for one random node. Without a seed, its `number` among them serves as one."""
+    """The nodes for one random node."""
 
-    def __init__(self, node: onnx.NodeProto, opset: int, number: int, types: dict[str, int]):
-        self._node, self._opset, self._types = node, opset, types
+    def __init__(
+        self, node: onnx.NodeProto, opset: int, types: dict[str, int], iterations: list[str]
+    ) -> None:
+        self._node, self._opset, self._types, self._iterations = node, opset, types, iterations
         self._options = graphs.attributes(node)
         self._nodes: list[onnx.NodeProto] = []
-        seed = [1, number]
-        if isinstance(self._options.get("seed"), float):
-            seed = [0, *struct.unpack("<I", struct.pack("<f", self._options["seed"]))]
-        # Unlike NumPy's generators, this is certain to give the same in every release.
-        self._keys = iter(np.random.SeedSequence(seed).generate_state(2 * _ROUNDS + 2) % _PRIME)
+        if not isinstance(self._options["seed"], float | int):
+            raise _refusal(node, "its seed is not a number")
+        self._seed = struct.pack("<d", self._options["seed"])
+        self._keys_taken = 0
 
     def written_out(self) -> list[onnx.NodeProto]:
         node = self._node
@@ -140,13 +195,31 @@ class _Draw:
 
     def _fractions(self, shape: str) -> str:
         """Uniform between 0 and 1, and never either. Each call gives other numbers."""
-        state = self._modulo(self._emit("Add", self._positions(shape), int(next(self._keys))))
-        for _ in range(_ROUNDS):
-            square = self._emit("Mul", state, state)
-            state = self._modulo(self._emit("Add", square, int(next(self._keys))))
+        first, second = (self._emit("Gather", self._context, lane) for lane in (0, 1))
+        state = self._modulo(self._emit("Add", self._positions(shape), first))
+        for key in (second, *(self._key() for _ in range(_ROUNDS - 1))):
+            state = self._squared_plus(state, key)
         # 23 bits and a half, which float32 holds exactly.
         steps = self._emit("Cast", self._emit("Div", state, 2**8), to=_FLOAT)
         return self._emit("Mul", self._emit("Add", steps, 0.5), 2.0**-23)
+
+    @cached_property
+    def _context(self) -> str:
+        """Two hashes of the seed, the run and each loop's count. One alone would soon repeat."""
+        words = [self._emit("Gather", GENERATOR, position) for position in (0, 1)]
+        hashes = self._constant([self._key(), self._key()])
+        for word in (*words, *self._iterations):
+            mixed = self._modulo(self._emit("Add", hashes, word))
+            hashes = self._squared_plus(mixed, [self._key(), self._key()])
+        return hashes
+
+    def _key(self) -> int:
+        self._keys_taken += 1
+        digest = hashlib.sha256(self._seed + str(self._keys_taken).encode()).hexdigest()
+        return int(digest, 16) % _PRIME
+
+    def _squared_plus(self, value: str, key: Any) -> str:
+        return self._modulo(self._emit("Add", self._emit("Mul", value, value), key))
 
     def _positions(self, shape: str) -> str:
         one = onnx.numpy_helper.from_array(np.ones(1, np.float32))

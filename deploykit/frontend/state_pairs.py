@@ -1,8 +1,9 @@
-"""Checks the pairs that `--state` names, and suggests likely ones."""
+"""Checks the pairs that `--state` names, prepares a model for them, and suggests likely ones."""
 
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import onnx
 
@@ -11,16 +12,39 @@ from deploykit.data.tensors import TensorSpec
 from deploykit.errors import InputError, suggest
 from deploykit.frontend import graphs
 from deploykit.frontend.inferred_shapes import ANY_RANK
-from deploykit.frontend.preparation import Graph
-from deploykit.frontend.variables import variable_pairs, variables_of
+from deploykit.frontend.preparation import Graph, Model
+from deploykit.frontend.state_conversion import (
+    converted_name,
+    input_quantization,
+    needed_conversion,
+    with_conversions,
+)
+from deploykit.frontend.variables import variable_pairs, variables_of, with_variables
 
-_MOVES = ("Cast", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "Transpose")
+_MOVES = (
+    *("Cast", "DequantizeLinear", "Gather", "Identity", "QuantizeLinear", "Requantize", "Reshape"),
+    *("Slice", "Split", "Squeeze", "Transpose"),
+)
 # What tells the two ends of a state apart in exporters' names.
 _MARKERS = {
     *("in", "input", "old", "past", "prev", "previous", "init", "initial"),
     *("out", "output", "new", "next", "present", "final", "updated", "n"),
 }
 _STATE_WORDS = re.compile("state|cache|hidden|cell|memory|past|context")
+
+
+def with_state(model: Model, given: Mapping[str, str]) -> tuple[Model, dict[str, str]]:
+    """The model with all that a device must carry as inputs and outputs, and the user's pairs."""
+    pairs = named_pairs(model.graph, given)
+    model = with_variables(model)
+    return replace(model, graph=with_conversions(model.graph, pairs)), pairs
+
+
+def named_pairs(graph: Graph, given: Mapping[str, str]) -> dict[str, str]:
+    """By the model's own names."""
+    pairs = {graph.input_aliases.get(name, name): output for name, output in given.items()}
+    check_names(pairs, [spec.name for spec in graph.inputs], graph.output_names)
+    return pairs
 
 
 def check_names(pairs: Mapping[str, str], inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -37,7 +61,10 @@ def check_names(pairs: Mapping[str, str], inputs: Sequence[str], outputs: Sequen
 def states_of(
     graph: Graph, outputs: Sequence[TensorSpec], pairs: Mapping[str, str]
 ) -> tuple[State, ...]:
-    """The user's `pairs`, and then the graph's variables. `outputs` has each of its outputs."""
+    """The user's `pairs`, and then the graph's variables. `outputs` has each of its outputs.
+
+    Ends that differ fit each other only after `with_conversions`.
+    """
     inputs = graph.inputs
     input_names, output_names = [spec.name for spec in inputs], [spec.name for spec in outputs]
     check_names(pairs, input_names, output_names)
@@ -48,6 +75,11 @@ def states_of(
     for name, output_name in pairs.items():
         positions = input_names.index(name), output_names.index(output_name)
         spec, output = inputs[positions[0]], outputs[positions[1]]
+        conversion = None
+        if converted_name(name) in output_names:
+            conversion = needed_conversion(graph, spec, output)
+            positions = positions[0], output_names.index(converted_name(name))
+            output = replace(output, dtype=spec.dtype)
         if name in variables and not _can_feed(output, spec):
             raise InputError(f"a variable changes its shape, from {spec} to {output}")
         if not _can_feed(output, spec):
@@ -60,7 +92,10 @@ def states_of(
             dim if isinstance(dim, int) else 0 if axis in growing else 1
             for axis, dim in enumerate(spec.shape)
         )
-        states.append(State(name, output_name, *positions, shape, bool(growing)))
+        quantization = input_quantization(graph, spec)
+        states.append(
+            State(name, output_name, *positions, shape, bool(growing), quantization, conversion)
+        )
     return tuple(states)
 
 
@@ -116,7 +151,7 @@ def _is_appended_to(graph: onnx.GraphProto, name: str) -> bool:
     moved = {name}
     for node in graphs.nested_nodes(graph.node):
         if moved.intersection(node.input):
-            if node.op_type == "Concat" or "Attention" in node.op_type:
+            if node.op_type in ("Concat", "QLinearConcat") or "Attention" in node.op_type:
                 return True
             if node.op_type in _MOVES and node.input[0] in moved:
                 moved.update(node.output)

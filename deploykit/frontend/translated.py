@@ -6,6 +6,7 @@ from typing import Protocol
 
 import onnx
 
+from deploykit.data.quantization import Ends
 from deploykit.data.state import Initial, State
 from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend.runner import Runner
@@ -36,9 +37,13 @@ class OwnRuntime(Runner, Protocol):
 
     notes: list[str]
     scales: Scales
+    quantized_ends: Ends
 
     def values(self, inputs: Tensors) -> dict[str, Array]:
         """The results of the file's top-level operators, by their names in the translation."""
+
+    def by_floats(self, name: str, inputs: Tensors) -> Array:
+        """One of `values`, in its steps, as its operator's float kernel gives it."""
 
     def stream(
         self, samples: Iterable[Tensors], states: Sequence[State], initial: Initial
@@ -54,6 +59,11 @@ class Translated:
 
 def is_marked(node: onnx.NodeProto, mark: str) -> bool:
     return any(entry.key == mark for entry in node.metadata_props)
+
+
+def mark_as_added(node: onnx.NodeProto) -> None:
+    """For a node that only serves to carry state, and is no operator of the user's."""
+    node.metadata_props.add(key=USERS_OPERATOR, value="variable")
 
 
 def metadata_of(model: onnx.ModelProto) -> Mapping[str, str]:

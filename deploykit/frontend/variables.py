@@ -1,14 +1,19 @@
-"""Makes a translated model's variables into inputs and outputs, so that a device can carry them."""
+"""Makes a model's variables into inputs and outputs, so that a device can carry them.
+
+They are those of a TFLite file, and the generator of random numbers. Users see none of them.
+"""
 
 import json
 from dataclasses import replace
 
 import onnx
 
-from deploykit.data.tensors import Array, TensorSpec
+from deploykit.data.tensors import Array, Tensors, TensorSpec
 from deploykit.frontend import graphs
 from deploykit.frontend.loading import to_array
 from deploykit.frontend.preparation import Graph, Model, split_model
+from deploykit.frontend.quantized_ends import note_ends, quantized_ends
+from deploykit.frontend.state_conversion import is_converted
 from deploykit.frontend.translated import STATE, Translated, metadata_of
 
 _INITIAL = "deploykit.initial/"
@@ -38,10 +43,17 @@ def exposed(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, Array]]:
 
 def with_variables(model: Model) -> Model:
     """The model with variables in its graph. Its source, which references run, stays as it is."""
-    if not isinstance(model.source, Translated) or not variable_pairs(model.source.model):
+    source = model.source.model if isinstance(model.source, Translated) else model.source
+    if not isinstance(source, onnx.ModelProto) or not variable_pairs(source):
         return model
-    proto, initial = exposed(model.source.model)
+    proto, initial = exposed(source)
+    # These have the sizes that the user fixed.
+    declared = {spec.name: spec for spec in model.graph.inputs}
+    for value in proto.graph.input:
+        if value.name in declared:
+            value.CopyFrom(graphs.value_info(declared[value.name]))
     graph, weights = split_model(proto, {})
+    note_ends(graph.proto, quantized_ends(model.graph.proto))
     for name, array in initial.items():
         graph.proto.graph.initializer.append(onnx.numpy_helper.from_array(array, _INITIAL + name))
     return replace(model, graph=graph, weights=weights)
@@ -54,3 +66,27 @@ def variables_of(graph: Graph) -> dict[str, Array]:
         for tensor in graph.proto.graph.initializer
         if tensor.name.startswith(_INITIAL)
     }
+
+
+def public_inputs(graph: Graph) -> list[TensorSpec]:
+    """Those that the user's file has."""
+    variables = variables_of(graph)
+    return [spec for spec in graph.inputs if spec.name not in variables]
+
+
+def public_outputs(graph: Graph) -> list[str]:
+    """The names of those that the user's file has. They come first."""
+    finals = variable_pairs(graph.proto).values()
+    return [name for name in graph.output_names if name not in finals and not is_converted(name)]
+
+
+def whole_model(graph: Graph, weights: Tensors) -> onnx.ModelProto:
+    """The model that the graph was prepared from, for a reference to run."""
+    model = onnx.ModelProto()
+    model.CopyFrom(graph.proto)
+    del model.graph.input[len(public_inputs(graph)) :]
+    del model.graph.output[len(public_outputs(graph)) :]
+    for tensor in model.graph.initializer:
+        tensor.name = tensor.name.removeprefix(_INITIAL)
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(w, n) for n, w in weights.items())
+    return model

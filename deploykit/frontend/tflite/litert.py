@@ -13,10 +13,12 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
+from deploykit.data.quantization import Ends, Quantization
 from deploykit.data.state import Initial, State, carried
 from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend.runner import ReferenceFailure
-from deploykit.frontend.tflite.file import Signature, unpacked
+from deploykit.frontend.tflite.file import Signature, read_file, unpacked
+from deploykit.frontend.tflite.in_floats import in_steps, model_in_floats, real_values
 from deploykit.frontend.tflite.schema import operator_name, packed, schema
 from deploykit.frontend.translated import Scales
 from deploykit.support import progress
@@ -53,7 +55,14 @@ class LiteRt:
         self._outputs = outputs
         self._results = results
         self._is_loadable = False
-        ends = {**signature.inputs, **signature.outputs}
+        # An output that shares an input's name has another in the translation.
+        tensors = {tensor.index: tensor for tensor in signature.outputs.values()}
+        ends = signature.inputs | {name: tensors[index] for name, index in outputs.items()}
+        self.quantized_ends: Ends = {
+            name: [Quantization((float(tensor.scale),), (tensor.zero_point,), tensor.dtype)]
+            for name, tensor in ends.items()
+            if tensor.is_quantized and 0 < tensor.scales[0] < np.inf
+        }
         self.scales: Scales = {
             name: (float(tensor.scales[0]), tensor.zero_point)
             for name, tensor in ends.items()
@@ -66,6 +75,24 @@ class LiteRt:
 
     def values(self, inputs: Tensors) -> dict[str, Array]:
         return self._tensors(inputs, self._results)
+
+    def by_floats(self, name: str, inputs: Tensors) -> Array:
+        subgraph = read_file(self._content).subgraph(self._signature.subgraph)
+        result = subgraph.tensors[self._results[name]]
+        (operator,) = (each for each in subgraph.operators if result in each.outputs)
+        first = operator.inputs[0]
+        if not (
+            first
+            and any(t and t.is_quantized for t in operator.inputs)
+            and operator.outputs == [result]
+        ):
+            raise ReferenceFailure(f"{operator.name} has no counterpart in floats")
+        tensors = [*filter(None, operator.inputs), result]
+        computed = {str(t.index): t.index for t in tensors if t.data is None}
+        found = self._tensors(inputs, computed)
+        values = {t: found[str(t.index)] if t.data is None else t.data for t in tensors}
+        model = model_in_floats(self._content, self._signature.subgraph, operator, values)
+        return in_steps(result, run_plainly(model, real_values(first, values[first])))
 
     def stream(
         self, samples: Iterable[Tensors], states: Sequence[State], initial: Initial

@@ -14,10 +14,15 @@ from deploykit.support import progress
 from deploykit.workflows.results.verify import OutputCheck, StreamCheck
 from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.shared.streaming import take_step
-from deploykit.workflows.verification.checking import without_swamped
 from deploykit.workflows.verification.comparison import Tolerance
 from deploykit.workflows.verification.stream_rounding import StreamJudge
-from deploykit.workflows.verification.verdict import DEVICE, HOST, check_case, failed_pairs
+from deploykit.workflows.verification.verdict import (
+    DEVICE,
+    HOST,
+    check_case,
+    failed_pairs,
+    without_swamped,
+)
 
 _MOST_POINTS = 1000
 # Judging a sample takes up to seven slow evaluations, and after so many failures changes nothing.
@@ -129,7 +134,7 @@ class StreamChecker:
         states = self._manifest.state if number else ()
         if any(state.output not in before for state in states):
             return None
-        inputs = {**case.inputs, **{state.input: before[state.output] for state in states}}
+        inputs = {**case.inputs, **{state.input: state.next_input(before) for state in states}}
         return Case(case.name, self._expected.stream.rules.afresh(inputs), answer)
 
     def _note_movement(self, outputs: Tensors) -> None:

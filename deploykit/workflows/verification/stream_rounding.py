@@ -13,7 +13,7 @@ from deploykit.frontend.formats import Source
 from deploykit.frontend.runner import ReferenceFailure
 from deploykit.frontend.translated import Translated
 from deploykit.reference.float64 import Float64Reference
-from deploykit.reference.rounding import noise_of, nudged
+from deploykit.reference.rounding import noise_of
 from deploykit.reference.sensitivity import roundings, spread_of
 from deploykit.reference.streams import Evaluations, Replay, Stream
 from deploykit.workflows.shared.cases import Case
@@ -81,8 +81,7 @@ class StreamJudge:
     @cached_property
     def _nudged(self) -> list[Replay]:
         """The model as it is, and with its roundings leaning each way."""
-        model = self._evaluations.model
-        return list(map(self._evaluations.of_model, (model, nudged(model, 1), nudged(model, -1))))
+        return [self._evaluations.in_reference(lean) for lean in (0, 1, -1)]
 
 
 def largest_noise(noises: Iterable[Mapping[str, ChannelNoise]]) -> dict[str, ChannelNoise]:

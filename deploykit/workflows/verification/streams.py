@@ -86,6 +86,6 @@ def stream_notes(
 ) -> Sequence[str]:
     """`used` names the dataset's arrays that served as something else than inputs."""
     notes = samples.notes(used) if samples else []
-    if not manifest.state and (likely := likely_pairs(manifest.inputs, manifest.outputs)):
+    if not manifest.options.state and (likely := likely_pairs(manifest.inputs, manifest.outputs)):
         notes.append(f"The model seems to have state. To carry it, give {state_flags(likely)}")
     return notes
