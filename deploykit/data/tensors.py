@@ -1,5 +1,6 @@
 """Descriptions of tensors, and the one in-memory form that arrays take."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -66,6 +67,12 @@ class Noise:
 
 def format_shape(shape: Iterable[object]) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+@functools.cache
+def dtype_name(dtype: np.dtype[Any]) -> str:
+    """NumPy takes as long to spell `dtype.name` as to add two small arrays."""
+    return dtype.name
 
 
 def is_float(dtype: str) -> bool:

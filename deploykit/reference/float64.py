@@ -17,7 +17,7 @@ from contextlib import suppress
 import numpy as np
 import onnx
 
-from deploykit.data.tensors import NEAR_WHOLE, Array, Tensors
+from deploykit.data.tensors import NEAR_WHOLE, Array, Tensors, dtype_name
 from deploykit.errors import Unsupported
 from deploykit.frontend.runner import ReferenceFailure
 from deploykit.reference import float64_classical
@@ -142,7 +142,7 @@ def _interpolates_bytes(step: Step, operands: Operands) -> bool:
 
 
 def widened(array: Array) -> Array:
-    return array.astype(np.float64) if array.dtype.name in NARROW_FLOATS else array
+    return array.astype(np.float64) if dtype_name(array.dtype) in NARROW_FLOATS else array
 
 
 def _as_float32(array: Array) -> Array:

@@ -36,7 +36,7 @@ def run_watching(
     found: dict[str, Array] = {}
 
     def observe(step: Step, operands: Operands, results: list[Array]) -> None:
-        for position, name in enumerate(step.node.output):
+        for position, name in enumerate(step.outputs):
             if name in names:
                 found[name] = results[position] if whole else sample(results[position])
                 if forced and name in forced:

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx.inliner
 
-from deploykit.data.tensors import DLPACK_CODES, Array, Tensors
+from deploykit.data.tensors import DLPACK_CODES, Array, Tensors, dtype_name
 from deploykit.errors import InputError
 from deploykit.frontend import graphs
 from deploykit.frontend.runner import ReferenceFailure
@@ -21,6 +21,7 @@ Operands = Sequence[Array | None]
 """None for an optional input that is left out."""
 
 _MOST_ITERATIONS = 100_000
+_NO_RESULT = np.zeros(0)
 
 
 @dataclass(eq=False)
@@ -33,6 +34,14 @@ class Step:
     @cached_property
     def op_type(self) -> str:
         return self.node.op_type
+
+    @cached_property
+    def inputs(self) -> list[str]:
+        return list(self.node.input)
+
+    @cached_property
+    def outputs(self) -> list[str]:
+        return list(self.node.output)
 
     @cached_property
     def attributes(self) -> dict[str, Any]:
@@ -101,22 +110,24 @@ class Interpreter:
 
     def compute(self, step: Step, operands: Operands, evaluator: str | None = None) -> list[Array]:
         """One node's results, by the named evaluator or else the first that can load it."""
-        given = {f"in{i}": array for i, array in enumerate(operands) if array is not None}
-        # ONNX Runtime's Python API cannot pass such types as int4, so the model holds those.
-        held = {name: a for name, a in given.items() if a.dtype.name not in DLPACK_CODES}
-        fed = {name: a for name, a in given.items() if name not in held}
-        key = (
-            step.signature,
-            evaluator,
-            *(array.dtype for array in given.values()),
-            *((array.shape, array.tobytes()) for array in held.values()),
-        )
-        if key not in self._references:
-            self._references[key] = self._load(step, fed, held, evaluator)
-        if isinstance(reference := self._references[key], str):
+        fed, held = {}, {}
+        key: list[object] = [step.signature, evaluator]
+        for position, array in enumerate(operands):
+            if array is None:
+                continue
+            key.append(array.dtype)
+            if dtype_name(array.dtype) in DLPACK_CODES:
+                fed[f"in{position}"] = array
+            else:
+                # ONNX Runtime's Python API cannot pass such types as int4, so the model holds them.
+                held[f"in{position}"] = array
+                key += [array.shape, array.tobytes()]
+        if not (reference := self._references.get(tuple(key))):
+            reference = self._references[tuple(key)] = self._load(step, fed, held, evaluator)
+        if isinstance(reference, str):
             raise ReferenceFailure(f"{step}: {reference}")
         results = reference.run(fed)
-        return [results.get(f"out{i}", np.zeros(0)) for i in range(len(step.node.output))]
+        return [results.get(f"out{i}", _NO_RESULT) for i in range(len(step.outputs))]
 
     def _load(
         self, step: Step, fed: Tensors, held: Tensors, evaluator: str | None
@@ -149,11 +160,11 @@ class _Run:
     def body(self, body: Body, outer: Tensors, inputs: Tensors) -> list[Array]:
         values = {**outer, **body.stored, **inputs}
         for step in body.steps:
-            operands = [values[name] if name else None for name in step.node.input]
+            operands = [values[name] if name else None for name in step.inputs]
             results = self._step(step, operands, values)
             if self.observe:
                 self.observe(step, operands, results)
-            values.update(zip(step.node.output, results, strict=False))
+            values.update(zip(step.outputs, results, strict=False))
             for name in body.dead_after[step]:
                 values.pop(name, None)
         return [values[name] for name in body.outputs]

@@ -50,10 +50,10 @@ class Reference:
 
     def run(self, inputs: Tensors) -> dict[str, Array]:
         try:
-            with warnings.catch_warnings(action="ignore"):
-                outputs = self._run(self._output_names, dict(inputs))
-            if any(isinstance(output, list | dict) or output is None for output in outputs):
-                raise TypeError("a result is not a tensor")
+            outputs = self._run(self._output_names, dict(inputs))
+            for output in outputs:
+                if output is None or isinstance(output, (list, dict)):
+                    raise TypeError("a result is not a tensor")
         except Exception as error:
             raise ReferenceFailure(f"{self.name}: {_first_line(error)}") from error
         return dict(zip(self._output_names, map(np.asarray, outputs), strict=True))
@@ -103,7 +103,12 @@ def _onnx_reference(model: Path | onnx.ModelProto) -> _Run:
     from onnx.reference import ReferenceEvaluator
 
     evaluator = ReferenceEvaluator(_standard(model))
-    return lambda names, inputs: evaluator.run(list(names), inputs)
+
+    def run(names: Sequence[str], inputs: dict[str, Array]) -> Any:
+        with warnings.catch_warnings(action="ignore"):
+            return evaluator.run(list(names), inputs)
+
+    return run
 
 
 def _first_line(error: Exception) -> str:

@@ -5,6 +5,7 @@ moved by about as much as rounding would move it. Where a sum cancels, or a loga
 the runs spread. Nothing here depends on what the device computed.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
@@ -12,7 +13,7 @@ from typing import TypeVar
 import ml_dtypes
 import numpy as np
 
-from deploykit.data.tensors import Array
+from deploykit.data.tensors import Array, dtype_name
 from deploykit.frontend.analysis import result_type
 from deploykit.reference.coverage.tracing import terms_per_result
 from deploykit.reference.float64 import NARROW_FLOATS, Float64Reference
@@ -79,12 +80,17 @@ class _Rounding:
         self._random = None if seed is None else np.random.default_rng(seed)
 
     def __call__(self, step: Step, operands: Operands) -> list[Array]:
-        types = ["" if operand is None else operand.dtype.name for operand in operands]
+        types = ["" if operand is None else dtype_name(operand.dtype) for operand in operands]
         dtype = result_type(step.node, types)
         if dtype not in (*NARROW_FLOATS, "float64"):
             dtype = "float32"
         is_narrow = bool(types) and types[0] in NARROW_FLOATS
-        if self._random and is_narrow and _is_compound(step) and not _counts(step, operands):
+        if (
+            self._random
+            and is_narrow
+            and _is_compound(step.op_type)
+            and not _counts(step, operands)
+        ):
             operands = [self._moved(step, operands, self._random), *operands[1:]]
         return [
             self._rounded(step, result, dtype) if result.dtype == np.float64 else result
@@ -100,7 +106,7 @@ class _Rounding:
 
     def _rounded(self, step: Step, result: Array, dtype: str) -> Array:
         nearest = result.astype(dtype)
-        if self._random is None or dtype == "float64":
+        if self._random is None or dtype == "float64" or np.array_equal(nearest, result):
             return nearest
         units = 2 if step.op_type in _CORRECTLY_ROUNDED or dtype != "float32" else 6
         size = units * float(ml_dtypes.finfo(dtype).eps) / 2
@@ -109,8 +115,9 @@ class _Rounding:
         return np.where(nearest == result, nearest, np.asarray(disturbed).astype(dtype))
 
 
-def _is_compound(step: Step) -> bool:
-    return any(word in step.op_type for word in _COMPOUND)
+@functools.cache
+def _is_compound(op_type: str) -> bool:
+    return any(word in op_type for word in _COMPOUND)
 
 
 def _counts(step: Step, operands: Operands) -> bool:
