@@ -7,7 +7,8 @@ import numpy as np
 
 from deploykit.data.tensors import Tensors, is_float
 from deploykit.reference.coverage import gaps
-from deploykit.reference.coverage.search import Search, Trial, new_channels, still_outputs
+from deploykit.reference.coverage.corpus import Corpus, Trial, new_channels, still_outputs
+from deploykit.reference.coverage.search import Search
 from deploykit.reference.coverage.tracing import Goal, Tracer
 
 _MOST_CASES = 40
@@ -16,36 +17,36 @@ _TINY_WORK = 10**6
 _FURTHER_SCALES = (2, 0.5, 3, 1.5, 8, 1, 0.1, 5)
 
 
-def select(search: Search, tracer: Tracer, spare_cases: int) -> list[Trial]:
+def select(corpus: Corpus, search: Search, spare_cases: int) -> list[Trial]:
     """The seeds, whatever a required goal needs, and up to `spare_cases` that reach more channels.
 
     The first is the one that a deployed release tests itself with, so its outputs say something.
     """
-    usable = search.usable
+    usable, tracer = corpus.usable, corpus.tracer
     if not usable:
-        return search.seeds
-    chosen = [trial for trial in (*search.seeds, *search.aimed) if trial in usable]
+        return corpus.seeds
+    chosen = [trial for trial in (*corpus.seeds, *corpus.aimed) if trial in usable]
 
     while len(chosen) < _MOST_CASES and (others := [t for t in usable if t not in chosen]):
-        gains = _gains(search.goals, tracer, chosen, others)
+        gains = _gains(corpus.goals, tracer, chosen, others)
         best = max(others, key=gains.__getitem__)
         required, channels = gains[best]
-        if not required and len(chosen) >= len(search.seeds):
+        if not required and len(chosen) >= len(corpus.seeds):
             if not channels or not spare_cases:
                 break
             spare_cases -= 1
         chosen.append(best)
     # A class or a decision is only a few bits, so it takes more cases to pin down.
-    if has_discrete_output(chosen[0].trace.outputs) and not search.aimed:
+    if has_discrete_output(chosen[0].trace.outputs) and not corpus.aimed:
         richest = max(chosen, key=_variety)
         chosen += filter(None, (search.shuffled(richest) for _ in range(spare_cases)))
-    if search.work <= _TINY_WORK:
+    if corpus.work <= _TINY_WORK:
         bases = {tuple(trial.candidate.changes.values()): trial for trial in chosen}.values()
         pairs = zip(itertools.cycle(bases), _FURTHER_SCALES)
         chosen += filter(None, (search.rescaled(base, scale) for base, scale in pairs))
     first = min(chosen, key=lambda trial: len(still_outputs(tracer, [trial])))
     chosen = [first, *(trial for trial in chosen if trial is not first)]
-    return chosen + _only_with_nan(search, chosen)
+    return chosen + _only_with_nan(corpus, chosen)
 
 
 def has_discrete_output(outputs: Tensors) -> bool:
@@ -73,11 +74,11 @@ def _gains(
     return gains
 
 
-def _only_with_nan(search: Search, chosen: Sequence[Trial]) -> list[Trial]:
+def _only_with_nan(corpus: Corpus, chosen: Sequence[Trial]) -> list[Trial]:
     """A branch that gives NaN whatever was tried is run all the same, so that this is reported."""
-    branches = [goal for goal in search.goals if goal[1] != "responsive"]
+    branches = [goal for goal in corpus.goals if goal[1] != "responsive"]
     added = list[Trial]()
-    for trial in sorted(search.kept, key=lambda trial: trial.trace.nan_share):
+    for trial in sorted(corpus.kept, key=lambda trial: trial.trace.nan_share):
         is_new = _reached(branches, [trial]) - _reached(branches, [*chosen, *added])
         if is_new and trial.trace.outputs and trial.trace.is_portable:
             added.append(trial)

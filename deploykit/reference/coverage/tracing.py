@@ -8,11 +8,11 @@ from typing import Literal
 
 import numpy as np
 
-from deploykit.data.tensors import Array, Tensors, TensorSpec, is_float
+from deploykit.data.tensors import Array, Tensors, TensorSpec, dtype_name, is_float
 from deploykit.frontend import graphs
 from deploykit.frontend.ml_attributes import ML, class_labels
 from deploykit.frontend.runner import ReferenceFailure
-from deploykit.frontend.translated import DETAIL, is_marked
+from deploykit.frontend.translated import DETAIL, USERS_OPERATOR, is_marked
 from deploykit.frontend.trees import ENSEMBLES, Forest, read_forest
 from deploykit.reference.coverage import saturation
 from deploykit.reference.coverage.dependence import (
@@ -32,6 +32,8 @@ Hits = dict[Goal, Array]
 """For each goal, which channels reached it."""
 
 _MOST_ELEMENTS = 2**27
+# In multiplications, for each further time that a loop runs a node, however small it is.
+_REPEAT_COST = 20_000
 # The operand from which each of these takes the size of its result.
 _SIZE_OPERANDS = {"ConstantOfShape": 0, "Expand": 1, "OneHot": 1, "Range": 1, "Tile": 1}
 _UNDERFLOWS = ("Exp", "Sigmoid", "Softmax", "Softplus")
@@ -60,6 +62,9 @@ class Trace:
     margins: dict[Step, Margin] = field(default_factory=dict)
     work: int = 0
     """About how many multiplications it took."""
+    nodes_run: int = 0
+    """A node in a loop counts each time."""
+    has_floats: bool = False
     is_portable: bool = True
     """False if CPUs may differ on it: it cast a number out of range, or magnified an underflow."""
     has_underflowed: bool = False
@@ -74,7 +79,7 @@ class Trace:
         return self._largest_share(np.isinf)
 
     def _largest_share(self, test: Callable[[Array], Array]) -> float:
-        arrays = [a for a in self.outputs.values() if a.size and is_float(a.dtype.name)]
+        arrays = [a for a in self.outputs.values() if a.size and _holds_floats(a)]
         return max((float(test(array).mean()) for array in arrays), default=0.0)
 
 
@@ -88,9 +93,13 @@ class Tracer:
         """The nodes that can saturate, and which of their operands to follow."""
         self.forests: dict[Step, Forest] = {}
         """Of the tree ensembles that have run."""
+        self.saturating_casts = set[Step]()
+        """Those to integers whose format says what becomes of a number out of range."""
         self._lookups = set[Step]()
         self._labellers = _labellers(interpreter.top, self.dependences)
         for step, operands in self.dependences.operands.items():
+            if _is_saturating_cast(step) and operands[0].inputs:
+                self.saturating_casts.add(step)
             if is_marked(step.node, DETAIL):
                 continue
             varying = [i for i, operand in enumerate(operands) if operand.inputs]
@@ -107,10 +116,15 @@ class Tracer:
     def trace(self, inputs: Tensors) -> Trace:
         """If the model fails on these inputs, the trace holds what ran until then."""
         trace, conditions = Trace(), dict[Step, Array]()
+        has_run = set[Step]()
 
         def observe(step: Step, operands: Operands, results: Sequence[Array]) -> None:
             arrays = [np.zeros(0) if operand is None else operand for operand in operands]
             trace.work += results[0].size * terms_per_result(step, arrays)
+            trace.work += _REPEAT_COST if step in has_run else 0
+            has_run.add(step)
+            trace.nodes_run += 1
+            trace.has_floats = trace.has_floats or any(map(_holds_floats, (*arrays, *results)))
             _note_portability(trace, step, arrays, results[0])
             if step.node.domain == ML:
                 self._note_classical(trace, step, arrays, results[0])
@@ -122,6 +136,8 @@ class Tracer:
                 conditions[step] = np.broadcast_to(arrays[0], results[0].shape)
             elif step in self._choices and results[0].size:
                 self._note_comparison(trace, step, arrays, results[0])
+            elif step in self.saturating_casts and results[0].size:
+                _note_saturation(trace, step, results[0])
             elif step in self._lookups:
                 _note_lookup(trace, step, *arrays)
             elif step in self.activations and results[0].size:
@@ -279,12 +295,30 @@ def _note_lookup(trace: Trace, step: Step, table: Array, indices: Array) -> None
     trace.hits[step, "read"] = union(trace.hits.get((step, "read")), rows)
 
 
+def _is_saturating_cast(step: Step) -> bool:
+    """ONNX leaves a cast out of range undefined, and TFLite's CAST does not."""
+    origins = {entry.value for entry in step.node.metadata_props if entry.key == USERS_OPERATOR}
+    return step.op_type == "Cast" and "CAST" in origins
+
+
+def _note_saturation(trace: Trace, step: Step, result: Array) -> None:
+    if result.dtype.kind in "iu":
+        limits = np.iinfo(result.dtype)
+        ends = np.array([result.min() == limits.min, result.max() == limits.max])
+        trace.hits[step, "flat"] = union(trace.hits.get((step, "flat")), ends)
+
+
+def _holds_floats(array: Array) -> bool:
+    return is_float(dtype_name(array.dtype))
+
+
 def _note_portability(trace: Trace, step: Step, operands: Sequence[Array], result: Array) -> None:
     def has_tiny(array: Array) -> bool:
         return bool((np.abs(array.astype(np.float64)) < _TINY).any())
 
-    if step.op_type == "Cast" and is_float(operands[0].dtype.name) and result.dtype.kind in "iu":
-        trace.is_portable &= np.array_equal(np.trunc(operands[0].astype(np.float64)), result)
+    if step.op_type == "Cast" and _holds_floats(operands[0]) and result.dtype.kind in "iu":
+        is_in_range = np.array_equal(np.trunc(operands[0].astype(np.float64)), result)
+        trace.is_portable &= is_in_range or _is_saturating_cast(step)
     elif step.op_type in _UNDERFLOWS:
         trace.has_underflowed |= has_tiny(result)
     elif step.op_type in _MAGNIFIES and trace.has_underflowed:

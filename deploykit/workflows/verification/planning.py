@@ -12,11 +12,12 @@ from deploykit.frontend.formats import Source
 from deploykit.frontend.loading import load_model
 from deploykit.frontend.preparation import Graph
 from deploykit.frontend.runner import ReferenceFailure, Runner
-from deploykit.frontend.translated import EXACT, OwnRuntime, Translated, is_marked
+from deploykit.frontend.translated import EXACT, Translated, is_marked
 from deploykit.package.bundle.manifest import Manifest
 from deploykit.reference.coverage import gaps
 from deploykit.reference.coverage.changes import Candidate, InputSpace
-from deploykit.reference.coverage.search import Search, Trial
+from deploykit.reference.coverage.corpus import Corpus, Trial
+from deploykit.reference.coverage.search import Search
 from deploykit.reference.coverage.selection import select
 from deploykit.reference.coverage.tracing import Tracer
 from deploykit.reference.float64 import Float64Reference
@@ -27,7 +28,7 @@ from deploykit.reference.rounding import local_noise, rounding_noise
 from deploykit.workflows.shared.cases import Case, answered, generated_cases
 from deploykit.workflows.verification.exactness import Float64Judge
 from deploykit.workflows.verification.suite import InnerValue, Suite
-from deploykit.workflows.verification.vouching import TranslationInFloat64, first_departure
+from deploykit.workflows.verification.vouching import Departures, TranslationInFloat64, vouch
 
 # What may be spent on cases beyond the necessary, in multiplications: seconds under QEMU.
 _SPARE_WORK = 5 * 10**8
@@ -107,17 +108,18 @@ def _unanswered(
 class _Planner:
     def __init__(self, source: Source, graph: Graph, manifest: Manifest) -> None:
         self._reference = _reference(source, manifest)
-        self._own_runtime: OwnRuntime | None = None
+        self._translated = source if isinstance(source, Translated) else None
         if isinstance(source, Translated):
-            self.model, self._own_runtime = source.model, source.runtime
+            self.model = source.model
         else:
             self.model = load_model(source) if isinstance(source, Path) else source
+        self._overflows = False
         self._graph = graph
         self._manifest = manifest
         self._space = InputSpace(manifest.inputs, manifest.index_limits, manifest.max_sizes)
         self._float64: Float64Reference | None = None
         with suppress(ReferenceFailure):
-            evaluation = TranslationInFloat64 if self._own_runtime else Float64Reference
+            evaluation = TranslationInFloat64 if self._translated else Float64Reference
             self._float64 = evaluation(self.model, manifest.output_names)
 
     def given(self, given: Sequence[Case], inner: Sequence[InnerValue]) -> Suite:
@@ -144,15 +146,16 @@ class _Planner:
         cases, trials = [], []
         if self._float64:
             tracer = Tracer(self._float64.interpreter, self._manifest.inputs)
-            search = Search(tracer, self._space, [Candidate(s.inputs, s.name) for s in seeds])
-            spare_cases = min(_SPARE_WORK // max(search.work, 1), _MOST_SPARE_CASES)
+            corpus = Corpus(tracer, [Candidate(s.inputs, s.name) for s in seeds])
+            spare_cases = min(_SPARE_WORK // max(corpus.work, 1), _MOST_SPARE_CASES)
+            search = Search(corpus, self._space)
             search.run(spare_cases)
-            for trial in select(search, tracer, spare_cases):
-                if case := self._answered(trial, trial not in search.seeds):
+            for trial in select(corpus, search, spare_cases):
+                if case := self._answered(trial, trial not in corpus.seeds):
                     cases.append(case)
                     trials.append(trial)
             if cases:
-                coverage = gaps.Coverage(tracer, search.goals, searched=True)
+                coverage = gaps.Coverage(tracer, corpus.goals, searched=True)
                 return self._measured(self._float64, coverage, cases, trials, inner)
         return self._unmeasured(generated_cases(self._manifest, self._reference), True)
 
@@ -197,19 +200,29 @@ class _Planner:
         hidden = [name for name in hidden if name not in names]
         names += hidden
         count = max(1, _SPARE_WORK // max(traces[0].work, 1))
-        watched = self._with_inside(float64.interpreter, cases[:count], names, forced)
-        mistranslated = self._mistranslated(float64, cases)
-        notes = coverage.notes(traces)
-        if mistranslated:
-            maker = next(node for node in self.model.graph.node if mistranslated in node.output)
+        notes, reference = coverage.notes(traces), self._reference.name
+        departures = [self._departures(float64, case) for case in cases]
+        mistranslated = next(filter(None, (each.mistranslated for each in departures)), None)
+        if not mistranslated and (overflowed := [n for d in departures for n in d.overflowed]):
             notes.append(
-                f"deploykit's translation of operator '{maker.name}' differs from "
-                f"{self._reference.name}, so nothing is allowed for rounding."
+                f"{reference}'s integer kernel overflows in {self._maker(overflowed[0])}, where "
+                "its float kernel agrees with deploykit."
+            )
+            reference += " without its overflows"
+            self._overflows = True
+            cases = [replace(c, reference=float64.interpreter.run(c.inputs)) for c in cases]
+        watched = self._with_inside(float64.interpreter, cases[:count], names, forced)
+        if mistranslated:
+            notes.append(
+                f"deploykit's translation of {self._maker(mistranslated)} differs from "
+                f"{reference}, so nothing is allowed for rounding."
             )
             watched = [replace(c, inside=c.inside and replace(c.inside, noise={})) for c in watched]
+        # What a format defines to the bit, in integers alone, has no rounding to judge.
+        is_exact = self._translated and not any(trace.has_floats for trace in traces)
         return Suite(
             cases=[*watched, *cases[len(watched) :]],
-            reference=self._reference.name,
+            reference=reference,
             generated=coverage.searched,
             unexercised=coverage.unexercised(traces),
             unexercised_by_first=replace(coverage, searched=False).unexercised(traces[:1]),
@@ -218,20 +231,24 @@ class _Planner:
             hidden=hidden,
             inner_precisions=coarsest_floats(self._graph, names),
             forced=forced,
-            judge=None if mistranslated else Float64Judge(float64, forced),
+            judge=None if mistranslated or is_exact else Float64Judge(float64, forced),
             mistranslated=mistranslated,
         )
 
-    def _mistranslated(self, float64: Float64Reference, cases: Sequence[Case]) -> str | None:
-        for case in cases if self._own_runtime else ():
-            theirs = self._own_values(case)
-            if name := first_departure(self.model, self._graph, float64, case.inputs, theirs):
-                return name
-        return None
+    def _departures(self, float64: Float64Reference, case: Case) -> Departures:
+        if not self._translated:
+            return Departures()
+        return vouch(self._translated, self._graph, float64, case.inputs)
+
+    def _maker(self, value: str) -> str:
+        node = next(node for node in self.model.graph.node if value in node.output)
+        return f"operator '{node.name}'"
 
     def _own_values(self, case: Case) -> Tensors:
-        """Inside a translated model, by its own runtime."""
-        return self._own_runtime.values(case.inputs) if self._own_runtime else {}
+        """Inside a translated model, by its own runtime, unless that overflows."""
+        if not self._translated or self._overflows:
+            return {}
+        return self._translated.runtime.values(case.inputs)
 
     def _with_inside(
         self, interpreter: Interpreter, cases: Sequence[Case], names: Sequence[str], whole: bool
@@ -258,7 +275,7 @@ class _Planner:
             insides.append(Case(f"{case.name}, inside", case.inputs, values))
         if whole:
             pairs = [(case.inputs, case.reference) for case in insides]
-            noises = local_noise(self.model, pairs, is_translation=bool(self._own_runtime))
+            noises = local_noise(self.model, pairs, is_translation=bool(self._translated))
             insides = [replace(c, noise=noise) for c, noise in zip(insides, noises, strict=True)]
         return [replace(c, inside=inside) for c, inside in zip(cases, insides, strict=False)]
 

@@ -5,6 +5,7 @@ would excuse a device that is wrong in the same way.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -12,7 +13,8 @@ import onnx
 from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend.analysis import coarsest_floats, is_quantized
 from deploykit.frontend.preparation import Graph
-from deploykit.frontend.translated import EXACT, is_marked
+from deploykit.frontend.runner import ReferenceFailure
+from deploykit.frontend.translated import EXACT, OwnRuntime, Translated, is_marked
 from deploykit.reference.float64 import Float64Reference
 from deploykit.reference.inner_values import run_watching
 from deploykit.reference.interpreter import Compute, Operands, Step
@@ -25,6 +27,9 @@ from deploykit.workflows.verification.comparison import (
     compare_within_noise,
 )
 
+# Steps from the float result. No rounding in fixed point is that far off.
+_WRAPPED = 16
+
 
 class TranslationInFloat64(Float64Reference):
     """What the format defines to the bit, as quantizing an input, keeps its own precision."""
@@ -35,14 +40,50 @@ class TranslationInFloat64(Float64Reference):
         return super().compute(step, operands)
 
 
-def first_departure(
+@dataclass(frozen=True)
+class Departures:
+    """Results in which a translation and its own runtime differ, by whose fault that is."""
+
+    mistranslated: str | None = None
+    """The first that is ours."""
+    overflowed: Sequence[str] = ()
+
+
+def vouch(
+    source: Translated, graph: Graph, float64: Float64Reference, inputs: Tensors
+) -> Departures:
+    theirs = source.runtime.values(inputs)
+    overflowed = []
+    for name, ours in _departures(source.model, graph, float64, inputs, theirs).items():
+        if not _has_overflowed(source.runtime, name, inputs, ours, theirs[name]):
+            return Departures(mistranslated=name)
+        overflowed.append(name)
+    return Departures(overflowed=overflowed)
+
+
+def _has_overflowed(
+    runtime: OwnRuntime, name: str, inputs: Tensors, ours: Array, theirs: Array
+) -> bool:
+    """Whether, wherever the two differ, the runtime's own float kernel sides with us."""
+    try:
+        meant = runtime.by_floats(name, inputs)
+    except ReferenceFailure:
+        return False
+    if not meant.shape == ours.shape == theirs.shape:
+        return False
+    differs = ours != theirs
+    our_errors, their_errors = (np.abs(side - meant)[differs] for side in (ours, theirs))
+    return bool(our_errors.max() <= 1 and their_errors.max() > _WRAPPED)
+
+
+def _departures(
     model: onnx.ModelProto,
     graph: Graph,
     float64: Float64Reference,
     inputs: Tensors,
     theirs: Tensors,
-) -> str | None:
-    """The first of `theirs` that the translation does not give, from the values before it."""
+) -> Tensors:
+    """What the translation gives for each of `theirs` that it misses, from the values before it."""
     precisions = coarsest_floats(graph, list(theirs))
 
     def evaluate(compute: Compute | None) -> Tensors:
@@ -61,7 +102,7 @@ def first_departure(
     plain = evaluate(None)
     suspects: Sequence[str] = [name for name, array in plain.items() if not agrees(name, array)]
     if not suspects:
-        return None
+        return {}
     wide = evaluate(float64.compute)
     with np.errstate(over="ignore"):
         exact = {("inner", name): wide[name].astype(plain[name].dtype) for name in suspects}
@@ -76,5 +117,4 @@ def first_departure(
             ).passed
         ]
     spread = allowances(float64, keyed, exact) if suspects else {}
-    wrong = (n for n in suspects if not agrees(n, exact["inner", n], spread["inner", n]))
-    return next(wrong, None)
+    return {n: plain[n] for n in suspects if not agrees(n, exact["inner", n], spread["inner", n])}
