@@ -93,6 +93,36 @@ def test_integers_wrap_around(profile):
     assert_all(outputs, y=a + a < a, y_float=a + a, y_quotient=-a, y_bytes=b + 100 < 100)
 
 
+def test_integers_of_64_bits_wrap_around(profile):
+    edges = [2**62, -(2**62), 2**63 - 1, -(2**63), 2**32 - 1, 2**32, 123456789012345, 7, -9, 0]
+    a, b = (side.ravel() for side in np.meshgrid(np.int64(edges), np.int64(edges)))
+    inputs = {"a": a, "b": b, "u": a.view(np.uint64), "v": b.view(np.uint64)}
+    body = """
+        y_sum = Add(a, b) y_difference = Sub(a, b) y_product = Mul(a, b)
+        next = Add(a, one) y_grew = Greater(next, a)
+        hash = Mul(a, factor) y_negative = Less(hash, zero) y_back = Div(hash, factor)
+        size = Abs(a) y_least = Less(size, zero)
+        total = Add(u, v) y_carry = Less(total, u) rest = Sub(u, v) y_borrow = Greater(rest, u)
+    """
+    one, zero, factor = np.int64(1), np.int64(0), np.int64(6364136223846793005)
+    outputs = outputs_of(profile, body, inputs, one=one, zero=zero, factor=factor)
+    u, v, hashed = inputs["u"], inputs["v"], a * factor
+    expected = {
+        "y_sum": a + b,
+        "y_difference": a - b,
+        "y_product": a * b,
+        "y_grew": a + 1 > a,
+        "y_negative": hashed < 0,
+        "y_back": (hashed - np.fmod(hashed, factor)) // factor,
+        "y_least": np.abs(a) < 0,
+        "y_carry": u + v < u,
+        "y_borrow": u - v > u,
+    }
+    assert {name: array.tolist() for name, array in outputs.items()} == {
+        name: array.tolist() for name, array in expected.items()
+    }
+
+
 def test_an_integer_division_by_zero_is_an_error(profile):
     with pytest.raises(deploykit.DeviceError, match="Div divides an integer by zero"):
         outputs_of(profile, "y = Div(x, x)", {"x": np.int32([1, 0])})

@@ -18,6 +18,7 @@ from deploykit.compiler.tir.activations import ACTIVATIONS, parameters_of
 from deploykit.data.tensors import DLPACK_CODES, is_float, is_half
 from deploykit.errors import Unsupported
 from deploykit.frontend.graphs import dtype_name
+from deploykit.frontend.translated import DETAIL, is_marked
 
 _Formula = Callable[..., Any]
 
@@ -69,6 +70,7 @@ _OF_ANY_TYPE: dict[str, _Formula] = {
     "Sub": scalars.subtract,
     "Xor": tirx.bitwise_xor,
 }
+_ARITHMETIC = {"Add": tirx.Add, "Mul": tirx.Mul, "Sub": tirx.Sub}
 
 
 def _applied(context: Context, node: Node, formula: _Formula, *inputs: Value) -> Value:
@@ -77,7 +79,12 @@ def _applied(context: Context, node: Node, formula: _Formula, *inputs: Value) ->
 
 
 def _of_any_type(context: Context, node: Node) -> Value:
-    return _applied(context, node, _OF_ANY_TYPE[node.op_type], *node.operands)
+    formula = _OF_ANY_TYPE[node.op_type]
+    # Our own nodes take 64 bits so as not to overflow. Only the user's may count on wrapping.
+    is_ours = not node.proto.name or is_marked(node.proto, DETAIL)
+    if is_ours and node[0].dtype == "int64" and node.op_type in _ARITHMETIC:
+        formula = functools.partial(scalars.without_overflow, _ARITHMETIC[node.op_type])
+    return _applied(context, node, formula, *node.operands)
 
 
 def _through_floats(context: Context, node: Node, formula: _Formula) -> Value:

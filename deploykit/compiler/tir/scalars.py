@@ -2,7 +2,7 @@
 
 TVM's simplifier takes floats for real numbers, and holds that integers never overflow. It makes 0
 of `x * 0`, `x` of `(x + y) - y`, and `y <= x` of `not x < y`. These formulas hide from it whatever
-it would get wrong, at no cost in the code.
+it would get wrong. That costs nothing in the code, but for integers of 64 bits.
 """
 
 import math
@@ -39,15 +39,36 @@ def opaque(x: Expr) -> Expr:
     return tirx.bitwise_not(tirx.bitwise_not(x))
 
 
+def without_overflow(operation: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
+    """For 64-bit integers whose result is known to fit, in one instruction."""
+    return opaque(operation(*(opaque(x).astype("int64") for x in (a, b))).astype(dtype_of(a)))
+
+
 def _wrapping(operation: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
     """TVM tells LLVM that arithmetic of 32 bits or more never overflows, even unsigned.
 
-    So 32 bits are widened, which LLVM undoes. For 64 bits there is nothing wider.
+    So 32 bits are widened, which LLVM undoes, and 64 bits are computed in parts.
     """
     working = dtype_of(a)
-    if bits_of(a) >= 32:
+    if bits_of(a) == 64:
+        parts = _in_parts(operation, opaque(a).astype("uint64"), opaque(b).astype("uint64"))
+        return opaque(parts.astype(working))
+    if bits_of(a) == 32:
         working = "uint64" if (working, operation) == ("uint32", tirx.Mul) else "int64"
     return opaque(operation(*(opaque(x).astype(working) for x in (a, b))).astype(dtype_of(a)))
+
+
+def _in_parts(operation: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
+    """The low 64 bits of the result, by steps that all fit in a uint64."""
+    top, rest = number(2**63, a), number(2**63 - 1, a)
+    if operation is tirx.Add:
+        return tirx.Add(a & rest, b & rest) ^ ((a ^ b) & top)
+    if operation is tirx.Sub:
+        return tirx.Sub(a | top, b & rest) ^ ((a ^ ~b) & top)
+    low, half = number(2**32 - 1, a), number(32, a)
+    lows = (a & low) * (b & low)
+    middle = ((a >> half) * (b & low) & low) + ((a & low) * (b >> half) & low) + (lows >> half)
+    return (middle << half) | (lows & low)
 
 
 def _hidden_zero(x: Expr) -> Expr:
