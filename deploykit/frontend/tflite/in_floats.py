@@ -45,7 +45,9 @@ def real_values(tensor: Tensor, array: Array) -> Array:
 
 
 def in_steps(tensor: Tensor, real: Array) -> Array:
-    """Not rounded, but within the type's range."""
+    """Not rounded, but within the type's range. A float stays as it is."""
+    if not tensor.is_quantized:
+        return real
     limits = np.iinfo(tensor.dtype)
     return np.asarray(np.clip(real / tensor.scale + tensor.zero_point, limits.min, limits.max))
 

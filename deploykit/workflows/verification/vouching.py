@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from deploykit.data.tensors import Array, Tensors
+from deploykit.data.tensors import Array, Tensors, is_float
 from deploykit.frontend.analysis import coarsest_floats, is_quantized
 from deploykit.frontend.preparation import Graph
 from deploykit.frontend.runner import ReferenceFailure
@@ -28,7 +28,7 @@ from deploykit.workflows.verification.comparison import (
 )
 
 # Steps from the float result. No rounding in fixed point is that far off.
-_WRAPPED = 16
+_WRAPPED = 8
 
 
 class TranslationInFloat64(Float64Reference):
@@ -72,8 +72,10 @@ def _has_overflowed(
     if not meant.shape == ours.shape == theirs.shape:
         return False
     differs = ours != theirs
+    # A float result is of operands that were rounded to bytes.
+    step = np.abs(meant).max() / 64 if is_float(ours.dtype.name) else 1
     our_errors, their_errors = (np.abs(side - meant)[differs] for side in (ours, theirs))
-    return bool(our_errors.max() <= 1 and their_errors.max() > _WRAPPED)
+    return bool(our_errors.max() <= step and their_errors.max() > _WRAPPED * step)
 
 
 def _departures(
