@@ -75,6 +75,11 @@ def _hidden_zero(x: Expr) -> Expr:
     return opaque(x) if isinstance(x, tirx.FloatImm) and x.value == 0 else x
 
 
+def _hidden_least(x: Expr) -> Expr:
+    """TVM compares by negating a constant, which for the least int32 overflows."""
+    return opaque(x) if isinstance(x, tirx.IntImm) and x.value == -(2**31) else x
+
+
 def add(a: Expr, b: Expr) -> Expr:
     if is_float(dtype_of(a)):
         return tirx.Add(_hidden_zero(a), _hidden_zero(b))
@@ -142,17 +147,17 @@ def floored_remainder(a: Expr, b: Expr) -> Expr:
 
 
 def less(a: Expr, b: Expr) -> Expr:
-    return tirx.LT(opaque(a), b)
+    return tirx.LT(opaque(a), _hidden_least(b))
 
 
 def less_or_equal(a: Expr, b: Expr) -> Expr:
-    return tirx.LE(opaque(a), b)
+    return tirx.LE(opaque(a), _hidden_least(b))
 
 
 def equal(a: Expr, b: Expr) -> Expr:
     if dtype_of(a) == "bool":
         return logical_not(tirx.bitwise_xor(a, b))
-    return tirx.EQ(opaque(a), b)
+    return tirx.EQ(opaque(a), _hidden_least(b))
 
 
 def logical_not(x: Expr) -> Expr:
