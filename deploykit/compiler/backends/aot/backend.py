@@ -144,10 +144,12 @@ class _Interface:
         is_read_late = len(outputs) + len(states) > 1
         sources = [self._held(result, is_read_late) for _, result in outputs]
         following = [self._held(results[state.output_index], bool(outputs)) for state in states]
+        # The output of a converted state is with the state too, as every other state's is.
+        converted = {state.output for state in states if state.conversion}
         for (name, _), source in zip(outputs, sources, strict=True):
-            self._output(name, source)
+            self._output("state" if name in converted else "output", name, source)
         assign(self._tracer, following, targets)
-        for port, target in zip(self._plan.states, targets, strict=True):
+        for port, target in zip(self._plan.states, targets, strict=False):
             self._tell_shape(port, target.shape)
 
     def _held(self, result: Operand, is_read_late: bool) -> Operand:
@@ -163,7 +165,8 @@ class _Interface:
         pairs = zip(spec.shape, state.initial_shape, strict=True)
         initial = tuple(-1 if dim in from_inputs else size for dim, size in pairs)
         port = self._port("state", len(self._plan.states), spec)
-        self._plan.states.append(replace(port, output_name=state.output, initial_shape=initial))
+        output_name = self._signature.output_names[state.output_index]
+        self._plan.states.append(replace(port, output_name=output_name, initial_shape=initial))
         return self._given(port, spec, from_inputs)
 
     def _port(self, role: Literal["input", "state"], number: int, spec: TensorSpec) -> Port:
@@ -200,21 +203,23 @@ class _Interface:
         self._plan.states[number] = replace(port, count=max(port.count, count))
         return replace(old, shape=new.shape)
 
-    def _output(self, name: str, result: Operand) -> None:
+    def _output(self, role: Literal["output", "state"], name: str, result: Operand) -> None:
         tracer = self._tracer
+        ports = self._plan.outputs if role == "output" else self._plan.states
         size = tracer.most_bytes(result.shape, result.dtype)
         highs = (tracer.sizes.range_of(each).high for each in result.shape)
         port = Port(
-            "output",
-            len(self._plan.outputs),
+            role,
+            len(ports),
             name,
             result.dtype,
             max_shape=tuple(int(min(high, dims.LARGEST_DIM)) for high in highs),
             count=size // result.itemsize,
             varies=not dims.is_static(*result.shape),
+            output_name=name,
         )
-        self._plan.outputs.append(port)
-        tracer.emit(Copy(result, replace(result, block=Block("output", size, port.number, name))))
+        ports.append(port)
+        tracer.emit(Copy(result, replace(result, block=Block(role, size, port.number, name))))
         self._tell_shape(port, result.shape)
 
     def _tell_shape(self, port: Port, shape: Sequence[Size]) -> None:

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from deploykit.data.state import GENERATOR
 from deploykit.data.tensors import Array
 
 
@@ -181,6 +182,10 @@ class Port:
     def identifier(self) -> str:
         return f"{self.role}{self.number}"
 
+    @property
+    def is_generator(self) -> bool:
+        return self.name == GENERATOR
+
 
 @dataclass(frozen=True)
 class Peak:
@@ -214,6 +219,11 @@ class Plan:
     @property
     def ports(self) -> list[Port]:
         return [*self.inputs, *self.outputs, *self.states]
+
+    @property
+    def takes_state(self) -> bool:
+        """Whether callers pass one. The library itself keeps a lone generator of random numbers."""
+        return not all(port.is_generator for port in self.states)
 
     @property
     def calls(self) -> list[Call]:
