@@ -125,8 +125,13 @@ ffi::Tensor Stream::InitialValue(size_t position) const {
     if (shared != sizes.end()) shape[axis] = shared->second;
   }
   if (std::equal(shape.begin(), shape.end(), stored.shape().begin())) return stored;
+  // Every element is the first one stored: zero, or the zero point of a quantized state.
   const ffi::Tensor zeros = NewTensor(shape, stored.dtype());
-  std::memset(zeros.data_ptr(), 0, ffi::GetDataSize(zeros));
+  char* const data = static_cast<char*>(zeros.data_ptr());
+  const size_t bytes = ffi::GetDataSize(zeros), width = inputs[position].ElementBytes();
+  std::memset(data, 0, bytes);
+  for (size_t start = 0; start < bytes && ffi::GetDataSize(stored) > 0; start += width)
+    std::memcpy(data + start, stored.data_ptr(), width);
   return zeros;
 }
 
