@@ -16,7 +16,7 @@ def outputs_ahead_of_time(profile, model, inputs, emulated=True, **options):
     with tempfile.TemporaryDirectory() as scratch:
         path = saved(model, Path(scratch, "m.onnx"))
         with (
-            compiled_for_now(path, profile, options, inputs) as compiled,
+            compiled_for_now(path, profile, options, inputs, aot=True) as compiled,
             reached(profile, request) as device,
             device.open() as session,
         ):

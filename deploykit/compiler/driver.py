@@ -1,12 +1,17 @@
 """Compiles a graph to libraries and packs its weights, in a process of its own."""
 
+import pickle
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from deploykit.compiler.backends.aot.backend import Signature, compile_plan, make_plan
+from deploykit.compiler.backends.aot.plan import Plan
 from deploykit.compiler.backends.vm_library import write_vm_libraries
+from deploykit.compiler.compiled_plan import CompiledPlan
 from deploykit.compiler.failures import CompilerError, compiler_step, guarded
 from deploykit.compiler.optimisations import Optimisations, suspects
 from deploykit.compiler.pipeline import lower
@@ -17,7 +22,9 @@ from deploykit.data.params import write_params
 from deploykit.data.tensors import Array
 from deploykit.errors import InputError
 from deploykit.frontend.preparation import Graph
+from deploykit.frontend.state_pairs import states_of
 from deploykit.frontend.transform import apply_transform
+from deploykit.frontend.variables import variables_of
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
 from deploykit.runtime.helpers import build_helpers
@@ -36,6 +43,9 @@ class Job:
     profile: Profile
     disabled: frozenset[str]
     library: Path | None = None
+    """For the VM."""
+    plan: Path | None = None
+    """For --aot: a pickled `CompiledPlan`."""
     twin: Path | None = None
     """The target's own scheduled IR, compiled for this machine's CPU."""
     dump: Path | None = None
@@ -44,8 +54,10 @@ class Job:
     params: Path | None = None
     """Where `weights` go, packed for this library."""
     weights: Mapping[str, Array] = field(default_factory=dict)
+    state: Mapping[str, str] = field(default_factory=dict)
+    """The output that feeds each input. Only a static plan needs it, or the bounds below."""
     max_shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """For a static plan."""
+    max_sizes: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def optimisations(self) -> Optimisations:
@@ -101,6 +113,8 @@ def compile_here(job: Job, scratch: Path) -> Description:
     program = lower_job(job)
     if job.dump:
         (job.dump / IR).write_text(program.module.script(), encoding="utf-8")
+    if job.plan:
+        job.plan.write_bytes(pickle.dumps(_compiled_plan(program, job, scratch)))
     write_vm_libraries(
         program, job.profile, job.optimisations, scratch, library=job.library, twin=job.twin
     )
@@ -108,6 +122,46 @@ def compile_here(job: Job, scratch: Path) -> Description:
         with compiler_step("packing the weights"):
             write_params(job.params, apply_transform(program.description.transform, job.weights))
     return program.description
+
+
+def plan_only(job: Job) -> Plan:
+    """The static plan with no code generated, which is quicker."""
+
+    def plan() -> Plan:
+        program = lower_job(job)
+        with _naming_aot():
+            return make_plan(program, _signature(program, job), job.profile)[0]
+
+    return guarded(plan)
+
+
+def _compiled_plan(program: LoweredProgram, job: Job, scratch: Path) -> CompiledPlan:
+    with _naming_aot():
+        plan, object_file = compile_plan(program, _signature(program, job), job.profile, scratch)
+    variables, outputs = variables_of(job.graph), job.graph.output_names
+    return CompiledPlan(
+        plan=plan,
+        object_code=object_file.read_bytes(),
+        kernels=tuple(program.description.kernels),
+        transform=program.description.transform.SerializeToString(),
+        output_names=tuple(outputs[: len(outputs) - len(variables)]),
+        variables=variables,
+    )
+
+
+def _signature(program: LoweredProgram, job: Job) -> Signature:
+    graph = job.graph
+    states = states_of(graph, program.description.outputs, job.state)
+    return Signature(graph.inputs, graph.output_names, states, job.max_shapes, job.max_sizes)
+
+
+@contextmanager
+def _naming_aot() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        message = f"it cannot be compiled with --aot: {error.message}"
+        raise InputError(message, error.hint or "Leave out --aot.") from error
 
 
 def lower_job(job: Job) -> LoweredProgram:

@@ -87,7 +87,7 @@ def lower(
         origins=origins,
         sites=imported.sites,
         tunable=backend.tunable,
-        notes=(*imported.notes, *backend.notes, *floats.notes),
+        notes=(*imported.notes, *floats.notes),
         is_integer_only=floats.are_only_converted,
     )
     unportable = {name: f for name, f in unscheduled.items() if scheduled[name].needs_target}

@@ -9,6 +9,8 @@ from deploykit.device.runners.base import LoadedModel, Program
 from deploykit.device.runners.static import RunnerModel
 from deploykit.device.session import Session
 from deploykit.device.transports.base import Device, Starter
+from deploykit.errors import InputError
+from deploykit.package.runners import runner_of
 from deploykit.profile.schema import Profile
 from deploykit.runtime.static_runner import build_bare_runner
 from deploykit.toolchain.base import Toolchain
@@ -33,8 +35,9 @@ class StaticSession(Session):
         return self._threads
 
     def load(self, program: Program) -> LoadedModel:
-        assert program.build_runner
-        runner = program.build_runner(self._toolchain)
+        if not program.static_library:
+            raise InputError("this command cannot run its models with --aot")
+        runner = runner_of(program.static_library, self._toolchain)
         lifetime = self._stack.enter_context(ExitStack())
         began = time.perf_counter()
         session = Session(lifetime.enter_context(self._start(runner.path, "model")), self.device)

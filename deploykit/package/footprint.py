@@ -1,11 +1,13 @@
 """What an exported model costs a program, found by linking one with it and one without."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from deploykit.package.aot import StaticLibrary
 from deploykit.package.build_files import render
+from deploykit.package.static_library import StaticLibrary, made_once
 from deploykit.runtime.c_programs import link_c_program, link_empty_program
+from deploykit.support.cache import content_key
 from deploykit.toolchain.base import Toolchain
 
 
@@ -21,16 +23,20 @@ class Footprint:
     workspace_bytes: int
 
 
-def footprint_of(library: StaticLibrary, toolchain: Toolchain, scratch: Path) -> Footprint:
-    source, program = scratch / "least.c", scratch / "least"
-    render("least_program.c", source, name=library.name, plan=library.plan)
-    link_c_program(toolchain, [source, library.archive], program, [library.header.parent])
-    with_model, without = _sizes(program), _sizes(link_empty_program(toolchain))
-    return Footprint(
-        flash_bytes=with_model[0] - without[0],
-        ram_bytes=with_model[1] - without[1],
-        workspace_bytes=library.plan.workspace_bytes,
-    )
+def footprint_of(library: StaticLibrary, toolchain: Toolchain) -> Footprint:
+    def measure(scratch: Path) -> Path:
+        source, program = scratch / "least.c", scratch / "least"
+        library.write_header(scratch / "include")
+        render("least_program.c", source, name=library.name, plan=library.plan)
+        link_c_program(toolchain, [source, library.archive], program, [scratch / "include"])
+        with_model, without = _sizes(program), _sizes(link_empty_program(toolchain))
+        added = [size - other for size, other in zip(with_model, without, strict=True)]
+        (scratch / "added.json").write_text(json.dumps(added))
+        return scratch / "added.json"
+
+    path = library.folder / f"footprint-{content_key(library.name, toolchain.identity)}.json"
+    flash_bytes, ram_bytes = json.loads(made_once(path, measure).read_text())
+    return Footprint(flash_bytes, ram_bytes, library.plan.workspace_bytes)
 
 
 def _sizes(program: Path) -> tuple[int, int]:

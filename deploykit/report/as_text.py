@@ -39,11 +39,10 @@ SIDES = {
 
 
 def build_text(result: BuildResult) -> str:
-    rows = [
-        ("toolchain", result.toolchain),
-        ("agent", str(result.agent or "none: the board runs TVM's own server")),
-    ]
-    if result.bundle:
+    rows = [("toolchain", result.toolchain)]
+    if not result.bundle:
+        rows.append(("agent", str(result.agent or "none: the board runs TVM's own server")))
+    else:
         rows.append(("bundle", str(result.bundle)))
         rows += [("input", layout.tensor(tensor)) for tensor in result.inputs]
         rows += [("output", layout.tensor(tensor)) for tensor in result.outputs]

@@ -26,14 +26,15 @@ def build(
     inputs: "Inputs | None" = None,
     **options: Unpack[CompileOptions],
 ) -> BuildResult:
-    """Cross-builds the profile's agent and, given a model, a bundle at `output`.
+    """Compiles a model to a bundle at `output` or, given none, cross-builds the profile's agent.
 
     `inputs` become the recorded case in place of seeded ones. Given a bundle and `params`, it
-    makes a bundle with the same code and those weights.
+    makes a bundle with the same code and those weights. If another release's code cannot be kept,
+    and `params` is the model, that is compiled with the bundle's profile and options.
     """
     given = split_options(options)[0]
     if model is not None and Path(model).is_dir():
-        return _with_new_weights(Path(model), profile, output, given)
+        return _with_new_weights(Path(model), profile, output, inputs, given)
     target = load_profile(profile)
     toolchain = select_toolchain(target)
     if model is None:
@@ -53,11 +54,18 @@ def build(
 
 
 def _with_new_weights(
-    path: Path, profile: PathLike | None, output: PathLike | None, options: CompileOptions
+    path: Path,
+    profile: PathLike | None,
+    output: PathLike | None,
+    inputs: "Inputs | None",
+    options: CompileOptions,
 ) -> BuildResult:
+    from deploykit.device.selection import DeviceRequest
     from deploykit.package.bundle.folder import check_replaceable
+    from deploykit.workflows.shared.other_releases import check_if_of_another_release
     from deploykit.workflows.shared.reweighting import reweight
     from deploykit.workflows.shared.subjects import check_options_suit_bundle, open_bundle_for
+    from deploykit.workflows.shared.upgrading import should_upgrade, upgrade
 
     refuse_foreign_file(path)
     check_options_suit_bundle(path, options)
@@ -65,7 +73,13 @@ def _with_new_weights(
     if params is None or output is None:
         raise InputError(f"{path}: it is a folder, not a model", "A bundle takes --params and -o.")
     check_replaceable(Path(output))
-    bundle = reweight(open_bundle_for(path, profile), Path(params), Path(output))
+    old = open_bundle_for(path, profile)
+    if should_upgrade(old, Path(params)):
+        made = upgrade(old, Path(params), inputs, Path(output))
+        note = f"Another release built {path}, so {params} was compiled with its options."
+        return _result(made.bundle, [note, *made.notes])
+    check_if_of_another_release(old, DeviceRequest())
+    bundle = reweight(old, Path(params), Path(output), inputs)
     note = "No reference ran, which takes every weight, so the bundle records no outputs."
     return _result(bundle, [] if bundle.manifest.reference else [note])
 
@@ -75,7 +89,7 @@ def _result(bundle: "Bundle", notes: Sequence[str]) -> BuildResult:
     return BuildResult(
         profile=manifest.profile.name,
         toolchain=toolchain.description,
-        agent=build_agent(toolchain) if manifest.profile.has_own_runtime else None,
+        agent=None,
         bundle=bundle.path.absolute(),
         inputs=tuple(Tensor(s.name, s.dtype, s.shape) for s in manifest.inputs),
         outputs=tuple(Tensor(s.name, s.dtype, s.shape) for s in manifest.outputs),

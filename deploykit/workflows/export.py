@@ -1,25 +1,21 @@
 """The export verb."""
 
-import json
 import re
-import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from deploykit.data.max_shapes import MaxShapes
 from deploykit.errors import InputError
 from deploykit.package import sdk
+from deploykit.package.aot import write_package
 from deploykit.package.bounds import bounded_bundle
 from deploykit.package.bundle.folder import Bundle, open_bundle
-from deploykit.support.files import PathLike, check_replaceable, replacing
-from deploykit.toolchain.base import Toolchain
+from deploykit.package.export_folder import exporting
+from deploykit.package.footprint import footprint_of
+from deploykit.package.kept_libraries import static_library_of
+from deploykit.package.release import is_of_this_release
+from deploykit.support.files import PathLike
 from deploykit.toolchain.selection import select_toolchain
 from deploykit.workflows.results.shipping import ExportResult
-
-if TYPE_CHECKING:
-    from deploykit.package.footprint import Footprint
-
-_LISTING = ".deploykit-export"
 
 
 def export(
@@ -44,17 +40,17 @@ def export(
         raise InputError("--max-shape goes with --aot: the SDK takes tensors of any size")
     profile = opened.manifest.profile
     profile.require_own_runtime("export")
-    _check_replaceable(folder)
-    toolchain, footprint = select_toolchain(profile), None
-    with replacing(folder) as draft:
-        draft.mkdir()
+    opened = bounded_bundle(opened, max_shapes)
+    toolchain, footprint, notes = select_toolchain(profile), None, list[str]()
+    with exporting(folder, notes) as draft:
+        _check_bundle(opened, aot)
         if aot:
-            name, footprint = _write_aot(bounded_bundle(opened, max_shapes), name, toolchain, draft)
+            static = static_library_of(opened, name)
+            write_package(static, toolchain, draft)
+            name, footprint = static.name, footprint_of(static, toolchain)
         else:
             name = sdk.NAME
             sdk.write_sdk(opened, toolchain, draft)
-        (draft / _LISTING).write_text(json.dumps(_entries(draft)))
-        _check_replaceable(folder)
     library = folder / f"lib/lib{name}.a"
     return ExportResult(
         profile.name,
@@ -66,34 +62,14 @@ def export(
         workspace_bytes=footprint.workspace_bytes if footprint else None,
         flash_bytes=footprint.flash_bytes if footprint else None,
         ram_bytes=footprint.ram_bytes if footprint else None,
+        notes=tuple(notes),
     )
 
 
-def _write_aot(
-    bundle: Bundle, name: str | None, toolchain: Toolchain, folder: Path
-) -> tuple[str, "Footprint"]:
-    # Imported here, so that the SDK does not wait for TVM's compiler.
-    from deploykit.package.aot import StaticModel, write_library, write_package
-    from deploykit.package.footprint import footprint_of
+def _check_bundle(bundle: Bundle, aot: bool) -> None:
+    if not is_of_this_release(bundle.manifest):
+        # Imported here, so that other exports do not wait for the transports.
+        from deploykit.device.selection import DeviceRequest
+        from deploykit.workflows.shared.other_releases import check_if_of_another_release
 
-    model = StaticModel.of_bundle(bundle)
-    with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
-        library = write_library(model, name or model.default_name, folder, Path(scratch))
-        write_package(library, toolchain, folder)
-        return library.name, footprint_of(library, toolchain, Path(scratch))
-
-
-def _entries(folder: Path) -> list[str]:
-    return sorted(
-        str(path.relative_to(folder)) for path in folder.rglob("*") if path.name != _LISTING
-    )
-
-
-def _check_replaceable(folder: Path) -> None:
-    """Only an earlier export may be replaced, and only if nobody has put other files in it."""
-    listed = (folder / _LISTING).read_text() if (folder / _LISTING).is_file() else ""
-
-    def is_ours(name: str) -> bool:
-        return name == _LISTING or json.dumps(name) in listed
-
-    check_replaceable(folder, is_ours, "exporting", "Choose another folder with -o.")
+        check_if_of_another_release(bundle, DeviceRequest(aot=aot))

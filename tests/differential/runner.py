@@ -23,6 +23,19 @@ class Outcome:
     detail: str = ""
 
 
+def _bounds(specs, inputs):
+    """Above the real sizes, so that a static plan cannot pass by using its bounds."""
+    inputs = check_inputs(inputs, specs, {}, "inputs")
+    return {
+        spec.name: tuple(
+            size + 3 * isinstance(dim, str)
+            for dim, size in zip(spec.shape, inputs[spec.name].shape, strict=True)
+        )
+        for spec in specs
+        if any(isinstance(dim, str) for dim in spec.shape)
+    }
+
+
 class Runner(ExitStack):
     def __init__(self, profile, aot=False):
         super().__init__()
@@ -48,20 +61,14 @@ class Runner(ExitStack):
             path, library, params = (Path(folder, f"m.{end}") for end in ("onnx", "so", "params"))
             path.write_bytes(proto.SerializeToString())
             model = prepare_model(path, {})
-            job = Job(model.graph, self.profile, frozenset(), library)
-            job = replace(job, params=params, weights=model.weights)
+            job = Job(model.graph, self.profile, frozenset(), params=params, weights=model.weights)
+            if self._request.aot:
+                most = _bounds(model.graph.inputs, inputs)
+                job = replace(job, plan=Path(folder, "plan"), max_shapes=most)
+            else:
+                job = replace(job, library=library)
             found = attempt(job, _SECONDS)
             inputs = check_inputs(inputs, model.graph.inputs, found.max_sizes, "inputs")
-            # Above the real sizes, so that a static plan cannot pass by using its bounds.
-            most = {
-                spec.name: tuple(
-                    size + 3 * isinstance(dim, str)
-                    for dim, size in zip(spec.shape, inputs[spec.name].shape, strict=True)
-                )
-                for spec in model.graph.inputs
-                if any(isinstance(dim, str) for dim in spec.shape)
-            }
-            job = replace(job, max_shapes=most)
             loaded = self._opened().load(scratch_program(job))
             outputs = loaded.run(inputs)
             loaded.release()

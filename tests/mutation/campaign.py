@@ -12,10 +12,12 @@ from unittest.mock import patch
 import numpy as np
 
 import deploykit
+from deploykit.compiler.driver import attempt
 from deploykit.frontend import graphs
+from deploykit.package import recompiling
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
-from deploykit.workflows.shared import compilation
+from deploykit.workflows.shared import twins
 from mutation.damage import MUTATIONS, Damage
 from mutation.oracle import Oracle
 
@@ -82,18 +84,18 @@ def _without_repeated_work() -> Iterator[None]:
     Twins are compiled from the bundle's graph, which no mutation touches, so they are compiled
     once. The diagnosis only explains a failure, so it is left out.
     """
-    real, twins = compilation.attempt, {}
+    compiled = {}
 
     def compile_once(job):
         key = tuple(job.graph.output_names)
-        if key not in twins:
-            twins[key] = real(job), job.twin.read_bytes()
-        description, library = twins[key]
+        if key not in compiled:
+            compiled[key] = attempt(job), job.twin.read_bytes()
+        description, library = compiled[key]
         job.twin.write_bytes(library)
         return description
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(compilation, "attempt", compile_once))
-        stack.enter_context(patch.object(compilation, "compile_graph", compile_once))
+        stack.enter_context(patch.object(twins, "attempt", compile_once))
+        stack.enter_context(patch.object(recompiling, "compile_graph", compile_once))
         stack.enter_context(patch("deploykit.workflows.verify.diagnose", return_value=None))
         yield

@@ -16,8 +16,7 @@ from deploykit.data.tensors import is_float
 from deploykit.frontend import graphs
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
-from deploykit.package.jobs import job_of
-from deploykit.workflows.shared.compilation import packs_alike
+from deploykit.package.recompiling import job_of, same_weight_layout
 
 Random = np.random.Generator
 _FACTORS = (1.01, 1.1, 0.5, 0, -1)
@@ -164,7 +163,7 @@ def _branch(bundle: Bundle, copy: Path, random: Random) -> Damage | None:
         body = node.attribute[side - 1].g
         body.output[0].name = _inserted(body, len(body.node), "Mul", body.output[0].name, 1.01)
     library = copy / "mutant.so"
-    if not packs_alike(bundle, attempt(replace(job, library=library))):
+    if not same_weight_layout(attempt(replace(job, library=library)).transform, bundle):
         library.unlink()
         return None
     shutil.move(library, copy / folder.LIBRARY)

@@ -14,11 +14,8 @@ from deploykit.data.params import read_params, write_params
 from deploykit.errors import DeviceError, InputError
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import open_bundle
-from deploykit.package.runners import runner_of_bundle
-from deploykit.profile.lookup import load_profile
+from deploykit.package.kept_libraries import static_library_of
 from deploykit.reference.onnx_runtimes import Reference
-from deploykit.toolchain.selection import select_toolchain
-from deploykit.workflows.shared.compilation import compile_model
 
 PROGRAMS = Path(__file__).with_name("programs")
 
@@ -47,9 +44,10 @@ DYNAMIC = """(float[n, 4] x, int64 most, bool wide) => (y_places, y_grown, y_row
 
 
 def bundle_of(model, place, profile, inputs=None, **options):
-    """Unlike build, this does not wait for an agent, which --aot never needs."""
     path = saved(model, place / "m.onnx")
-    return compile_model(path, load_profile(profile), options, inputs, place / "b").bundle.path
+    return deploykit.build(
+        path, profile=profile, inputs=inputs, output=place / "b", **options
+    ).bundle
 
 
 def assert_agrees(actual, expected):
@@ -159,7 +157,7 @@ def test_deploy_needs_no_agent_and_tests_a_stream(cli, stream_bundle, board, tmp
     steps["5/y"] += 1
     write_params(wrong / folder.STREAM_OUTPUTS, steps)
     folder.seal(wrong, open_bundle(stream_bundle).manifest)
-    for runner in (["--aot"], []):
+    for runner in (["--aot"], ["--change-interface"]):
         outcome = deploy(wrong, *runner)
         assert (outcome["passed"], outcome["current"]) == (False, first["current"])
         assert "y, at step 5 of the stream: element 0" in outcome["summary"]
@@ -213,5 +211,5 @@ def test_elementwise_kernels_work_in_place(tmp_path):
     assert_agrees(
         deploykit.run(bundle, inputs, aot=True).outputs, Reference(model, ["y"]).run(inputs)
     )
-    runner = runner_of_bundle(open_bundle(bundle), select_toolchain(load_profile("host")))
-    assert 1 <= runner.frame.plan.workspace_bytes / (64 * 256 * 4) < 1.1
+    plan = static_library_of(open_bundle(bundle)).plan
+    assert 1 <= plan.workspace_bytes / (64 * 256 * 4) < 1.1

@@ -19,7 +19,6 @@ from deploykit.package.bundle.folder import open_bundle
 from deploykit.profile.lookup import load_profile
 from deploykit.reference.onnx_runtimes import Reference
 from deploykit.toolchain.selection import select_toolchain
-from deploykit.workflows.shared.compilation import compile_model
 
 IMAGE = {"image": (np.arange(64, dtype=np.float32) % 17 / 16).reshape(1, 1, 8, 8)}
 
@@ -67,10 +66,9 @@ def exported(tmp_path_factory):
         if (profile, aot) not in made:
             place = tmp_path_factory.mktemp("export") / "my sdk é"
             shapes = {"image": (1, 1, 8, 8)} if aot else None
-            # Unlike build, this does not wait for an agent that nothing here needs.
-            bundle = compile_model(
-                DIGITS, load_profile(profile), {"shapes": shapes or {}}, None, place / "b"
-            ).bundle.path
+            bundle = deploykit.build(
+                DIGITS, profile=profile, shapes=shapes, output=place / "b"
+            ).bundle
             made[profile, aot] = deploykit.export(bundle, output=place / "out", aot=aot)
         return made[profile, aot]
 

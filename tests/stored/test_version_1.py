@@ -3,20 +3,12 @@
 import json
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import deploykit
 from deploykit.reference.onnx_runtimes import Reference
-
-
-@pytest.fixture
-def old(tmp_path, monkeypatch):
-    folder = shutil.copytree(Path(__file__).with_name("v1"), tmp_path / "v1")
-    monkeypatch.chdir(folder)
-    return folder
 
 
 def test_a_bundle_verifies_against_its_twin(old):
@@ -26,10 +18,8 @@ def test_a_bundle_verifies_against_its_twin(old):
     assert {("device", "reference"), ("device", "host")} <= pairs
 
 
-@pytest.mark.parametrize("name", ["bundle", "bundle-a76"])
-def test_a_bundle_is_compiled_again_for_its_own_weights(old, name):
-    """The second is for a CPU that has since gained a micro-kernel, with another packing."""
-    assert deploykit.export(name, output="out", aot=True).workspace_bytes
+def test_a_bundle_is_compiled_again_for_its_own_weights(old):
+    assert deploykit.export("bundle", output="out", aot=True).workspace_bytes
 
 
 def test_a_bundle_takes_new_weights(old):

@@ -12,6 +12,7 @@ from tvm import relax
 
 import deploykit
 from deploykit.compiler import driver
+from deploykit.package.bundle import folder
 
 X = {"x": normal(1, 32, 12, 12)}
 BODY = "c = Conv<pads=[1, 1, 1, 1]>(x, w) n = BatchNormalization(c, g, b, m, v) y = Tanh(n)"
@@ -60,6 +61,12 @@ def test_some_weights_of_a_bundle(tmp_path, model):
     changed = deploykit.run(bundle, X, params=new).outputs["y"]
     np.testing.assert_array_equal(changed, deploykit.run(whole, X).outputs["y"])
     assert not np.allclose(changed, deploykit.run(bundle, X).outputs["y"])
+    np.savez(part := tmp_path / "g.npz", g=weights(9)["g"])
+    assert deploykit.verify(bundle, params=part).passed
+    # As a bundle of format 1 is.
+    manifest = folder.open_bundle(bundle).manifest
+    (bundle / folder.SOURCE_WEIGHTS).unlink()
+    folder.seal(bundle, manifest)
     assert deploykit.verify(bundle, params=new).fault == "nothing compared"
     for arrays, message in [
         ({"g": weights(9)["g"]}, "'g' is packed together with v"),

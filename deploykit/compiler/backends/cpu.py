@@ -61,7 +61,6 @@ class CpuBackend:
             QuantizedProduct.name: ProductParameters.stored_names(),
             QuantizedDepthwise.name: DepthwiseParameters.stored_names(),
         }
-        self.notes: tuple[str, ...] = ()
 
     def panel_width(self, dtype: str, rows: dims.Dim, columns: dims.Dim, choices: Choices) -> int:
         return choose_nr(self.cpu, TileParameters.read(choices), dtype, rows, columns)

@@ -41,8 +41,6 @@ class Backend(Protocol):
     maximum_keeps_nan: bool
     tunable: Mapping[str, tuple[str, ...]]
     """For each schedule that has parameters, their stored names."""
-    notes: tuple[str, ...]
-    """What a report should say about the library."""
 
     def panel_width(self, dtype: str, rows: dims.Dim, columns: dims.Dim, choices: Choices) -> int:
         """`nr` for a GEMM, by which its weights are packed, or WHOLE."""

@@ -1,7 +1,7 @@
 """What every runner is given, and what it offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Protocol
 from deploykit.data.state import State
 from deploykit.data.tensors import Array, Tensors
 from deploykit.errors import DeviceError
-from deploykit.package.static_runner import StaticRunner
+from deploykit.package.static_library import StaticLibrary
 from deploykit.profile.schema import Profile
-from deploykit.toolchain.base import Toolchain
 
 if TYPE_CHECKING:
     from deploykit.device.session import Session
@@ -29,8 +28,8 @@ class Program:
     output_names: Sequence[str]
     profile: Profile | None = None
     """What it was compiled for. None for a host twin."""
-    build_runner: Callable[[Toolchain], StaticRunner] | None = None
-    """Compiles the same model ahead of time, and gives it inside a static runner."""
+    static_library: StaticLibrary | None = None
+    """What a static session runs. `library` may then be missing."""
     states: Sequence[State] = ()
     initial_state: Tensors = field(default_factory=dict)
     kernel_nodes: Mapping[str, Sequence[str]] = field(default_factory=dict)

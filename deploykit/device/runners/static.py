@@ -14,7 +14,7 @@ from deploykit.device.runners.base import LoadedModel, PausedCall, Program
 from deploykit.device.runners.static_memory import RunnerMemory
 from deploykit.device.runners.static_pausing import PausedKernel
 from deploykit.errors import DeviceError, InputError
-from deploykit.package.static_runner import StaticRunner
+from deploykit.package.static_library import StaticRunner
 
 if TYPE_CHECKING:
     from deploykit.device.session import Session

@@ -1,5 +1,6 @@
 """A bundle's folder: opening it with every hash checked, and writing it whole or not at all."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from deploykit.data.params import read_params
 from deploykit.data.tensors import Tensors
 from deploykit.errors import InputError
 from deploykit.package.bundle.manifest import REBUILD_HINT, Manifest, read_manifest, write_manifest
+from deploykit.package.static_library import StaticLibrary
 from deploykit.support import files
 from deploykit.support.files import check_readable, replacing, sha256
 from deploykit.toolchain.elf import expected_identity, read_identity
@@ -28,10 +30,11 @@ STREAM_INPUTS = "test/stream-inputs.params"
 STREAM_OUTPUTS = "test/stream-outputs.params"
 GRAPH = "host/graph.onnx"
 TRANSFORM = "host/transform.onnx"
+SOURCE_WEIGHTS = "host/weights.params"
 CASES = "host/cases.json"
 CASE_TENSORS = "host/cases.params"
 
-_HOST_FILES = (GRAPH, TRANSFORM, CASES, CASE_TENSORS)
+_HOST_FILES = (GRAPH, TRANSFORM, SOURCE_WEIGHTS, CASES, CASE_TENSORS)
 _TEST_FILES = (TEST_INPUTS, TEST_OUTPUTS, STREAM_INPUTS, STREAM_OUTPUTS)
 _FILES = (LIBRARY, PARAMS, STATE, *_TEST_FILES, *_HOST_FILES)
 _OWN_ENTRIES = {MANIFEST, "test", "host", *_FILES}
@@ -41,10 +44,27 @@ _OWN_ENTRIES = {MANIFEST, "test", "host", *_FILES}
 class Bundle:
     path: Path
     manifest: Manifest
+    static_library: StaticLibrary | None = None
+    """What --aot runs in place of its own library. It lies outside the folder."""
 
     @property
     def has_host_part(self) -> bool:
         return (self.path / "host").exists()
+
+    @property
+    def has_source_weights(self) -> bool:
+        return self.has_host_part and SOURCE_WEIGHTS in self.manifest.files
+
+    @property
+    def quoted_path(self) -> str:
+        return shlex.quote(str(self.path))
+
+    @property
+    def upgrade_hint(self) -> str:
+        return (
+            "Upgrade it from its model, which keeps its profile and options: deploykit build "
+            f"{self.quoted_path} --params {shlex.quote(self.manifest.model)} -o NEW"
+        )
 
     @property
     def device_files(self) -> list[str]:
@@ -56,6 +76,10 @@ class Bundle:
     def initial_state(self) -> Tensors:
         """The value that each state has after a reset, by its input's name."""
         return read_params(self.path / STATE) if self.manifest.state else {}
+
+    def source_weights(self) -> Tensors:
+        """As the model had them, by their names in its graph."""
+        return read_params(self.path / SOURCE_WEIGHTS)
 
     def read_onnx(self, name: str) -> "onnx.ModelProto":
         import onnx

@@ -16,7 +16,8 @@ from deploykit.profile.schema import Profile
 from deploykit.support.files import check_readable
 from deploykit.support.formats import check_version
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""From 2 on, `host/` holds the source weights. The files for the device are the same."""
 MAX_BYTES = 64 * 2**20
 REBUILD_HINT = "Copy the bundle again, or rebuild it with 'deploykit build'."
 
@@ -37,10 +38,12 @@ class BuildOptions(_Record):
 
 
 class Manifest(_Record):
-    format_version: Literal[1] = 1
+    format_version: Literal[1, 2] = 2
     model: str
     profile: Profile
     versions: dict[str, str]
+    source_digest: str = ""
+    """Identifies the release of deploykit that compiled its code."""
     options: BuildOptions
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]

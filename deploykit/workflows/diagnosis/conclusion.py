@@ -93,7 +93,7 @@ def _without_a_site(found: Survey, outcome: Outcome, side: Side, can_cut: bool) 
     if side == "compiler" and not can_cut:
         return (
             "unknown",
-            "A bundle lacks the source weights. Verify the model itself to find the kernel.",
+            "No reference runs a bundle. Verify the model itself to find the kernel.",
         )
     expected = outcome.on_host if side == "device" else outcome.case.reference
     if any(causes.is_swap_of(array, expected[name]) for name, array in outcome.on_device.items()):

@@ -15,7 +15,7 @@ from deploykit.compiler.optimisations import suspects
 from deploykit.data.tensors import Tensors
 from deploykit.errors import InputError
 from deploykit.frontend.preparation import Model, prepare_model
-from deploykit.package.jobs import job_of
+from deploykit.package.recompiling import job_of
 from deploykit.support import progress
 from deploykit.support.bisection import culprits
 from deploykit.workflows.diagnosis.setup import Setup
@@ -69,12 +69,15 @@ def _outputs(
     setup: Setup, model: Model, inputs: Tensors, disabled: frozenset[str], on_device: bool
 ) -> Tensors:
     with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
-        library = Path(scratch, "model.so")
+        library, plan = Path(scratch, "model.so"), Path(scratch, "plan")
+        is_static = on_device and setup.bundle.static_library is not None
         job = replace(
             job_of(setup.bundle),
             graph=model.graph,
             disabled=disabled,
-            library=library if on_device else None,
+            state={},
+            library=library if on_device and not is_static else None,
+            plan=plan if is_static else None,
             twin=None if on_device else library,
             params=Path(scratch, "model.params"),
             weights=model.weights,

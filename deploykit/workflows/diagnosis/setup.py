@@ -14,7 +14,7 @@ class Setup:
     bundle: Bundle
     graph: Graph
     model: Model | None
-    """None for a bundle, which lacks the source weights."""
+    """None for a bundle, which no reference runs."""
     description: Description
     device: Session
     host: Session

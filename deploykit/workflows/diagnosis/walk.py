@@ -17,7 +17,7 @@ from deploykit.device.session import LoadedModel
 from deploykit.device.stepping import Call, replayed, stepped
 from deploykit.device.watching import can_pause
 from deploykit.workflows.diagnosis.setup import Setup
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.shared.programs import program_of
 
 
 @dataclass(frozen=True)

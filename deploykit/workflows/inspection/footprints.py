@@ -12,9 +12,10 @@ from deploykit.data.plausibility import swapped
 from deploykit.data.tensors import Tensors, raw_bytes
 from deploykit.device.emulation.qemu import find_emulator
 from deploykit.package import sdk
-from deploykit.package.aot import StaticModel, write_library, write_package
+from deploykit.package.aot import write_package
 from deploykit.package.build_files import render
 from deploykit.package.bundle.folder import Bundle
+from deploykit.package.kept_libraries import static_library_of
 from deploykit.profile.host import why_host_cannot_run
 from deploykit.support import progress
 from deploykit.support.isolation import isolated
@@ -28,7 +29,6 @@ _PAGE_BYTES = 4096
 # The program's arguments and environment, and its deepest kernel's frame.
 _STACK_BYTES = 4 * _PAGE_BYTES
 _PR_SET_THP_DISABLE = 41
-_NAME = "inspected"
 
 
 def aot_footprint(bundle: Bundle) -> tuple[Footprint, Peak]:
@@ -37,9 +37,9 @@ def aot_footprint(bundle: Bundle) -> tuple[Footprint, Peak]:
     with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
         folder = Path(scratch, "export")
         folder.mkdir()
-        library = write_library(StaticModel.of_bundle(bundle), _NAME, folder, Path(scratch))
+        library = bundle.static_library or static_library_of(bundle)
         write_package(library, toolchain, folder)
-        program = _linked(folder, _NAME, folder / "example/example.c")
+        program = _linked(folder, library.name, folder / "example/example.c")
         mapped, written = _segment_bytes(program)
         ram = mapped + written + _STACK_BYTES
         plan = library.plan

@@ -26,7 +26,7 @@ class BuildResult:
     profile: str
     toolchain: str
     agent: Path | None
-    """None for a GPU profile, whose board runs TVM's own server."""
+    """None if a bundle was built, and for a GPU profile, whose board runs TVM's own server."""
     bundle: Path | None = None
     inputs: tuple[Tensor, ...] = ()
     outputs: tuple[Tensor, ...] = ()

@@ -1,6 +1,5 @@
 """From an ONNX file to a bundle: the steps that build, verify and bench share."""
 
-import functools
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,33 +8,32 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
-import onnx
-
-from deploykit.compiler.driver import Job, attempt, compile_graph
-from deploykit.compiler.failures import CompilerError
+from deploykit.compiler.driver import Job, compile_graph
 from deploykit.compiler.optimisations import HIGHEST_LEVEL, disabled_passes
 from deploykit.compiler.program import Description
 from deploykit.compiler.tuning.records import Records, current_versions, read_records
 from deploykit.data.datasets import Dataset
+from deploykit.data.params import read_params, write_params
 from deploykit.device.session import Program
-from deploykit.errors import InputError
 from deploykit.frontend import graphs
 from deploykit.frontend.analysis import coarsest_floats, index_limits
 from deploykit.frontend.classifiers import classes_of
 from deploykit.frontend.preparation import Model, prepare_model
 from deploykit.frontend.state_pairs import check_names, states_of
-from deploykit.frontend.transform import packs_equally
 from deploykit.frontend.variables import variables_of, with_variables
+from deploykit.package.aot import StaticModel, link_library, read_plan
 from deploykit.package.bounds import by_own_names, with_bounds
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
 from deploykit.package.bundle.manifest import BuildOptions, Manifest
-from deploykit.package.jobs import job_for, job_of
-from deploykit.package.runners import runner_of_job
+from deploykit.package.kept_libraries import PLAN, with_static_library
+from deploykit.package.recompiling import job_for, naming
+from deploykit.package.release import source_digest
 from deploykit.profile.schema import Profile
 from deploykit.support import progress
 from deploykit.workflows.options import CompileOptions
 from deploykit.workflows.shared.cases import Case, Inputs, given_cases
+from deploykit.workflows.shared.twins import compile_exposed_twin as compile_exposed_twin
 from deploykit.workflows.verification.planning import plan, single_case
 from deploykit.workflows.verification.recording import MOST_RECORDED, record_all, record_first
 from deploykit.workflows.verification.stream_recording import record_state
@@ -61,56 +59,91 @@ class Compilation:
         return self.suite.cases
 
 
+@dataclass(frozen=True)
+class Extras:
+    """What the same lowering is to give, besides the bundle."""
+
+    twin: Path | None = None
+    """The host twin's library."""
+    dump: Path | None = None
+    """A folder for the graphs and the IR."""
+    static: Path | None = None
+    """A folder for the library of --aot. The bundle then has none for the VM."""
+
+
 def compile_model(
     path: Path,
     profile: Profile,
     options: CompileOptions,
     inputs: Inputs | Dataset | None,
     output: Path,
-    twin: Path | None = None,
-    dump: Path | None = None,
+    extras: Extras | None = None,
     purpose: Purpose = "keep",
 ) -> Compilation:
-    """The host twin's library goes to `twin`, and the graphs and the IR into `dump`."""
+    records_path = options.get("records")
+    records = read_records(Path(records_path), profile) if records_path else None
+    with progress.step(f"Reading {path.name}"):
+        model, recorded = prepared(path, options)
+    recorded = recorded.model_copy(update={"choices": records.chosen if records else {}})
+    made = compile_prepared(model, profile, recorded, inputs, output, extras, purpose)
+    if records:
+        made.notes.extend(_coverage(records, made.description))
+    return made
+
+
+def compile_prepared(
+    model: Model,
+    profile: Profile,
+    recorded: BuildOptions,
+    inputs: Inputs | Dataset | list[Case] | None,
+    output: Path,
+    extras: Extras | None = None,
+    purpose: Purpose = "keep",
+) -> Compilation:
+    extras = extras or Extras()
     with (
-        progress.step(f"Compiling {path.name} for {profile.name}"),
+        progress.step(f"Compiling {model.path.name} for {profile.name}"),
         folder.drafting(output) as draft,
     ):
-        records_path = options.get("records")
-        records = read_records(Path(records_path), profile) if records_path else None
-        model, recorded = prepared(path, options)
-        recorded = recorded.model_copy(update={"choices": records.chosen if records else {}})
         job = replace(
             job_for(model.graph, profile, recorded),
-            library=draft / folder.LIBRARY,
+            library=None if extras.static else draft / folder.LIBRARY,
+            plan=extras.static / PLAN if extras.static else None,
             params=draft / folder.PARAMS,
             weights=model.weights,
-            twin=twin,
-            dump=dump,
+            twin=extras.twin,
+            dump=extras.dump,
         )
-        with _naming(path):
+        with naming(model.path):
             found = compile_graph(job)
         keys = {site.key for site in found.sites.values()}
         used = {key: choices for key, choices in recorded.choices.items() if key in keys}
         manifest = describe(model, found, profile, recorded.model_copy(update={"choices": used}))
-        given = None if inputs is None else given_cases(inputs, manifest)
+        if inputs is None or isinstance(inputs, list):
+            given = inputs
+        else:
+            given = given_cases(inputs, manifest)
         if purpose == "run":
             suite = single_case(model.source, manifest, given)
         else:
             given = given[:MOST_RECORDED] if given and purpose == "keep" else given
             suite = plan(model.source, model.graph, manifest, given, inner_values(found))
         notes = [suite.failure] if suite.failure else []
-        notes += _coverage(records, found) if records else []
         notes += found.notes
         (draft / folder.GRAPH).write_bytes(model.graph.proto.SerializeToString())
         (draft / folder.TRANSFORM).write_bytes(found.transform.SerializeToString())
+        if purpose == "keep":
+            write_params(draft / folder.SOURCE_WEIGHTS, model.weights)
         record = record_all if purpose == "keep" else record_first
         manifest = record(draft, manifest, suite)
         source = model.source if purpose == "keep" else None
         manifest = folder.seal(draft, record_state(draft, manifest, model.graph, suite, source))
     if purpose == "keep":
         notes += [f"The recorded cases leave this unexercised: {gap}." for gap in suite.unexercised]
-    return Compilation(Bundle(output, manifest), model, found, suite, notes)
+    bundle = Bundle(output, manifest)
+    if job.plan:
+        bundle = with_static_library(bundle, job.plan.parent)
+    return Compilation(bundle, model, found, suite, notes)
 
 
 def inner_values(found: Description) -> list[InnerValue]:
@@ -178,46 +211,30 @@ def compiled_for_now(
     twin: Path | None = None,
     dump: Path | None = None,
     purpose: Purpose = "run",
+    aot: bool = False,
 ) -> Iterator[Compilation]:
-    with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
-        output = Path(scratch) / "bundle"
-        yield compile_model(path, profile, options, inputs, output, twin, dump, purpose)
+    if aot:
+        profile.require_own_runtime("--aot")
+    with tempfile.TemporaryDirectory(prefix="deploykit-") as name:
+        scratch = Path(name)
+        extras = Extras(twin, dump, static=scratch if aot else None)
+        yield compile_model(path, profile, options, inputs, scratch / "bundle", extras, purpose)
 
 
 def scratch_program(job: Job) -> Program:
-    """What a job wrote, to be loaded without a bundle: its library or, with none, its twin."""
-    library = job.library or job.twin
-    assert library and job.params
-    inputs = [spec.name for spec in job.graph.inputs]
-    profile = job.profile if job.library else None
-    static = functools.partial(runner_of_job, replace(job, weights={}))
-    initial = variables_of(job.graph)
-    outputs = job.graph.output_names[: -len(initial) or None]
+    """What a job wrote, to be loaded without a bundle: its plan, its library or else its twin."""
+    assert job.params
+    static = None
+    if job.plan:
+        model = StaticModel("model", job.profile, read_plan(job.plan), read_params(job.params))
+        with tempfile.TemporaryDirectory(dir=job.plan.parent) as scratch:
+            static = link_library(model, "model", job.plan.parent, Path(scratch))
+    library = static.archive if static else job.library or job.twin
+    assert library
+    inputs, initial = [spec.name for spec in job.graph.inputs], variables_of(job.graph)
+    outputs = job.graph.output_names[: len(job.graph.output_names) - len(initial)]
+    profile = None if library == job.twin else job.profile
     return Program(library, job.params, None, inputs, outputs, profile, static, (), initial)
-
-
-def packs_alike(bundle: Bundle, found: Description) -> bool:
-    return packs_equally(found.transform, bundle.read_onnx(folder.TRANSFORM))
-
-
-def compile_twin(bundle: Bundle, twin: Path, dump: Path | None) -> Description | None:
-    """None without the bundle's host part, or if this release packs weights otherwise."""
-    if not bundle.has_host_part:
-        return None
-    with progress.step("Compiling the host twin"):
-        found = compile_graph(replace(job_of(bundle), twin=twin, dump=dump))
-    return found if packs_alike(bundle, found) else None
-
-
-def compile_exposed_twin(bundle: Bundle, names: Sequence[str], twin: Path) -> bool:
-    """A twin with those values as further outputs. False if it cannot use the bundle's weights."""
-    job = job_of(bundle)
-    for position, name in enumerate(names, len(bundle.manifest.outputs)):
-        job.graph.proto.graph.output.insert(position, onnx.ValueInfoProto(name=name))
-    try:
-        return packs_alike(bundle, attempt(replace(job, twin=twin)))
-    except (InputError, CompilerError):
-        return False
 
 
 def describe(model: Model, found: Description, profile: Profile, options: BuildOptions) -> Manifest:
@@ -229,6 +246,7 @@ def describe(model: Model, found: Description, profile: Profile, options: BuildO
         model=model.path.name.encode(errors="replace").decode(),
         profile=profile,
         versions={package: version(package) for package in packages},
+        source_digest=source_digest(),
         options=options,
         inputs=tuple(model.graph.inputs[:end]),
         outputs=tuple(found.outputs[:end]),
@@ -247,11 +265,3 @@ def describe(model: Model, found: Description, profile: Profile, options: BuildO
         reference=None,
     )
     return with_bounds(manifest)
-
-
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{path}: {error.message}", error.hint) from error

@@ -16,15 +16,21 @@ from deploykit.frontend.transform import apply_transform
 from deploykit.frontend.weight_files import check_weights, read_weights
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
-from deploykit.workflows.shared.cases import Case
+from deploykit.package.bundle.manifest import FORMAT_VERSION
+from deploykit.workflows.shared.cases import Case, Inputs, given_cases
 from deploykit.workflows.verification.planning import plan
-from deploykit.workflows.verification.recording import record_all, recorded_suite
+from deploykit.workflows.verification.recording import MOST_RECORDED, record_all, recorded_suite
 from deploykit.workflows.verification.stream_recording import record_state
 from deploykit.workflows.verification.suite import Suite
 
 
-def reweight(bundle: Bundle, params: Path, output: Path) -> Bundle:
-    """The recorded outputs are computed again or, unless every weight is given, dropped."""
+def reweight(
+    bundle: Bundle, params: Path, output: Path, inputs: Inputs | None = None, answered: bool = True
+) -> Bundle:
+    """The recorded outputs are computed again, if it is to be `answered` and every weight is known.
+
+    Otherwise they are dropped.
+    """
     if not bundle.has_host_part:
         raise InputError(f"{bundle.path}: without its host folder, it cannot pack new weights")
     graph, given = Graph(bundle.read_onnx(folder.GRAPH)), read_weights(params)
@@ -36,15 +42,21 @@ def reweight(bundle: Bundle, params: Path, output: Path) -> Bundle:
             hint = "Build the model itself with --params."
             raise InputError(f"{params}: '{tensor.name}' is part of the bundle's code", hint)
     check_weights(given, {spec.name: spec for spec in graph.weights}, params)
+    known = {**bundle.source_weights(), **given} if bundle.has_source_weights else given
     packed = read_params(bundle.path / folder.PARAMS)
-    packed |= _repacked(bundle.read_onnx(folder.TRANSFORM), given, params)
-    source = _whole_model(graph, given)
-    suite = _with_new_answers(bundle, graph, source)
+    packed |= _repacked(bundle.read_onnx(folder.TRANSFORM), known, params)
+    source = _whole_model(graph, known) if answered else None
+    suite = _with_new_answers(bundle, graph, source, inputs)
     with folder.drafting(output) as draft:
         for name in (folder.LIBRARY, folder.GRAPH, folder.TRANSFORM):
             shutil.copyfile(bundle.path / name, draft / name)
         write_params(draft / folder.PARAMS, packed)
-        manifest = record_all(draft, bundle.manifest, suite)
+        manifest = bundle.manifest
+        if len(known) == len(graph.weights):
+            ordered = {spec.name: known[spec.name] for spec in graph.weights}
+            write_params(draft / folder.SOURCE_WEIGHTS, ordered)
+            manifest = manifest.model_copy(update={"format_version": FORMAT_VERSION})
+        manifest = record_all(draft, manifest, suite)
         manifest = folder.seal(draft, record_state(draft, manifest, graph, suite, source))
     return Bundle(output, manifest)
 
@@ -79,12 +91,18 @@ def _whole_model(graph: Graph, weights: Tensors) -> onnx.ModelProto | None:
     return source
 
 
-def _with_new_answers(bundle: Bundle, graph: Graph, source: onnx.ModelProto | None) -> Suite:
+def _with_new_answers(
+    bundle: Bundle, graph: Graph, source: onnx.ModelProto | None, inputs: Inputs | None
+) -> Suite:
     """Generated cases are searched for again, since other weights sleep and wake elsewhere."""
     old = recorded_suite(bundle)
     cases = [Case(case.name, case.inputs) for case in old.cases]
+    if inputs is not None:
+        cases = given_cases(inputs, bundle.manifest)[:MOST_RECORDED]
     if source is None:
         return Suite(cases[:1], None)
+    if inputs is not None:
+        return plan(source, graph, bundle.manifest, cases, old.inner)
     try:
         return plan(source, graph, bundle.manifest, None if old.generated else cases, old.inner)
     except InputError:

@@ -1,6 +1,5 @@
 """What a verb acts on: a bundle, or a model and a profile."""
 
-import functools
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,19 +10,19 @@ from deploykit.data.datasets import Dataset
 from deploykit.data.tensors import Tensors
 from deploykit.device.counting import NoPlugins, count_instructions
 from deploykit.device.selection import DeviceRequest
-from deploykit.device.session import Program
 from deploykit.errors import InputError
 from deploykit.frontend.foreign_files import refuse_foreign_file
 from deploykit.package.bounds import bounded_bundle
-from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle, open_bundle
-from deploykit.package.runners import runner_of_bundle
+from deploykit.package.kept_libraries import with_static_library
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
 from deploykit.support.files import PathLike, check_readable
 from deploykit.workflows.options import CompileOptions, split_options
 from deploykit.workflows.results.build import Tensor
 from deploykit.workflows.shared.cases import Case, Inputs
+from deploykit.workflows.shared.other_releases import check_if_of_another_release
+from deploykit.workflows.shared.programs import program_of as program_of
 
 
 @dataclass(frozen=True)
@@ -35,20 +34,31 @@ class Subject:
 
     @contextmanager
     def as_bundle(self, inputs: Inputs | Dataset | None) -> Iterator[Bundle]:
-        # The imports are here, so that a bundle does not wait for ONNX and TVM.
-        if isinstance(self.source, Bundle) and (params := self.compile_options.get("params")):
-            from deploykit.workflows.shared.reweighting import reweight
+        """Ready to run as the request says. One of another release has passed its check."""
+        if not isinstance(self.source, Bundle):
+            # Imported here, so that a bundle does not wait for ONNX and TVM.
+            from deploykit.workflows.shared.compilation import compiled_for_now
 
-            with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
-                yield reweight(self.source, Path(params), Path(scratch) / "bundle")
+            arguments = self.source, self.profile, self.compile_options, inputs
+            with compiled_for_now(*arguments, aot=self.request.aot) as compiled:
+                yield compiled.bundle
             return
-        if isinstance(self.source, Bundle):
-            yield self.source
-            return
-        from deploykit.workflows.shared.compilation import compiled_for_now
+        check_if_of_another_release(self.source, self.request)
+        with self.unchecked_bundle(answered=False) as (bundle, place):
+            yield with_static_library(bundle, place) if self.request.aot else bundle
 
-        with compiled_for_now(self.source, self.profile, self.compile_options, inputs) as compiled:
-            yield compiled.bundle
+    @contextmanager
+    def unchecked_bundle(self, answered: bool = True) -> Iterator[tuple[Bundle, Path | None]]:
+        """The source, which is a bundle. With --params, a temporary one and a folder beside it."""
+        assert isinstance(self.source, Bundle)
+        if not (params := self.compile_options.get("params")):
+            yield self.source, None
+            return
+        from deploykit.workflows.shared.reweighting import reweight
+
+        with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
+            output = Path(scratch, "bundle")
+            yield reweight(self.source, Path(params), output, answered=answered), Path(scratch)
 
 
 def resolve_subject(
@@ -87,24 +97,6 @@ def open_bundle_for(path: Path, profile: PathLike | None) -> Bundle:
             "Leave --profile out, or build the model again for that profile.",
         )
     return bundle
-
-
-def program_of(bundle: Bundle) -> Program:
-    names = bundle.manifest.argument_names, bundle.manifest.output_names
-    kernel_nodes: dict[str, list[str]] = {}
-    for call in bundle.manifest.kernels:
-        kernel_nodes.setdefault(call.name, []).extend(call.nodes)
-    return Program(
-        bundle.path / folder.LIBRARY,
-        bundle.path / folder.PARAMS,
-        bundle.manifest.files[folder.PARAMS],
-        *names,
-        bundle.manifest.profile,
-        functools.partial(runner_of_bundle, bundle),
-        bundle.manifest.state,
-        bundle.initial_state(),
-        kernel_nodes=kernel_nodes,
-    )
 
 
 def counted(bundle: Bundle, case: Case, request: DeviceRequest, notes: list[str]) -> int | None:

@@ -38,6 +38,6 @@ class Suite:
     failure: str | None = None
     """Why no reference ran."""
     judge: Float64Judge | None = None
-    """None for a bundle, which lacks the weights for it and records its answers instead."""
+    """None for a bundle, which records its answers instead."""
     mistranslated: str | None = None
     """The first value in which our translation of a model departs from its own runtime."""

@@ -1,0 +1,35 @@
+"""Tells whether this release of deploykit built a bundle."""
+
+import functools
+import hashlib
+from importlib.metadata import version
+from pathlib import Path
+
+from deploykit.package.bundle.manifest import Manifest
+
+_SOURCE_SUFFIXES = (".py", ".c", ".cc", ".h", ".hpp", ".jinja")
+_CODE_GENERATORS = ("deploykit", "apache-tvm", "ziglang")
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of deploykit's own sources. Unlike a version number, nobody can forget to change it."""
+    root, digest = Path(__file__).parents[1], hashlib.sha256()
+    for path in sorted(path for path in root.rglob("*.*") if path.suffix in _SOURCE_SUFFIXES):
+        content = path.read_bytes()
+        digest.update(f"{path.relative_to(root).as_posix()}\0{len(content)}\0".encode())
+        digest.update(content)
+    return digest.hexdigest()
+
+
+@functools.cache
+def generator_versions() -> dict[str, str]:
+    """Of the packages that decide what code a model becomes."""
+    return {package: version(package) for package in _CODE_GENERATORS}
+
+
+def is_of_this_release(manifest: Manifest) -> bool:
+    return (
+        manifest.source_digest == source_digest()
+        and generator_versions().items() <= manifest.versions.items()
+    )

@@ -1,0 +1,109 @@
+"""Runs the cases and the stream that a bundle has recorded, and refuses it if one is wrong."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from deploykit.data.tensors import Tensors
+from deploykit.device.rpc.client import RemoteError
+from deploykit.device.selection import DeviceRequest, reached
+from deploykit.device.session import LoadedModel
+from deploykit.device.twin import starting_twin
+from deploykit.errors import InputError, ToolError
+from deploykit.package.bundle.folder import Bundle
+from deploykit.package.kept_libraries import with_static_library
+from deploykit.support import progress
+from deploykit.workflows.results.verify import OutputCheck
+from deploykit.workflows.shared.cases import Case, input_rules
+from deploykit.workflows.shared.programs import program_of
+from deploykit.workflows.verification.comparison import Tolerance
+from deploykit.workflows.verification.recording import recorded_suite
+from deploykit.workflows.verification.stream_recording import recorded_stream
+from deploykit.workflows.verification.verdict import check_case, judge, without_swamped
+
+
+def replay_recorded_cases(
+    bundle: Bundle, request: DeviceRequest, tolerance: Tolerance | None
+) -> None:
+    """What cannot be checked is refused too."""
+    tolerance = tolerance or Tolerance()
+    manifest, cases = bundle.manifest, recorded_suite(bundle).cases
+    origin = f"{bundle.path}: another release of deploykit built it"
+    if not manifest.reference:
+        cases = _answered_by_twin(bundle, cases, request.timeout)
+    if not cases:
+        raise InputError(f"{origin}, and it records no outputs to check it by", bundle.upgrade_hint)
+    runnable = with_static_library(_with_room_for(cases, bundle)) if request.aot else bundle
+    checks: list[OutputCheck] = []
+    try:
+        with reached(manifest.profile, request) as device, device.open() as session:
+            model = session.load(program_of(runnable))
+            with progress.step(f"Checking {bundle.path.name}, which another release built"):
+                for case, outputs in _outputs(model, bundle, cases):
+                    case = without_swamped(case, tolerance, manifest.precisions)
+                    checks += check_case(case, outputs, {}, tolerance, manifest.precisions)
+    except RemoteError as error:
+        message = f"{origin}, and it fails on its own recorded case: {error.message}"
+        raise InputError(message, error.hint or bundle.upgrade_hint) from error
+    except ToolError as error:
+        elsewhere = f"Or check it once on a board: deploykit verify {bundle.quoted_path}"
+        raise ToolError(
+            f"{origin}, so it must first be checked. {error.message}",
+            f"{error.hint or ''}\n{elsewhere}{' --aot' if request.aot else ''} --device D".strip(),
+        ) from error
+    if fault := _fault_in(checks):
+        raise InputError(f"{origin}, and {fault}", bundle.upgrade_hint)
+
+
+def _outputs(
+    model: LoadedModel, bundle: Bundle, cases: Sequence[Case]
+) -> Iterator[tuple[Case, Tensors]]:
+    for case in cases:
+        yield case, model.run(case.inputs)
+    rules = input_rules(bundle.manifest)
+    for number, step in enumerate(recorded_stream(bundle)):
+        yield step, model.step(step.inputs if number else rules.afresh(step.inputs))
+
+
+def _fault_in(checks: Sequence[OutputCheck]) -> str | None:
+    for check in checks:
+        for found in check.comparisons:
+            if not found.passed:
+                how = found.problem or f"{found.mismatched:,} of {found.compared:,} values differ"
+                return f"it computes '{check.output.name}' wrongly on case '{check.case}': {how}"
+    fault, _ = judge(checks, None)
+    return "it records no numbers to check it by" if fault else None
+
+
+def _answered_by_twin(bundle: Bundle, cases: Sequence[Case], timeout: float) -> list[Case]:
+    """This release's own code stands in for the reference. Empty if it cannot."""
+    # Imported here, so that a bundle with recorded outputs does not wait for TVM.
+    from deploykit.workflows.shared.twins import compile_twin
+
+    with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
+        if not (twin := compile_twin(bundle, Path(scratch))):
+            return []
+        with starting_twin(timeout) as open_twin:
+            model = open_twin().load(twin.program)
+            try:
+                return [replace(case, reference=model.run(case.inputs)) for case in cases]
+            except RemoteError:
+                return []
+
+
+def _with_room_for(cases: Sequence[Case], bundle: Bundle) -> Bundle:
+    """The bounds of --max-shape, raised where the recorded inputs are larger."""
+    manifest, sizes = bundle.manifest, dict(bundle.manifest.max_sizes)
+    for case in cases:
+        for spec in manifest.inputs:
+            for dim, size in zip(spec.shape, case.inputs[spec.name].shape, strict=True):
+                if isinstance(dim, str) and dim in sizes:
+                    sizes[dim] = max(sizes[dim], size)
+    if sizes == manifest.max_sizes:
+        return bundle
+    bounds = manifest.options.max_shapes
+    inner = {name: shape for name, shape in bounds.items() if name not in manifest.input_names}
+    options = manifest.options.model_copy(update={"max_shapes": inner})
+    update = {"max_sizes": sizes, "options": options}
+    return replace(bundle, manifest=manifest.model_copy(update=update))
