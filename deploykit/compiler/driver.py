@@ -24,7 +24,7 @@ from deploykit.errors import InputError
 from deploykit.frontend.preparation import Graph
 from deploykit.frontend.state_pairs import states_of
 from deploykit.frontend.transform import apply_transform
-from deploykit.frontend.variables import variables_of
+from deploykit.frontend.variables import public_outputs, variables_of
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
 from deploykit.runtime.helpers import build_helpers
@@ -138,14 +138,13 @@ def plan_only(job: Job) -> Plan:
 def _compiled_plan(program: LoweredProgram, job: Job, scratch: Path) -> CompiledPlan:
     with _naming_aot():
         plan, object_file = compile_plan(program, _signature(program, job), job.profile, scratch)
-    variables, outputs = variables_of(job.graph), job.graph.output_names
     return CompiledPlan(
         plan=plan,
         object_code=object_file.read_bytes(),
         kernels=tuple(program.description.kernels),
         transform=program.description.transform.SerializeToString(),
-        output_names=tuple(outputs[: len(outputs) - len(variables)]),
-        variables=variables,
+        output_names=tuple(public_outputs(job.graph)),
+        variables=variables_of(job.graph),
     )
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from deploykit.compiler.backends.aot.frame import Frame
 from deploykit.compiler.backends.aot.plan import Plan
 from deploykit.compiler.compiled_plan import CompiledPlan
@@ -73,7 +75,12 @@ def link_library(model: StaticModel, name: str, folder: Path, scratch: Path) -> 
     weights = list(model.weights.values())
     initial = {**compiled.variables, **model.initial_state}
     # A reset starts by clearing the state.
-    initial = {key: array for key, array in initial.items() if any(raw_bytes(array))}
+    # One whose size follows the inputs repeats its zero point as far as it has room.
+    initial = {
+        port.name: np.resize(initial[port.name], port.count)
+        for port in plan.states
+        if port.name in initial and any(raw_bytes(initial[port.name]))
+    }
     arrays = [*weights, *plan.constants, *initial.values()]
     *offsets, size = _write_data(
         scratch / "data.bin", arrays, plan, profile.architecture.byte_order
@@ -89,7 +96,9 @@ def link_library(model: StaticModel, name: str, folder: Path, scratch: Path) -> 
     render("model.c", scratch / "model.c", initial=places, **values, **source_values(frame))
     compile_c(profile, scratch / "model.c", scratch / "model.o", [header.parent])
     (scratch / "kernels.o").write_bytes(compiled.object_code)
-    public = [f"{name}_run", f"{name}_run_with", *([f"{name}_reset"] if plan.states else [])]
+    public = [f"{name}_run", f"{name}_run_with"]
+    if plan.states:
+        public.append(f"{name}_reset" if plan.takes_state else f"{name}_seed")
     objects = [build_helpers(profile), scratch / "model.o", scratch / "kernels.o"]
     text = header.read_text(encoding="utf-8")
     library = StaticLibrary(

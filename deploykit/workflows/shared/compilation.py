@@ -19,8 +19,8 @@ from deploykit.frontend import graphs
 from deploykit.frontend.analysis import coarsest_floats, index_limits
 from deploykit.frontend.classifiers import classes_of
 from deploykit.frontend.preparation import Model, prepare_model
-from deploykit.frontend.state_pairs import check_names, states_of
-from deploykit.frontend.variables import variables_of, with_variables
+from deploykit.frontend.state_pairs import states_of, with_state
+from deploykit.frontend.variables import public_inputs, public_outputs, variables_of
 from deploykit.package.aot import StaticModel, link_library, read_plan
 from deploykit.package.bounds import by_own_names, with_bounds
 from deploykit.package.bundle import folder
@@ -164,11 +164,7 @@ def prepared(path: Path, options: CompileOptions) -> tuple[Model, BuildOptions]:
         HIGHEST_LEVEL if level is None else level, [names] if isinstance(names, str) else names
     )
     changes = options.get("params"), options.get("constants"), options.get("signature")
-    model = prepare_model(path, shapes, *changes)
-    aliases, given = model.graph.input_aliases, options.get("state") or {}
-    state = {aliases.get(name, name): output for name, output in given.items()}
-    check_names(state, [spec.name for spec in model.graph.inputs], model.graph.output_names)
-    model = with_variables(model)
+    model, state = with_state(prepare_model(path, shapes, *changes), options.get("state") or {})
     graph = model.graph
     values = {spec.name for spec in graph.inputs}
     values |= {name for node in graphs.all_nodes(graph.proto) for name in node.output}
@@ -232,24 +228,22 @@ def scratch_program(job: Job) -> Program:
     library = static.archive if static else job.library or job.twin
     assert library
     inputs, initial = [spec.name for spec in job.graph.inputs], variables_of(job.graph)
-    outputs = job.graph.output_names[: len(job.graph.output_names) - len(initial)]
+    outputs = public_outputs(job.graph)
     profile = None if library == job.twin else job.profile
     return Program(library, job.params, None, inputs, outputs, profile, static, (), initial)
 
 
 def describe(model: Model, found: Description, profile: Profile, options: BuildOptions) -> Manifest:
     packages = (*_PACKAGES, "ai-edge-litert") if model.graph.translated_from else _PACKAGES
-    # Variables come last, and are no inputs or outputs of the user's.
     variables = variables_of(model.graph)
-    end = -len(variables) or None
     manifest = Manifest(
         model=model.path.name.encode(errors="replace").decode(),
         profile=profile,
         versions={package: version(package) for package in packages},
         source_digest=source_digest(),
         options=options,
-        inputs=tuple(model.graph.inputs[:end]),
-        outputs=tuple(found.outputs[:end]),
+        inputs=tuple(public_inputs(model.graph)),
+        outputs=tuple(found.outputs[: len(public_outputs(model.graph))]),
         state=states_of(model.graph, found.outputs, options.state),
         index_limits={
             n: limit for n, limit in index_limits(model.graph).items() if n not in variables

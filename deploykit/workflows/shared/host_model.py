@@ -6,12 +6,14 @@ from deploykit.data.input_rules import InputRules
 from deploykit.frontend.analysis import index_limits
 from deploykit.frontend.inferred_shapes import output_specs
 from deploykit.frontend.preparation import Graph
-from deploykit.frontend.state_pairs import states_of
+from deploykit.frontend.state_conversion import with_conversions
+from deploykit.frontend.state_pairs import named_pairs, states_of
 
 
 def rules_of(graph: Graph, state: Mapping[str, str]) -> InputRules:
     """What a bundle's manifest would ask of the inputs."""
-    pairs = {graph.input_aliases.get(name, name): output for name, output in state.items()}
+    pairs = named_pairs(graph, state)
+    graph = with_conversions(graph, pairs)
     return InputRules(
         graph.inputs,
         states_of(graph, output_specs(graph), pairs),

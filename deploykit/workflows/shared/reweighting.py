@@ -13,6 +13,7 @@ from deploykit.frontend import graphs
 from deploykit.frontend.loading import to_array
 from deploykit.frontend.preparation import Graph
 from deploykit.frontend.transform import apply_transform
+from deploykit.frontend.variables import whole_model
 from deploykit.frontend.weight_files import check_weights, read_weights
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
@@ -45,14 +46,15 @@ def reweight(
     known = {**bundle.source_weights(), **given} if bundle.has_source_weights else given
     packed = read_params(bundle.path / folder.PARAMS)
     packed |= _repacked(bundle.read_onnx(folder.TRANSFORM), known, params)
-    source = _whole_model(graph, known) if answered else None
+    is_whole = len(known) == len(graph.weights)
+    source = whole_model(graph, known) if is_whole and answered else None
     suite = _with_new_answers(bundle, graph, source, inputs)
     with folder.drafting(output) as draft:
         for name in (folder.LIBRARY, folder.GRAPH, folder.TRANSFORM):
             shutil.copyfile(bundle.path / name, draft / name)
         write_params(draft / folder.PARAMS, packed)
         manifest = bundle.manifest
-        if len(known) == len(graph.weights):
+        if is_whole:
             ordered = {spec.name: known[spec.name] for spec in graph.weights}
             write_params(draft / folder.SOURCE_WEIGHTS, ordered)
             manifest = manifest.model_copy(update={"format_version": FORMAT_VERSION})
@@ -78,17 +80,6 @@ def _repacked(transform: onnx.ModelProto, given: Tensors, params: Path) -> dict[
     nodes = graphs.needed_nodes(graph.node, (value.name for value in changed))
     part = onnx.helper.make_graph(nodes, graph.name, [], changed, graph.initializer)
     return apply_transform(onnx.ModelProto(opset_import=transform.opset_import, graph=part), given)
-
-
-def _whole_model(graph: Graph, weights: Tensors) -> onnx.ModelProto | None:
-    """None unless every weight is given."""
-    if len(weights) < len(graph.weights):
-        return None
-    source = onnx.ModelProto()
-    source.CopyFrom(graph.proto)
-    del source.graph.input[len(graph.inputs) :]
-    source.graph.initializer.extend(onnx.numpy_helper.from_array(w, n) for n, w in weights.items())
-    return source
 
 
 def _with_new_answers(
