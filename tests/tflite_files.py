@@ -6,11 +6,15 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter as LiteRtInterpreter
 from ai_edge_litert.interpreter import OpResolverType
+from helpers import open_session
 
 from deploykit.frontend.preparation import prepare_model
 from deploykit.frontend.tflite.schema import packed
+from deploykit.profile.lookup import load_profile
 from deploykit.reference.interpreter import Interpreter
 from deploykit.support.isolation import isolated
+from deploykit.workflows.shared.compilation import compiled_for_now
+from deploykit.workflows.shared.subjects import program_of
 
 SAME, VALID = schema.Padding.SAME, schema.Padding.VALID
 ACTIVATIONS = schema.ActivationFunctionType
@@ -149,14 +153,15 @@ class Subgraph:
         return len(self.model.operatorCodes) - 1
 
 
-def by_litert(path, *runs):
+def by_litert(path, *runs, kernels=OpResolverType.BUILTIN_REF):
     """The outputs of each run, with state carried on. It shares no code with our reference."""
 
     def run():
         interpreter = LiteRtInterpreter(
             str(path),
-            experimental_op_resolver_type=OpResolverType.BUILTIN_REF,
-            experimental_preserve_all_tensors=True,
+            experimental_op_resolver_type=kernels,
+            # That would keep XNNPACK out.
+            experimental_preserve_all_tensors=kernels == OpResolverType.BUILTIN_REF,
         )
         indices = {entry["name"]: entry["index"] for entry in interpreter.get_input_details()}
         for name, array in runs[0].items():
@@ -187,7 +192,7 @@ def assert_same(actual, expected):
             continue
         agrees = found == wanted
         if wanted.dtype.kind == "f":
-            scale = np.abs(wanted[np.abs(wanted) < 1e30]).max(initial=0)
+            scale = np.abs(wanted[np.abs(wanted, dtype=np.float64) < 1e30]).max(initial=0)
             agrees = np.isclose(found, wanted, 1e-4, 1e-5 * scale, equal_nan=True)
         if not agrees.all():
             pairs = found[~agrees][:3], wanted[~agrees][:3]
@@ -202,3 +207,13 @@ def assert_translated(graph, folder):
     path = graph.save(folder / "model.tflite")
     interpreter = Interpreter(prepare_model(path, {}).source.model)
     assert_same(interpreter.run(graph.feeds), by_litert(path, graph.feeds)[0])
+
+
+def assert_on_device(graph, profile, folder):
+    path = graph.save(folder / "model.tflite")
+    with (
+        compiled_for_now(path, load_profile(profile), {}, graph.feeds) as compiled,
+        open_session(profile) as session,
+    ):
+        outputs = session.load(program_of(compiled.bundle)).run(graph.feeds)
+    assert_same(outputs, by_litert(path, graph.feeds)[0])

@@ -7,13 +7,9 @@ from fractions import Fraction
 import numpy as np
 import onnx
 import pytest
-from helpers import model_of, open_session, run_model
-from tflite_files import assert_same, by_litert
+from helpers import model_of, run_model
+from tflite_files import assert_on_device
 from tflite_recipes import RECIPES, built
-
-from deploykit.profile.lookup import load_profile
-from deploykit.workflows.shared.compilation import compiled_for_now
-from deploykit.workflows.shared.subjects import program_of
 
 # With a profile in this variable, every recipe is compiled for it, which takes minutes.
 PROFILE = os.environ.get("DEPLOYKIT_TEST_TFLITE_PROFILE")
@@ -22,14 +18,7 @@ USUAL = ["ties", "fully_connected-int16", "integer_svdf", "detections-uint8", "l
 
 @pytest.mark.parametrize("name", RECIPES if PROFILE else USUAL)
 def test_the_device_computes_what_litert_does(name, tmp_path):
-    graph, profile = built(name), PROFILE or "armeb"
-    path = graph.save(tmp_path / "model.tflite")
-    with (
-        compiled_for_now(path, load_profile(profile), {}, graph.feeds) as compiled,
-        open_session(profile) as session,
-    ):
-        outputs = session.load(program_of(compiled.bundle)).run(graph.feeds)
-    assert_same(outputs, by_litert(path, graph.feeds)[0])
+    assert_on_device(built(name), PROFILE or "armeb", tmp_path)
 
 
 def ties_up(number):

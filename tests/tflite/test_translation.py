@@ -10,8 +10,7 @@ from tflite_files import assert_same, assert_translated, by_litert
 from tflite_recipes import RECIPES, built
 
 from deploykit.frontend.preparation import prepare_model
-from deploykit.frontend.tflite.operators.detection import CUSTOM_TRANSLATORS
-from deploykit.frontend.tflite.operators.table import BUILT_IN
+from deploykit.frontend.tflite.operators.table import BUILT_IN, CUSTOM
 from deploykit.frontend.tflite.schema import operator_name
 from deploykit.frontend.translated import STATE, metadata_of
 from deploykit.reference.interpreter import Interpreter
@@ -24,7 +23,7 @@ def test_it_computes_what_litert_does(name, tmp_path):
 
 def test_the_manual_lists_every_operator():
     table = (ROOT / "docs/tflite.md").read_text().split("## Operators")[1].split("Any other")[0]
-    assert set(re.findall(r"`(\w+)`", table)) == {*BUILT_IN, *CUSTOM_TRANSLATORS}
+    assert set(re.findall(r"`(\w+)`", table)) == {*BUILT_IN, *CUSTOM}
 
 
 def test_every_operator_is_in_a_recipe():

@@ -10,20 +10,21 @@ from deploykit.data.tensors import DLPACK_CODES, Array
 MAX_DENSE_ELEMENTS = 2**28
 """Of a sparse tensor, once its zeros are written out."""
 
-_PACKED_BITS = {"int2": 2, "int4": 4}
+PACKED_BITS = {"int2": 2, "int4": 4, "uint4": 4}
+
 _DENSE_AXIS = 0
 
 
 def stored_array(buffer: Any, dtype: str, shape: tuple[int, ...], sparsity: Any) -> Array | None:
     """None if it holds nothing that is a number. Raises ValueError if it is damaged."""
-    if dtype not in (*DLPACK_CODES, *_PACKED_BITS, "complex64"):
+    if dtype not in (*DLPACK_CODES, *PACKED_BITS, "complex64"):
         return None
     if buffer is None or not len(buffer):
         return None
     if min(shape, default=0) < 0:
         raise ValueError("it has a negative size")
-    if dtype in _PACKED_BITS:
-        values = _unpacked(np.asarray(buffer, np.uint8), _PACKED_BITS[dtype])
+    if dtype in PACKED_BITS:
+        values = _unpacked(np.asarray(buffer, np.uint8), dtype)
         values = values if sparsity else values[: math.prod(shape)]
     elif dtype == "bool":
         values = np.asarray(buffer) != 0
@@ -32,10 +33,18 @@ def stored_array(buffer: Any, dtype: str, shape: tuple[int, ...], sparsity: Any)
     return _dense(values, shape, sparsity) if sparsity else values.reshape(shape)
 
 
-def _unpacked(packed: Array, bits: int) -> Array:
+def held_as(dtype: str) -> str:
+    """An element of a packed type is given a byte."""
+    if dtype not in PACKED_BITS:
+        return dtype
+    return "uint8" if dtype.startswith("u") else "int8"
+
+
+def _unpacked(packed: Array, dtype: str) -> Array:
     """The first element is in the lowest bits."""
+    bits = PACKED_BITS[dtype]
     at_top = packed[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
-    return np.asarray(at_top.view(np.int8) >> (8 - bits)).ravel()
+    return np.asarray(at_top.view(held_as(dtype)) >> (8 - bits)).ravel()
 
 
 def _dense(values: Array, shape: tuple[int, ...], sparsity: Any) -> Array:

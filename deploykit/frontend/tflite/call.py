@@ -43,6 +43,12 @@ class Context(Protocol):
     def is_exact(self, tensor: Tensor) -> bool:
         """Whether it is the same on every machine, to the bit."""
 
+    def is_moderate(self, tensor: Tensor) -> bool:
+        """Whether it comes from a layer, by no operator that makes infinities of usual values."""
+
+    def maker(self, tensor: Tensor) -> "Call | None":
+        """The operator of which it is a result."""
+
 
 @dataclass(frozen=True)
 class Call:
@@ -111,9 +117,13 @@ class Call:
         number = getattr(self.operator.options, "fusedActivationFunction", 0)
         return name_of("ActivationFunctionType", number)
 
+    @property
+    def is_moderate(self) -> bool:
+        return all(self.context.is_moderate(tensor) for tensor in self.operator.inputs if tensor)
+
     def unsupported_types(self) -> Unsupported:
-        types = dict.fromkeys(tensor.dtype for tensor in self.operator.inputs if tensor)
-        return Unsupported(f"it is not supported from {', '.join(types)} to {self.result.dtype}")
+        types = ", ".join(dict.fromkeys(t.stored_type for t in self.operator.inputs if t))
+        return Unsupported(f"it is not supported from {types} to {self.result.stored_type}")
 
 
 Translator = Callable[[Call], Operand | Sequence[Operand]]

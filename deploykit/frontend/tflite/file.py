@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from deploykit.data.tensors import Array
-from deploykit.errors import InputError
-from deploykit.frontend.tflite.buffers import stored_array
+from deploykit.errors import InputError, Unsupported
+from deploykit.frontend.tflite.buffers import PACKED_BITS, held_as, stored_array
 from deploykit.frontend.tflite.schema import IDENTIFIER, name_of, operator_name, schema
 from deploykit.support.files import check_readable
 
@@ -26,7 +26,8 @@ _Item = TypeVar("_Item")
 class Tensor:
     index: int
     name: str
-    dtype: str
+    stored_type: str
+    """The file's own, which may be narrower than a byte."""
     shape: tuple[int, ...]
     signature: tuple[int | None, ...] | None
     """The shape with None for each free size, if the file says which those are."""
@@ -35,7 +36,23 @@ class Tensor:
     zero_points: Array
     quantized_axis: int
     is_variable: bool
+    is_sparse: bool
     data: Array | None
+
+    @property
+    def dtype(self) -> str:
+        return held_as(self.stored_type)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.stored_type in PACKED_BITS
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """Of an integer type."""
+        bits = PACKED_BITS.get(self.stored_type) or np.iinfo(self.dtype).bits
+        low = 0 if self.dtype.startswith("u") else -(1 << bits - 1)
+        return low, low + (1 << bits) - 1
 
     @property
     def is_quantized(self) -> bool:
@@ -45,6 +62,8 @@ class Tensor:
     def scale(self) -> np.float32:
         if not self.scales.size or not 0 < self.scales[0] < np.inf:
             raise InputError(f"tensor '{self.name}' needs a positive scale, and has none")
+        if (self.scales != self.scales[0]).any():
+            raise Unsupported(f"'{self.name}' has a scale for each channel, and must have one")
         return np.float32(self.scales[0])
 
     @property
@@ -99,7 +118,7 @@ def read_file(content: bytes) -> File:
     subgraphs = [_subgraph(model, number) for number in range(len(model.subgraphs or ()))]
     signatures = [_signature(entry, subgraphs) for entry in model.signatureDefs or ()]
     main = _item(subgraphs, 0, "subgraph")
-    unnamed = Signature(None, 0, _by_name(main.inputs, {}), _by_name(main.outputs, {}))
+    unnamed = Signature(None, 0, _by_name(main.inputs), _by_name(main.outputs))
     return File(content, subgraphs, signatures or [unnamed])
 
 
@@ -184,36 +203,44 @@ def _tensor(model: Any, record: Any, index: int) -> Tensor:
     return Tensor(
         index=index,
         name=name,
-        dtype=dtype if data is None else data.dtype.name,
+        stored_type=dtype,
         shape=shape,
         signature=signature or None,
         scales=np.array(() if quantization.scale is None else quantization.scale, np.float32),
         zero_points=np.array(integers(quantization.zeroPoint), np.int64),
         quantized_axis=quantization.quantizedDimension,
         is_variable=bool(record.isVariable),
+        is_sparse=record.sparsity is not None,
         data=data,
     )
 
 
 def _signature(record: Any, subgraphs: Sequence[Subgraph]) -> Signature:
     subgraph = _item(subgraphs, record.subgraphIndex, "subgraph")
-    inputs, outputs = (
-        {entry.tensorIndex: _text(entry.name) for entry in entries or ()}
-        for entries in (record.inputs, record.outputs)
-    )
+
+    def named(entries: Any) -> list[tuple[str, Tensor]]:
+        return [(_text(e.name), _item(subgraph.tensors, e.tensorIndex, "tensor")) for e in entries]
+
+    inputs, outputs = named(record.inputs or ()), named(record.outputs or ())
+    if len({tensor for _, tensor in inputs}) < len(inputs):
+        raise InputError("its signature has two inputs that are one tensor", DAMAGED_HINT)
     return Signature(
         _text(record.signatureKey),
         record.subgraphIndex,
         _by_name(subgraph.inputs, inputs),
-        _by_name(subgraph.outputs, outputs),
+        _by_name([*subgraph.outputs, *(tensor for _, tensor in outputs)], outputs),
     )
 
 
-def _by_name(tensors: Sequence[Tensor], names: dict[int, str]) -> dict[str, Tensor]:
+def _by_name(
+    tensors: Sequence[Tensor], named: Sequence[tuple[str, Tensor]] = ()
+) -> dict[str, Tensor]:
+    """Each tensor under every name that it is given, or else under its own."""
     found: dict[str, Tensor] = {}
     for tensor in dict.fromkeys(tensors):
-        name = names.get(tensor.index) or tensor.name
-        found[f"{name} ({tensor.index})" if name in found else name] = tensor
+        given = [name for name, other in named if other is tensor and name]
+        for name in given or [tensor.name]:
+            found[f"{name} ({tensor.index})" if name in found else name] = tensor
     return found
 
 

@@ -45,7 +45,7 @@ def activation_limits(activation: str, result: Tensor) -> Limits:
         else bound
         for bound in ACTIVATION_RANGES[activation]
     )
-    least, most = limits_of(result.dtype)
+    least, most = result.limits
     return int(max(least, low)), int(min(most, high))
 
 
@@ -99,13 +99,16 @@ def multiply(
     limits: Limits | None = None,
 ) -> Value:
     """LiteRT's MultiplyByQuantizedMultiplier, which has a coarser multiplier for an int64."""
-    if (exponent > (7 if x.dtype == "int64" else 30)).any():
-        raise Unsupported("the scale of its result is too small for those of its inputs")
     if x.dtype == "int64":
+        if (exponent > 15).any():
+            raise Unsupported("the scale of its result is too small for those of its inputs")
         reduced = np.minimum((multiplier + 2**15) >> 16, 2**15 - 1)
         return requantize(x, reduced, 15 - exponent, "up", dtype, zero_point, limits)
     if (exponent > 0).any():
-        x = x.cast("int32") * _collapsed(2 ** np.maximum(exponent, 0))
+        # A tensor that calibration never saw move gets a scale near 1e-35. LiteRT then shifts by
+        # more than 31 bits, which x86 and AArch64 take modulo 32.
+        factors = (1 << np.maximum(exponent, 0) % 32).astype(np.int32)
+        x = x.cast("int32") * _collapsed(factors)
     return requantize(
         x, multiplier, 31 - np.minimum(exponent, 0), "twice", dtype, zero_point, limits
     )

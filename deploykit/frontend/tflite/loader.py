@@ -22,6 +22,7 @@ from deploykit.frontend.tflite.file import (
 )
 from deploykit.frontend.tflite.litert import LiteRt, why_refused
 from deploykit.frontend.tflite.schema import packed, schema
+from deploykit.frontend.tflite.stand_ins import with_stand_ins
 from deploykit.frontend.tflite.translation import translate
 from deploykit.frontend.translated import Translated
 from deploykit.frontend.weight_files import check_weights, read_weights
@@ -58,11 +59,13 @@ def _translated(file: File, overrides: Overrides) -> Translated:
         raise
     except Exception as error:
         # Translators take a valid operator for granted, so they may stumble over one that is not.
-        if refusal := why_refused(file.content):
+        if refusal := why_refused(with_stand_ins(file)[0]):
             raise InputError(f"it is not a valid model. {refusal}", DAMAGED_HINT) from error
         raise
     note_frozen(found.model, frozen)
-    runtime = LiteRt(file.content, signature, frozen, found.outputs, found.results)
+    content, notes = with_stand_ins(file)
+    runtime = LiteRt(content, signature, frozen, found.outputs, found.results)
+    runtime.notes += notes
     if others := [f"'{each.key}'" for each in file.signatures if each is not signature]:
         runtime.notes.append(
             f"The signature is '{signature.key}'. --signature also takes {', '.join(others)}."
@@ -81,9 +84,9 @@ def chosen_signature(file: File, key: str | None) -> Signature:
 
 
 def _spec(name: str, tensor: Tensor) -> TensorSpec:
-    if tensor.dtype not in DLPACK_CODES:
+    if tensor.dtype not in DLPACK_CODES or tensor.is_packed:
         raise InputError(
-            f"input '{name}' has the unsupported dtype {tensor.dtype}",
+            f"input '{name}' has the unsupported dtype {tensor.stored_type}",
             "Convert the model with an input of numbers, and make those in your program.",
         )
     sizes = tensor.signature or tensor.shape
@@ -111,7 +114,7 @@ def _with_weights(file: File, path: Path) -> File:
     for number, tensor in stored:
         if tensor.name in given:
             record = model.subgraphs[number].tensors[tensor.index]
-            if record.sparsity or record.type != getattr(schema().TensorType, tensor.dtype.upper()):
+            if tensor.is_sparse or tensor.is_packed:
                 raise InputError(f"--params: '{tensor.name}' is sparse or packed in the file")
             # Equal tensors share a buffer.
             record.buffer = len(model.buffers)

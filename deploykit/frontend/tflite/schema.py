@@ -7,6 +7,8 @@ from deploykit.errors import InputError
 
 IDENTIFIER = b"TFL3"
 
+_OLDEST_CODE_LIMIT = 127
+
 
 @functools.cache
 def schema() -> Any:
@@ -33,6 +35,11 @@ def name_of(enumeration: str, number: int) -> str:
 def operator_name(code: Any) -> str:
     """Files from before there were 128 operators have only the older, one-byte field."""
     return name_of("BuiltinOperator", max(code.builtinCode, code.deprecatedBuiltinCode))
+
+
+def operator_code(name: str) -> Any:
+    number = getattr(schema().BuiltinOperator, name)
+    return schema().OperatorCodeT(min(number, _OLDEST_CODE_LIMIT), builtinCode=number)
 
 
 def packed(model: Any) -> bytes:

@@ -11,9 +11,8 @@ from deploykit.frontend.tflite.call import Call
 from deploykit.frontend.tflite.file import Tensor
 from deploykit.frontend.tflite.fixed_point import every_value, lookup
 from deploykit.frontend.tflite.litert import run_plainly
-from deploykit.frontend.tflite.schema import packed, schema
+from deploykit.frontend.tflite.schema import operator_code, packed, schema
 
-_OLDEST_CODE_LIMIT = 127
 # LiteRT stops the run at a negative operand of these.
 _OF_POSITIVE_VALUES = ("RSQRT", "SQRT")
 
@@ -34,8 +33,6 @@ def tabulated(call: Call) -> Value:
 def _model_of(call: Call, length: int) -> bytes:
     """The operator alone, on a vector."""
     types = schema()
-    number = getattr(types.BuiltinOperator, call.kind)
-    code = types.OperatorCodeT(min(number, _OLDEST_CODE_LIMIT), builtinCode=number)
     operator = types.OperatorT(inputs=[0], outputs=[1])
     table = type(call.operator.options).__name__.removesuffix("T")
     if hasattr(types.BuiltinOptions, table):
@@ -43,7 +40,9 @@ def _model_of(call: Call, length: int) -> bytes:
         operator.builtinOptionsType = getattr(types.BuiltinOptions, table)
     tensors = [_vector_like(tensor, length) for tensor in (call.tensor(0), call.result)]
     subgraph = types.SubGraphT(tensors, [0], [1], [operator])
-    return packed(types.ModelT(3, [code], [subgraph], buffers=[types.BufferT()]))
+    return packed(
+        types.ModelT(3, [operator_code(call.kind)], [subgraph], buffers=[types.BufferT()])
+    )
 
 
 def _vector_like(tensor: Tensor, length: int) -> Any:

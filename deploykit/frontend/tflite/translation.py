@@ -14,8 +14,15 @@ from deploykit.frontend import graphs, translated
 from deploykit.frontend.tflite.builder import Builder, Node, Value
 from deploykit.frontend.tflite.call import Call, Complex, Handle, Operand
 from deploykit.frontend.tflite.file import DAMAGED_HINT, File, Operator, Signature, Subgraph, Tensor
+from deploykit.frontend.tflite.fixed_point import ACTIVATION_RANGES
 from deploykit.frontend.tflite.operators.control import subgraphs_called
-from deploykit.frontend.tflite.operators.table import DECIDING, EXACT_ON_FLOATS, translator_of
+from deploykit.frontend.tflite.operators.table import (
+    DECIDING,
+    LAYERS,
+    MOVING,
+    UNBOUNDED,
+    translator_of,
+)
 from deploykit.frontend.tflite.serialization import model_of
 from deploykit.support.terminal import one_line
 
@@ -24,6 +31,7 @@ MAX_NODES = 200_000
 """Of the translation. Subgraphs that each call the next twice double it at every level."""
 
 _ACTIVATIONS = ("Clip", "Elu", "Gelu", "HardSwish", "Requantize")
+_LARGEST_MODERATE = 2.0**32
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,8 @@ class _Walk:
         self.state: dict[Handle | Tensor, Value] = {}
         self._initial: dict[Handle | Tensor, Value] = {}
         self._exact = set[Tensor]()
+        self._moderate = set[Tensor]()
+        self._makers: dict[Tensor, Call | None] = {}
         self._depth = 0
         self._calls = 0
         self._results: dict[str, int] = {}
@@ -86,11 +96,12 @@ class _Walk:
             shape = tuple(size if isinstance(size, int) else None for size in spec.shape)
             given[spec.name] = builder.unknown(spec.dtype, shape)
             given[spec.name].name = builder.unique_name(spec.name)
-        self._reserved = {t: builder.unique_name(name) for name, t in signature.outputs.items()}
+        outputs = {builder.unique_name(name): t for name, t in signature.outputs.items()}
+        self._reserved = {tensor: name for name, tensor in outputs.items()}
         values: dict[Tensor, Operand] = {t: given[name] for name, t in signature.inputs.items()}
         self._exact.update(values)
         self._translate_all(subgraph, values)
-        builder.body.outputs = [self._output(tensor, values) for tensor in self._reserved]
+        builder.body.outputs = [self._output(name, t, values) for name, t in outputs.items()]
         if not builder.body.outputs:
             raise InputError("it has no outputs", DAMAGED_HINT)
         state = list(self._variables())
@@ -102,8 +113,7 @@ class _Walk:
             translated.STATE: json.dumps(state),
         }
         onnx.helper.set_model_props(model, metadata)
-        outputs = {name: tensor.index for tensor, name in self._reserved.items()}
-        return Translation(model, outputs, self._results)
+        return Translation(model, {name: t.index for name, t in outputs.items()}, self._results)
 
     def call(self, subgraph: int, arguments: Sequence[Operand]) -> list[Operand]:
         callee = self.file.subgraph(subgraph)
@@ -131,6 +141,16 @@ class _Walk:
     def is_exact(self, tensor: Tensor) -> bool:
         return tensor.data is not None or tensor.is_variable or tensor in self._exact
 
+    def is_moderate(self, tensor: Tensor) -> bool:
+        if not _holds_floats(tensor):
+            return True
+        if tensor.data is None:
+            return tensor in self._moderate
+        return float(np.abs(tensor.data).max(initial=0)) < _LARGEST_MODERATE
+
+    def maker(self, tensor: Tensor) -> Call | None:
+        return self._makers.get(tensor)
+
     def _translate_all(self, subgraph: Subgraph, values: dict[Tensor, Operand]) -> None:
         for operator in subgraph.operators:
             self._calls += 1
@@ -149,17 +169,23 @@ class _Walk:
         operands = [self._operand(tensor, values) if tensor else None for tensor in operator.inputs]
         translator = translator_of(operator)
         assert translator
-        made = translator(Call(self, operator, operands))
+        call = Call(self, operator, operands)
+        _check_packed_types(call)
+        made = translator(call)
         results = made if isinstance(made, Sequence) else [made]
         if len(results) != len(operator.outputs):
             raise Unsupported(f"it has {len(operator.outputs)} outputs, and makes {len(results)}")
         for tensor, result in zip(operator.outputs, results, strict=True):
+            # What is written over may have been made from itself.
+            self._makers[tensor] = None if tensor in values or tensor.is_variable else call
             values[tensor] = result
             if isinstance(result, Value):
                 self._describe(tensor, result, nodes[start:])
         for node in nodes[start:]:
-            if _is_users(node, operator, results):
+            if _is_users(node, call, results):
                 node.metadata.pop(translated.DETAIL, None)
+        if _keeps_moderate(call):
+            self._moderate.update(operator.outputs)
         if self._is_exact_operator(operator, operands):
             self._exact.update(operator.outputs)
             for node in nodes[start:]:
@@ -173,9 +199,8 @@ class _Walk:
             # What was assigned earlier in the run may be anything.
             (handle,) = operands
             return isinstance(handle, Handle) and self.state[handle] is self._initial.get(handle)
-        types = [tensor.dtype for tensor in (*tensors, *operator.outputs)]
-        has_floats = any(is_float(dtype) or "complex" in dtype for dtype in types)
-        return not has_floats or operator.kind in EXACT_ON_FLOATS
+        has_floats = any(map(_holds_floats, (*tensors, *operator.outputs)))
+        return not has_floats or operator.kind in MOVING
 
     def _describe(self, tensor: Tensor, value: Value, nodes: Sequence[Node]) -> None:
         """Gives an operator's result the sizes and the name that the file has for it."""
@@ -188,7 +213,8 @@ class _Walk:
             value.refine(tensor.signature or (None,) * len(tensor.shape))
         name = self._reserved.get(tensor)
         value.name = name if name and not self._depth else self.builder.unique_name(tensor.name)
-        if not self._depth:
+        # LiteRT cannot hand over a packed tensor.
+        if not self._depth and not tensor.is_packed:
             self._results[value.name] = tensor.index
 
     def _operand(self, tensor: Tensor, values: dict[Tensor, Operand]) -> Operand:
@@ -208,10 +234,10 @@ class _Walk:
         constant.name = tensor.name
         return constant
 
-    def _output(self, tensor: Tensor, values: dict[Tensor, Operand]) -> Value:
-        name, value = self._reserved[tensor], self._operand(tensor, values)
-        if not isinstance(value, Value):
-            raise InputError(f"output '{name}' has the unsupported type {tensor.dtype}")
+    def _output(self, name: str, tensor: Tensor, values: dict[Tensor, Operand]) -> Value:
+        value = self._operand(tensor, values)
+        if not isinstance(value, Value) or tensor.is_packed:
+            raise InputError(f"output '{name}' has the unsupported type {tensor.stored_type}")
         if value.name != name or value.array is not None:
             self.builder.origin = f"output:{name}", "output"
             value = self.builder.copy(value)
@@ -226,14 +252,35 @@ class _Walk:
             yield {"name": variable.name, "initial": initial.name, "final": final.name}
 
 
-def _is_users(node: Node, operator: Operator, results: Sequence[Operand]) -> bool:
+def _holds_floats(tensor: Tensor) -> bool:
+    return is_float(tensor.dtype) or "complex" in tensor.dtype
+
+
+def _check_packed_types(call: Call) -> None:
+    """Only signed weights may be packed where there is arithmetic."""
+    is_unsigned = any(t and t.stored_type == "uint4" for t in call.operator.inputs)
+    if (is_unsigned or any(t.is_packed for t in call.operator.outputs)) and call.kind not in MOVING:
+        raise call.unsupported_types()
+
+
+def _keeps_moderate(call: Call) -> bool:
+    if call.kind in LAYERS:
+        weights = (t for t in call.operator.inputs if t and t.data is not None)
+        return all(map(call.context.is_moderate, weights))
+    return call.is_moderate and call.kind not in UNBOUNDED and not subgraphs_called(call.operator)
+
+
+def _is_users(node: Node, call: Call, results: Sequence[Operand]) -> bool:
     """Whether the node is a choice or an activation that the file itself has."""
-    if operator.kind == "SOFTMAX":
+    if call.kind == "SOFTMAX":
         # A quantized one is flat for most classes. Its logits are compared instead.
         return node.op_type == "Softmax"
-    return operator.kind in DECIDING or (
-        node.op_type in _ACTIVATIONS and node.outputs[0] in results
-    )
+    if call.kind in ("MAXIMUM", "MINIMUM"):
+        return node.op_type in ("Max", "Min")
+    if node.op_type == "Clip" and call.activation == "NONE" and call.kind not in ACTIVATION_RANGES:
+        # It only keeps floats finite.
+        return False
+    return call.kind in DECIDING or (node.op_type in _ACTIVATIONS and node.outputs[0] in results)
 
 
 def _reset_value(tensor: Tensor) -> Array:

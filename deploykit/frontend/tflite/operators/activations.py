@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from deploykit.data.tensors import DLPACK_CODES
+from deploykit.data.tensors import DLPACK_CODES, is_float
 from deploykit.errors import Unsupported
-from deploykit.frontend.tflite import fixed_point
+from deploykit.frontend.tflite import fixed_point, floats
 from deploykit.frontend.tflite.builder import Value
 from deploykit.frontend.tflite.call import Call, Complex, Operand, Translator
 from deploykit.frontend.tflite.fixed_point import ACTIVATION_RANGES, centred, rescale, rescale_to
@@ -47,10 +47,17 @@ def activated(x: Value, activation: str) -> Value:
     return x.clip(low, high)
 
 
-def clamped(x: Value, activation: str) -> Value:
-    """For the operators in which LiteRT can only clamp, and would ignore another activation."""
+def clamped(x: Value, activation: str, may_be_infinite: bool = True) -> Value:
+    """For the operators in which LiteRT can only clamp, and would ignore another activation.
+
+    Where the activation sets no limit, the largest float is one.
+    """
     if activation not in ACTIVATION_RANGES:
         raise Unsupported(f"its fused activation {activation} is not supported")
+    if may_be_infinite and activation == "NONE":
+        return floats.finite(x)
+    if may_be_infinite and activation == "RELU" and is_float(x.dtype):
+        x = x.clip(None, floats.largest(x.dtype))
     return activated(x, activation)
 
 
@@ -68,8 +75,10 @@ def _gelu(call: Call, x: Value) -> Value:
 
 def _relu(call: Call) -> Value:
     source = call.tensor(0)
-    if not source.is_quantized:
+    if is_float(source.dtype):
         return activated(call[0], call.kind)
+    if not source.is_quantized:
+        return activated(call[0].cast("int64"), call.kind).cast(source.dtype)
     ratio = float(source.scale) / float(call.result.scale)
     return rescale_to(centred(call[0], source), ratio, call.result, call.kind)
 
@@ -81,7 +90,7 @@ def _leaky_relu(call: Call) -> Value:
     if source.dtype != "int16":
         return tabulated(call)
     steps = centred(call[0], source)
-    return _by_sign(call, steps, steps, alpha)
+    return _by_sign(call, steps, steps, abs(alpha), is_negated=alpha < 0)
 
 
 def _prelu(call: Call) -> Value:
@@ -94,23 +103,24 @@ def _prelu(call: Call) -> Value:
     return _by_sign(call, steps, steps * centred(call[1], slopes), float(slopes.scale))
 
 
-def _by_sign(call: Call, steps: Value, if_negative: Value, factor: float) -> Value:
+def _by_sign(
+    call: Call, steps: Value, if_negative: Value, factor: float, is_negated: bool = False
+) -> Value:
     result, scale = call.result, float(call.tensor(0).scale)
     positive = rescale(steps, scale / float(result.scale))
-    chosen = (steps < 0).select(
-        rescale(if_negative, scale * factor / float(result.scale)), positive
-    )
+    negative = rescale(if_negative, scale * factor / float(result.scale))
+    chosen = (steps < 0).select(-negative if is_negated else negative, positive)
     return fixed_point.requantize(chosen, 1, 0, "up", result.dtype, result.zero_point)
 
 
 def _quantize(call: Call) -> Value:
     source, result, x = call.tensor(0), call.result, call[0]
-    if not result.is_quantized:
+    if not result.is_quantized or not (source.is_quantized or x.dtype == "float32"):
         raise call.unsupported_types()
     if source.is_quantized:
         return rescale_to(centred(x, source), float(source.scale) / float(result.scale), result)
     zero_points = fixed_point.per_axis(result.zero_points, result, x)
-    low, high = (limit - zero_points for limit in fixed_point.limits_of(result.dtype))
+    low, high = (limit - zero_points for limit in result.limits)
     scaled = x / fixed_point.per_axis(result.scales, result, x)
     steps = fixed_point.rounded(scaled, low, high, call.context.is_exact(source))
     return (steps + zero_points).cast(result.dtype)
@@ -126,7 +136,7 @@ def _fake_quant(call: Call) -> Value:
         fixed_point.round_away(np.clip(-np.float32(options.min) / scale, 0, top))
     )
     low, high = -zero_point * scale, (top - zero_point) * scale
-    scaled = (call[0].clip(low, high) - low) * (1 / scale)
+    scaled = (floats.without_nan(call[0], low).clip(low, high) - low) * (1 / scale)
     return fixed_point.rounded(scaled, 0, top, False).cast("float32") * scale + low
 
 
@@ -138,6 +148,10 @@ def _cast(call: Call) -> Operand:
     if dtype == "complex64":
         return Complex(x.cast("float32"), call.builder.full(x.sizes(), x.like(0).cast("float32")))
     if dtype not in DLPACK_CODES:
+        raise call.unsupported_types()
+    if is_float(x.dtype) and "int" in dtype:
+        return floats.saturated(x, dtype, call.result.limits)
+    if call.result.is_packed:
         raise call.unsupported_types()
     return x.cast(dtype)
 

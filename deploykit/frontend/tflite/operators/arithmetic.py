@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from deploykit.data.tensors import Array, is_float
-from deploykit.frontend.tflite import fixed_point, gemmlowp
+from deploykit.frontend.tflite import fixed_point, floats, gemmlowp
 from deploykit.frontend.tflite.builder import Value
 from deploykit.frontend.tflite.call import Call, Complex, Operand, Translator
 from deploykit.frontend.tflite.fixed_point import centred, rescale, rescale_to
@@ -35,6 +35,12 @@ def widened(x: Value) -> Value:
     return x.cast("int64") if x.dtype == "uint32" else x
 
 
+def _unquantized(call: Call, op_type: str) -> Value:
+    """An integer wraps around before it meets the activation."""
+    result = widened(call[0]).apply(op_type, widened(call[1])).cast(call[0].dtype)
+    return clamped(widened(result), call.activation).cast(result.dtype)
+
+
 def _on_common_scale(call: Call, headroom_bits: int) -> tuple[Value, Value, float]:
     """Both operands as int32, and the scale that they then share."""
     common = 2 * max(float(call.tensor(index).scale) for index in (0, 1))
@@ -51,8 +57,7 @@ def _on_common_scale(call: Call, headroom_bits: int) -> tuple[Value, Value, floa
 def _add_or_subtract(call: Call) -> Value:
     name, result = call.kind.capitalize(), call.result
     if not _is_quantized(call):
-        total = widened(call[0]).apply(name, widened(call[1]))
-        return clamped(total, call.activation).cast(call[0].dtype)
+        return _unquantized(call, name)
     exponents = [math.log2(tensor.scale) for tensor in (call.tensor(0), call.tensor(1), result)]
     are_powers_of_two = all(abs(exponent - round(exponent)) < 1e-3 for exponent in exponents)
     wants_shifts = getattr(call.operator.options, "potScaleInt16", False)
@@ -122,16 +127,37 @@ def _multiply(call: Call) -> Operand:
         real = a.real * b.real - a.imaginary * b.imaginary
         return Complex(real, a.real * b.imaginary + a.imaginary * b.real)
     if not _is_quantized(call):
-        return clamped(widened(call[0]) * widened(call[1]), call.activation).cast(call[0].dtype)
+        return _unquantized(call, "Mul")
     first, second = call.tensor(0), call.tensor(1)
     product = centred(call[0], first) * centred(call[1], second)
+    if first.dtype == "int16" != call.result.dtype:
+        return _narrowed_product(call, product)
     ratio = float(first.scale) * float(second.scale) / float(call.result.scale)
     return rescale_to(product, ratio, call.result, call.activation)
 
 
+def _narrowed_product(call: Call, product: Value) -> Value:
+    """Whatever the scales say, LiteRT takes the operands and the result to lie from -1 to 1."""
+    result = call.result
+    limits = fixed_point.activation_limits(call.activation, result)
+    high_half = fixed_point.requantize(product, 1, 15, "up", limits=fixed_point.limits_of("int16"))
+    return fixed_point.requantize(high_half, 1, 8, "away", result.dtype, result.zero_point, limits)
+
+
+def _quotient(a: Value, b: Value) -> Value:
+    """Of integers, rounded towards zero. The lowest over -1 is the highest."""
+    if a.dtype.startswith("u") or (b.array is not None and not (b.array == -1).any()):
+        return (widened(a) / widened(b)).cast(a.dtype)
+    lowest = fixed_point.limits_of(a.dtype)[0]
+    dividend, divisor = widened(a), widened(b)
+    safe = dividend.replaced(divisor.equals(-1) & (dividend < lowest + 1), lowest + 1)
+    return (safe / divisor).cast(a.dtype)
+
+
 def _divide(call: Call) -> Value:
     if not _is_quantized(call):
-        return clamped(call[0] / call[1], call.activation)
+        quotient = call[0] / call[1] if is_float(call[0].dtype) else _quotient(call[0], call[1])
+        return clamped(quotient, call.activation)
     first, second, result = call.tensor(0), call.tensor(1), call.result
     dividend, divisor = centred(call[0], first), centred(call[1], second)
     dividend = (divisor < 0).select(-dividend, dividend)
@@ -165,9 +191,10 @@ def _squared_difference(call: Call) -> Value:
 
 
 def _extreme(call: Call) -> Value:
-    """LiteRT compares quantized values as they are stored."""
-    name = "Max" if call.kind == "MAXIMUM" else "Min"
-    return widened(call[0]).apply(name, widened(call[1])).cast(call[0].dtype)
+    """LiteRT compares quantized values as they are stored. For a NaN it gives the second."""
+    a, b = widened(call[0]), widened(call[1])
+    name, harmless = ("Max", -math.inf) if call.kind == "MAXIMUM" else ("Min", math.inf)
+    return floats.without_nan(a, harmless).apply(name, b).cast(call[0].dtype)
 
 
 def _compare(call: Call) -> Value:
@@ -193,7 +220,11 @@ def _floor_divide(call: Call) -> Value:
     if is_float(a.dtype):
         # LiteRT divides in float64, where a quotient just below a whole number stays below it.
         return (a.cast("float64") / b.cast("float64")).apply("Floor").cast(a.dtype)
-    return ((a - _floored_remainder(a, b)) / b).cast(call[0].dtype)
+    wide, divisor = a.cast("int64"), b.cast("int64")
+    quotient = (wide - wide % divisor) / divisor
+    if call[0].dtype in ("int8", "int16"):
+        quotient = quotient.apply("Min", call.result.limits[1])
+    return quotient.cast(call[0].dtype)
 
 
 def _floor_modulo(call: Call) -> Value:
@@ -204,7 +235,9 @@ def _atan2(call: Call) -> Value:
     y, x = call[0], call[1]
     # A reciprocal tells -0 from 0.
     is_left, is_below = ((side + side.apply("Reciprocal")) < 0 for side in (x, y))
-    angle = y.equals(0).select(y, y / x).apply("Atan")
+    # Two infinities lie on a diagonal.
+    slope = abs(y).equals(abs(x)).select(y.apply("Sign") * x.apply("Sign"), y / x)
+    angle = y.equals(0).select(y * x.apply("Sign"), slope).apply("Atan")
     return is_left.select(angle + is_below.select(y.like(-np.pi), np.pi), angle)
 
 
@@ -226,7 +259,7 @@ TRANSLATORS: dict[str, Translator] = {
     **dict.fromkeys(_COMPARISONS, _compare),
     **dict.fromkeys(_SAME_IN_ONNX, lambda call: call[0].apply(_SAME_IN_ONNX[call.kind], call[1])),
     "ADD": _add_or_subtract,
-    "ADD_N": lambda call: functools.reduce(Value.__add__, call.values),
+    "ADD_N": lambda call: floats.finite(functools.reduce(Value.__add__, call.values)),
     "ATAN2": _atan2,
     "DIV": _divide,
     "FLOOR_DIV": _floor_divide,

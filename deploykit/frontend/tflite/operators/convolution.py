@@ -36,11 +36,14 @@ class _Convolution:
         return self._quantized(x)
 
     def finished(self, sums: Value) -> Value:
-        return clamped(sums + self.bias if self.bias else sums, self.call.activation)
+        sums = sums + self.bias if self.bias else sums
+        return clamped(sums, self.call.activation, may_be_infinite=not self.call.is_moderate)
 
     def _quantized(self, x: Value) -> Value:
         weights, result = self.call.tensor(1), self.call.result
-        filters_zero = products.zero_point_of(self.filters, weights)
+        # LiteRT takes signed filters to be symmetric.
+        is_unsigned = self.filters.dtype == "uint8"
+        filters_zero = products.zero_point_of(self.filters, weights) if is_unsigned else None
 
         def product(part: Value, zero: Value | None) -> Value:
             operands = self.filters, zero, filters_zero
@@ -87,7 +90,8 @@ def _plain(call: Call, filters: Value, table: str, is_asymmetric: bool) -> Value
 def _conv_2d(call: Call) -> Value:
     call[0].refine((None, None, None, call[1].fixed(3)))
     is_per_channel = len(np.unique(call.tensor(1).scales)) > 1
-    return _plain(call, call[1].transpose(0, 3, 1, 2), "Conv2D", is_per_channel)
+    is_grouped = call[0].shape[-1] != call[1].fixed(3)
+    return _plain(call, call[1].transpose(0, 3, 1, 2), "Conv2D", is_per_channel or is_grouped)
 
 
 def _depthwise_conv_2d(call: Call) -> Value:
@@ -118,12 +122,8 @@ def _transposed(call: Call) -> Value:
         before = window.padding(axis, size)[0]
         margins.append((0 - before, size - reach + before))
     if x.dtype == filters.dtype == "float32":
-        attributes = {"strides": window.strides, "dilations": window.dilations}
-        sums = x.transpose(0, rank + 1, *range(1, rank + 1)).apply(
-            "ConvTranspose", filters.transpose(1, 0, *range(2, rank + 2)), **attributes
-        )
-        cropped = sums.transpose(0, *range(2, rank + 2), 1).pad([(0, 0), *margins, (0, 0)])
-        return convolution.finished(cropped)
+        by_input = filters.transpose(1, 0, *range(2, rank + 2))
+        return convolution.finished(window.spread(x, by_input, margins))
     # ONNX has no transposed convolution of integers, so zeros go between the elements.
     zero = call.tensor(2).zero_point if x.dtype != "float32" else 0
     widths = []

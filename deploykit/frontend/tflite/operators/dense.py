@@ -11,7 +11,7 @@ from deploykit.frontend.tflite.builder import Value
 from deploykit.frontend.tflite.call import Call, Translator
 from deploykit.frontend.tflite.file import Tensor
 from deploykit.frontend.tflite.operators import products
-from deploykit.frontend.tflite.operators.activations import clamped
+from deploykit.frontend.tflite.operators.activations import activated, clamped
 
 
 def _fully_connected(call: Call) -> Value:
@@ -23,13 +23,18 @@ def _fully_connected(call: Call) -> Value:
     bias = call[2] if call.has(2) and 0 not in call[2].shape else None
     if x.dtype == "float32":
         sums = products.linear(x, weights, call.tensor(1), options.asymmetricQuantizeInputs)
-        return clamped(sums + bias if bias else sums, call.activation)
+        sums = sums + bias if bias else sums
+        if products.is_hybrid(x, weights):
+            return activated(sums, call.activation)
+        return clamped(sums, call.activation, may_be_infinite=not call.is_moderate)
     source, result = call.tensor(0), call.result
     wide = products.accumulator_type(call, bias)
     sums = products.integer_linear(x, source, weights, call.tensor(1), wide)
     sums = sums + bias.cast(sums.dtype) if bias else sums
     scales = products.channel_scales(call.tensor(1), weights.fixed(0)).astype(np.float64)
     ratios = float(source.scale) * scales / float(result.scale)
+    if call.tensor(1).is_sparse or weights.dtype == "int16":
+        return fixed_point.rescale_to(sums, ratios, result, call.activation)
     return _scaled_as_by_float64(sums, ratios, result, call.activation)
 
 
@@ -85,24 +90,25 @@ def _batch_matmul(call: Call) -> Value:
     options = call.options("BatchMatMul")
     a, b = _swapped_if(options.adjX, call[0]), _swapped_if(options.adjY, call[1])
     first, second, result = call.tensor(0), call.tensor(1), call.result
+    if a.dtype == b.dtype == "float32":
+        return a @ b
+    if result.dtype == "int32":
+        # This kernel of LiteRT takes no notice of zero points.
+        return a.apply("MatMulInteger", b)
+    scales = _column_scales(second, b, options.adjY)
     if products.is_hybrid(a, b):
         rows = products.quantize_dynamically(a, [-1], options.asymmetricQuantizeInputs)
         sums = rows.steps.apply("MatMulInteger", b)
-        return rows.real(sums, b.cast("int32").reduce("Sum", [-2]), np.asarray(second.scale))
-    if a.dtype == "float32":
-        return a.apply("MatMul", b)
-    if b.dtype == "int16":
-        sums = a.cast("int64").apply("MatMul", b.cast("int64"))
-    else:
-        b_zero = products.zero_point_of(b, second)
-        sums = products.accumulated(
-            lambda x, zero: x.apply("MatMulInteger", b, zero, b_zero), a, first
-        )
-    if result.dtype == "int32":
-        return sums
-    return fixed_point.rescale_to(
-        sums, float(first.scale) * float(second.scale) / float(result.scale), result
-    )
+        return rows.real(sums, b.cast("int32").reduce("Sum", [-2]), scales)
+    ratios = float(first.scale) * scales.astype(np.float64) / float(result.scale)
+    sums = products.integer_product(a, first, b, second, "int64")
+    return fixed_point.rescale_to(sums, ratios, result)
+
+
+def _column_scales(tensor: Tensor, matrix: Value, is_adjoint: bool) -> Array:
+    if tensor.scales.size > 1 and tensor.quantized_axis == matrix.rank - 1 - is_adjoint:
+        return products.channel_scales(tensor, matrix.fixed(-1))
+    return np.asarray(tensor.scale)
 
 
 def _swapped_if(is_adjoint: bool, x: Value) -> Value:

@@ -47,7 +47,9 @@ def _settings(call: Call) -> _Settings:
     return settings
 
 
-def _suppressed(boxes: Value, scores: Value, most: int, overlap: object, floor: object) -> Value:
+def _suppressed(
+    boxes: Value, scores: Value, most: int | Value, overlap: object, floor: object
+) -> Value:
     """Rows of [0, class, box] for the boxes kept, from the scores of each class for each box."""
     limit = boxes.builder.vector([most])
     thresholds = (boxes.like(threshold).reshape(1) for threshold in (overlap, floor))
@@ -123,7 +125,11 @@ def _non_max_suppression(call: Call) -> list[Value]:
     if call.kind.endswith("V5") and call.array(5).any():
         raise Unsupported("soft suppression is not supported")
     boxes, scores, most = call[0], call[1], call.integers(2)[0]
-    kept = _suppressed(boxes, scores.unsqueeze(0), most, call[3], call[4])
+    # LiteRT drops a box whose overlap equals the threshold, so at 0 only the best is left.
+    threshold = call[3].reshape()
+    just_below = (threshold * np.nextafter(np.float32(1), np.float32(0))).clip(0, 1)
+    limit = (threshold > 0).select(threshold.indices(most), min(most, 1))
+    kept = _suppressed(boxes, scores.unsqueeze(0), limit, just_below, call[4])
     chosen, count = _first(kept.take(2, 1), most), _count(kept, most)
     results = [chosen.cast("int32"), count.cast("int32")]
     if call.kind.endswith("V5"):

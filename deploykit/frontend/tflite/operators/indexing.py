@@ -4,7 +4,7 @@ import numpy as np
 
 from deploykit.data.tensors import is_float
 from deploykit.errors import Unsupported
-from deploykit.frontend.tflite import fixed_point
+from deploykit.frontend.tflite import fixed_point, floats
 from deploykit.frontend.tflite.builder import END, Value
 from deploykit.frontend.tflite.call import Call, Translator, normalised_axis
 from deploykit.frontend.tflite.operators.movement import by_parts
@@ -45,19 +45,30 @@ def _strided_slice(call: Call) -> Value:
             x, axis = x.unsqueeze(axis), axis + 1
             continue
         normalised_axis(axis, x.rank)
-        if options.beginMask & bit:
-            begin = 0 if stride > 0 else -1
         if options.shrinkAxisMask & bit:
-            x = x.take(begin, axis)
+            x = x.take(_shrunk_index(0 if options.beginMask & bit else begin, x.shape[axis]), axis)
             continue
+        if stride < 0:
+            # Going backwards, ONNX keeps the first element even if the start lies before it.
+            x, begin, stride = x.cut(axis, -1, -END, -1), -1 - begin, -stride
+            end = -end if options.offset else -1 - end
+        if options.beginMask & bit:
+            begin = 0
         if options.endMask & bit:
-            end = END if stride > 0 else -END
+            end = END
         elif options.offset:
             end = _from_start(begin, x.size(axis)) + end
         if (begin, end, stride) != (0, END, 1):
             x = x.cut(axis, begin, end, stride)
         axis += 1
     return x
+
+
+def _shrunk_index(index: int | Value, size: int | None) -> int | Value:
+    """One that lies before the first element stands for it."""
+    if size is None:
+        return index
+    return index.apply("Max", -size) if isinstance(index, Value) else max(index, -size)
 
 
 def _from_start(index: int | Value, size: int | Value) -> int | Value:
@@ -89,12 +100,16 @@ def _embedding_lookup(call: Call) -> Value:
     table, rows = call.tensor(1), call[1].take(call[0])
     if call.result.dtype == table.dtype:
         return rows
+    if not is_float(call.result.dtype):
+        raise call.unsupported_types()
     if table.scales.size > 1:
-        scales = call.builder.constant(fixed_point.per_axis(table.scales, table, call[1]))
         if table.quantized_axis:
             raise Unsupported("its table must have one scale, or one for each row")
-        return rows.cast("int8").cast("float32") * scales.take(call[0])
-    return rows.cast("int8").cast("float32") * table.scale
+        scales = call.builder.constant(fixed_point.per_axis(table.scales, table, call[1]))
+        scale = scales.take(call[0])
+    else:
+        scale = call.builder.constant(table.scale)
+    return (rows.cast("int8").cast("float32") * scale).cast(call.result.dtype)
 
 
 def _one_hot(call: Call) -> Value:
@@ -123,6 +138,8 @@ def _segment_reduction(call: Call) -> Value:
     count = call.entries(2)[0] if call.has(2) else segments.reduce("Max", [0], keep=False) + 1
     limits = np.finfo(x.dtype) if is_float(x.dtype) else np.iinfo(x.dtype)
     start = {"max": limits.min, "min": limits.max, "mul": 1, "add": 0}[reduction]
+    if reduction in ("max", "min"):
+        x = floats.without_nan(x, start)
     # Negative segments go into a last row, which is dropped.
     sizes = call.builder.vector([count + 1, *map(x.size, range(segments.rank, x.rank))])
     places = (segments < 0).select(count, segments).unsqueeze(-1)

@@ -11,6 +11,7 @@ from deploykit.frontend.tflite import fixed_point
 from deploykit.frontend.tflite.builder import END, Value
 from deploykit.frontend.tflite.call import Call, Complex, Operand, Translator, normalised_axis
 from deploykit.frontend.tflite.file import Tensor, integers
+from deploykit.frontend.tflite.operators.tensor_lists import with_row_written
 from deploykit.frontend.tflite.operators.windows import Widths
 from deploykit.frontend.tflite.schema import name_of
 
@@ -59,9 +60,11 @@ def _concatenation(call: Call) -> Value:
     if call.activation != "NONE":
         raise Unsupported("LiteRT has no kernel for it with a fused activation")
     parts = [_on_scale_of(call.result, x, call.tensor(i)) for i, x in enumerate(call.values)]
-    return call.builder.concat(
-        parts, normalised_axis(call.options("Concatenation").axis, call[0].rank)
-    )
+    parts = [x if x.rank else x.unsqueeze(0) for x in parts]
+    axis = normalised_axis(call.options("Concatenation").axis, parts[0].rank)
+    if axis == 0 and parts == call.values and (rows := with_row_written(call)):
+        return rows
+    return call.builder.concat(parts, axis)
 
 
 def _on_scale_of(result: Tensor, x: Value, source: Tensor) -> Value:
@@ -205,6 +208,16 @@ def _broadcast_arguments(call: Call) -> Value:
     return a.equals(1).select(b, a)
 
 
+def _range(call: Call) -> Value:
+    start, limit, step = (x.reshape() for x in call.values)
+    if "int" in start.dtype:
+        return start.apply("Range", limit, step)
+    # LiteRT counts in float32, and adds each step to the value before.
+    count = abs((limit - start) / step).apply("Ceil").cast("int64")
+    steps = call.builder.arange(count).equals(0).select(start, step)
+    return steps.apply("CumSum", steps.indices(0))
+
+
 def _is_diagonal(rows: Value, columns: Value) -> Value:
     return rows.unsqueeze(1).equals(columns)
 
@@ -235,7 +248,7 @@ TRANSLATORS: dict[str, Translator] = {
     "PACK": by_parts(_pack),
     "PAD": _pad,
     "PADV2": _pad,
-    "RANGE": lambda call: call[0].reshape().apply("Range", call[1].reshape(), call[2].reshape()),
+    "RANGE": _range,
     "RANK": lambda call: call.builder.constant(_any_part(call).rank, "int32"),
     "RESHAPE": by_parts(_reshape),
     "REVERSE_SEQUENCE": _reverse_sequence,

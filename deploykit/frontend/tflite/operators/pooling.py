@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from deploykit.frontend.tflite import fixed_point
+from deploykit.frontend.tflite import fixed_point, floats
 from deploykit.frontend.tflite.builder import Value
 from deploykit.frontend.tflite.call import Call, Translator
 from deploykit.frontend.tflite.operators import products
@@ -21,7 +21,7 @@ def _window(call: Call) -> Window:
 
 def _activated(call: Call, x: Value) -> Value:
     if not call.result.is_quantized:
-        return clamped(x, call.activation)
+        return clamped(x, call.activation, not call.is_moderate).cast(call.result.dtype)
     limits = fixed_point.activation_limits(call.activation, call.result)
     if limits != fixed_point.limits_of(call.result.dtype):
         x = x.cast("int32").clip(*limits)
@@ -31,6 +31,8 @@ def _activated(call: Call, x: Value) -> Value:
 def _max_pool(call: Call) -> Value:
     # ONNX pools no int16, and a float32 holds every one.
     x = call[0].cast("float32") if call[0].dtype == "int16" else call[0]
+    if not call.is_moderate:
+        x = floats.without_nan(x, -floats.largest(x.dtype))
     return _activated(call, _window(call).slide("MaxPool", x))
 
 

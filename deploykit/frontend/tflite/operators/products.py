@@ -108,7 +108,13 @@ def integer_linear(
     x: Value, source: Tensor, weights: Value, tensor: Tensor, wide: str = "int64"
 ) -> Value:
     """Integers times the transpose of a matrix, each less its zero point."""
-    matrix, matrix_zero = weights.transpose(1, 0), zero_point_of(weights, tensor)
-    return accumulated(
-        lambda a, zero: a.apply("MatMulInteger", matrix, zero, matrix_zero), x, source, wide
-    )
+    return integer_product(x, source, weights.transpose(1, 0), tensor, wide)
+
+
+def integer_product(a: Value, first: Tensor, b: Value, second: Tensor, wide: str) -> Value:
+    """Of matrices, each less its zero point. LiteRT takes those of channels to be 0."""
+    if b.dtype == "int16":
+        left, right = fixed_point.centred(a, first), fixed_point.centred(b, second)
+        return left.cast("int64") @ right.cast("int64")
+    b_zero = zero_point_of(b, second) if second.scales.size <= 1 else None
+    return accumulated(lambda x, zero: x.apply("MatMulInteger", b, zero, b_zero), a, first, wide)

@@ -4,7 +4,7 @@ import math
 
 from deploykit.data.tensors import is_float
 from deploykit.errors import Unsupported
-from deploykit.frontend.tflite import fixed_point, gemmlowp
+from deploykit.frontend.tflite import fixed_point, floats, gemmlowp
 from deploykit.frontend.tflite.builder import Value
 from deploykit.frontend.tflite.call import Call, Translator, normalised_axis
 from deploykit.frontend.tflite.operators.arithmetic import widened
@@ -30,6 +30,10 @@ def _reduce(call: Call) -> Value:
     if kind == "Mean" and not is_float(x.dtype):
         total = x.cast("int64").reduce("Sum", axes, keep)
         return (total / math.prod(map(x.size, axes))).cast(x.dtype)
+    if kind in ("Max", "Min") and is_float(x.dtype):
+        # LiteRT starts from the furthest finite float, and compares each element with what it has.
+        start = floats.largest(x.dtype) * (-1 if kind == "Max" else 1)
+        return floats.without_nan(x, start).reduce(kind, axes, keep).apply(kind, start)
     return widened(x).reduce(kind, axes, keep).cast(x.dtype)
 
 
@@ -54,13 +58,18 @@ def _quantized_sum(call: Call, axes: list[int], keep: bool) -> Value:
 
 def _arg_extreme(call: Call) -> Value:
     axis = normalised_axis(call.integers(1)[0], call[0].rank)
-    op_type = "ArgMax" if call.kind == "ARG_MAX" else "ArgMin"
-    return widened(call[0]).apply(op_type, axis=axis, keepdims=0).cast(call.result.dtype)
+    op_type, last = ("ArgMax", -math.inf) if call.kind == "ARG_MAX" else ("ArgMin", math.inf)
+    x = floats.without_nan(widened(call[0]), last)
+    return x.apply(op_type, axis=axis, keepdims=0).cast(call.result.dtype)
 
 
 def _top_k(call: Call) -> list[Value]:
     count = call[1].cast("int64").reshape(1)
-    values, indices = call.builder.node("TopK", [widened(call[0]), count], 2)
+    x = widened(call[0])
+    values, indices = call.builder.node("TopK", [floats.without_nan(x, -math.inf), count], 2)
+    if is_float(x.dtype):
+        # A NaN comes last, and is still a NaN.
+        values = x.apply("GatherElements", indices, axis=-1)
     return [values.cast(call[0].dtype), indices.cast(call.operator.outputs[1].dtype)]
 
 

@@ -11,6 +11,7 @@ from deploykit.frontend.tflite.operators import (
     detection,
     indexing,
     lstm,
+    mediapipe,
     movement,
     normalization,
     pooling,
@@ -38,18 +39,28 @@ BUILT_IN: dict[str, Translator] = {
     **spectral.TRANSLATORS,
 }
 
-EXACT_ON_FLOATS = {
+CUSTOM: dict[str, Translator] = {**detection.CUSTOM_TRANSLATORS, **mediapipe.TRANSLATORS}
+
+MOVING = {
     *movement.TRANSLATORS.keys() - {"RANGE"},
     *("CAST", "DENSIFY", "DEQUANTIZE", "GATHER", "GATHER_ND", "QUANTIZE", "SLICE", "STRIDED_SLICE"),
 }
-"""Given the same floats, these give the same bits on every machine."""
+"""These only move or convert elements, so they give the same bits on every machine."""
+
+LAYERS = {*convolution.TRANSLATORS, *dense.TRANSLATORS, "Convolution2DTransposeBias"}
+
+UNBOUNDED = {
+    *("DIV", "EXP", "FLOOR_DIV", "FLOOR_MOD", "LOG", "POW", "READ_VARIABLE", "REDUCE_PROD"),
+    *("RSQRT", "SQRT", "UNSORTED_SEGMENT_MAX", "UNSORTED_SEGMENT_MIN", "UNSORTED_SEGMENT_PROD"),
+}
+"""From usual values, these may give an infinity, a NaN or the largest float."""
 
 DECIDING = {
     *("EQUAL", "GREATER", "GREATER_EQUAL", "LESS", "LESS_EQUAL", "NOT_EQUAL", "LOGICAL_AND"),
-    *("LOGICAL_OR", "SELECT", "SELECT_V2", "MAXIMUM", "MINIMUM", "EMBEDDING_LOOKUP", "GATHER"),
+    *("LOGICAL_OR", "SELECT", "SELECT_V2", "EMBEDDING_LOOKUP", "GATHER"),
 }
 """These choose between values, so `verify` looks for inputs that reach each."""
 
 
 def translator_of(operator: Operator) -> Translator | None:
-    return (detection.CUSTOM_TRANSLATORS if operator.is_custom else BUILT_IN).get(operator.kind)
+    return (CUSTOM if operator.is_custom else BUILT_IN).get(operator.kind)

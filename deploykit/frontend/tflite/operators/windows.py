@@ -61,3 +61,11 @@ class Window:
             op_type, *operands, kernel_shape=self.kernel, strides=self.strides, **attributes
         )
         return result.transpose(0, *range(2, rank + 2), 1)
+
+    def spread(self, x: Value, filters: Value, margins: Sequence[Widths]) -> Value:
+        """ONNX's ConvTranspose. `margins` are added to all that it reaches, or cut if negative."""
+        rank = len(self.kernel)
+        sums = x.transpose(0, rank + 1, *range(1, rank + 1)).apply(
+            "ConvTranspose", filters, strides=self.strides, dilations=self.dilations
+        )
+        return sums.transpose(0, *range(2, rank + 2), 1).pad([(0, 0), *margins, (0, 0)])
