@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import stat
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -106,7 +107,16 @@ def find_project_file() -> Path | None:
     if chosen := os.environ.get("DEPLOYKIT_PROJECT"):
         return Path(chosen)
     candidates = (folder / PROJECT_FILE for folder in (Path.cwd(), *Path.cwd().parents))
-    return next((path for path in candidates if path.is_file()), None)
+    path = next((path for path in candidates if path.is_file()), None)
+    # It can name programs to run, and anybody can leave one in /tmp.
+    if path and path.parent.stat().st_mode & stat.S_IWOTH:
+        owners = {path.lstat().st_uid, path.stat().st_uid}
+        if not owners <= {os.geteuid(), 0}:
+            raise InputError(
+                f"{path} belongs to another user, in a folder that anybody may write to",
+                "If you trust it, name it in DEPLOYKIT_PROJECT.",
+            )
+    return path
 
 
 def _checked(destination: Destination, where: str) -> Destination:

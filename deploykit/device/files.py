@@ -44,8 +44,12 @@ class RemoteFiles:
     def link_target(self, path: Place) -> str:
         return self._text("link_target", path)
 
-    def upload(self, source: Path, path: Place, executable: bool = False) -> None:
+    def upload(
+        self, source: Path, path: Place, executable: bool = False, private: bool = False
+    ) -> None:
         mode = 0o755 if executable else 0o644
+        if private:
+            mode &= 0o700
         size = source.stat().st_size
         if is_on_ram_disk(self._mounts, str(path)):
             self._session.check_memory(size, f"{path.name} on a RAM disk")
