@@ -121,4 +121,5 @@ def test_each_part_of_an_interface_counts(tmp_path):
     assert "the type int8, and would have uint8" in with_q(dtype="uint8")
     assert "[any, 3], and would have [2, 3]" in with_q(shape=(2, 3), bounds={})
     assert "a bound of 8 on axis 0, and would have a bound of 4" in with_q(bounds={0: 4})
+    assert "zero point (0.5, 3), and would have (0.25, 3)" in with_q(quantization=(0.25, 3))
     assert "the classes [], and would have ['cat']" in with_q(classes=("cat",))

@@ -7,6 +7,7 @@ from typing import Literal
 import pydantic
 
 from deploykit.data.tensors import Tensors, TensorSpec, format_shape
+from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
 from deploykit.package.bundle.manifest import Manifest
 
@@ -38,7 +39,13 @@ class Interface(pydantic.BaseModel):
 
 
 def interface_of(bundle: Bundle, aot: bool) -> Interface:
-    return interface_of_manifest(bundle.manifest, aot, {})
+    specs = (*bundle.manifest.inputs, *bundle.manifest.outputs)
+    if not bundle.has_host_part or not any("int" in spec.dtype for spec in specs):
+        return interface_of_manifest(bundle.manifest, aot, {})
+    # Imported here, so that a model of floats does not wait for ONNX.
+    from deploykit.frontend.quantized_ends import scales_of
+
+    return interface_of_manifest(bundle.manifest, aot, scales_of(bundle.read_onnx(folder.GRAPH)))
 
 
 def interface_of_manifest(
