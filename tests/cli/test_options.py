@@ -9,6 +9,8 @@ import typer.main
 from helpers import DIGITS
 
 from deploykit.cli.main import app
+from deploykit.data.aliases import by_own_name
+from deploykit.errors import InputError
 from deploykit.workflows import paths
 
 # Where a repeat is no fault, because every value is used.
@@ -90,3 +92,10 @@ def test_the_pytest_plugin_drops_nothing(tmp_path):
         words = [sys.executable, "-m", "pytest", *flags]
         done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
         assert (done.returncode, phrase in done.stderr) == (pytest.ExitCode.USAGE_ERROR, True)
+
+
+def test_an_input_takes_no_value_under_each_of_its_names():
+    aliases = {"serving_default_x:0": "x"}
+    assert by_own_name({"serving_default_x:0": 1, "y": 2}, aliases, "--shape") == {"x": 1, "y": 2}
+    with pytest.raises(InputError, match="--shape is given twice"):
+        by_own_name({"serving_default_x:0": 1, "x": 2}, aliases, "--shape")
