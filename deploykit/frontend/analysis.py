@@ -9,16 +9,13 @@ import onnx
 from deploykit.data.tensors import DLPACK_CODES, is_float
 from deploykit.frontend import graphs
 from deploykit.frontend.preparation import Graph
+from deploykit.frontend.traits import READS_ONLY_SHAPE, movers, traits_of
 from deploykit.frontend.translated import ROUNDS, is_marked
 
-_MOVES_FIRST_INPUT = {
-    *("Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"),
-    *("Tile", "Transpose", "Unsqueeze"),
-}
+_MOVES_FIRST_INPUT = movers("rearranges", "selects") | {"Cast"}
 _CASTS = ("Cast", "CastLike")
-_EXACT = _MOVES_FIRST_INPUT - {"Cast"} | {
-    *("Abs", "Concat", "Constant", "ConstantOfShape", "DepthToSpace", "GatherElements", "GatherND"),
-    *("If", "Loop", "Neg", "Pad", "Scan", "SpaceToDepth", "Trilu", "Where"),
+_EXACT = movers("rearranges", "shuffles", "selects", "gathers", "joins") | {
+    *("Abs", "Constant", "ConstantOfShape", "If", "Loop", "Neg", "Pad", "Scan", "Trilu"),
 }
 _GIVES_NO_FLOATS = {
     *("ArgMax", "ArgMin", "DynamicQuantizeLinear", "Equal", "Greater", "GreaterOrEqual", "IsInf"),
@@ -72,7 +69,7 @@ def _roundings(
     rounded = defaultdict[str, frozenset[str]](frozenset, outer)
     dtypes |= {tensor.name: graphs.dtype_name(tensor.data_type) for tensor in graph.initializer}
     for node in graph.node:
-        if node.op_type in ("Shape", "Size"):
+        if node.op_type in READS_ONLY_SHAPE:
             continue
         sources = [name for name in node.input if name]
         types = frozenset[str]().union(*(rounded[name] for name in sources))
@@ -126,5 +123,4 @@ def coarsest(*float_types: str) -> str:
 
 
 def rounds(node: onnx.NodeProto) -> bool:
-    quantizers = ("QLinear", "QGemm", "QuantizeLinear", "DynamicQuantize")
-    return node.op_type.startswith(quantizers) or is_marked(node, ROUNDS)
+    return bool(traits_of(node.op_type).rounds) or is_marked(node, ROUNDS)

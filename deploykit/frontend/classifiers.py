@@ -12,6 +12,7 @@ import onnx
 from deploykit.errors import InputError
 from deploykit.frontend import graphs
 from deploykit.frontend.ml_attributes import ML
+from deploykit.frontend.traits import movers
 
 Classes = tuple[int | str, ...]
 
@@ -23,9 +24,8 @@ _CLASSIFIERS = {
 }
 _REGRESSORS = ("LinearRegressor", "SVMRegressor", "TreeEnsembleRegressor")
 # What these give is made of what their first input holds or, for Concat, all of them.
-_MOVES = {
-    *("ArrayFeatureExtractor", "Concat", "Flatten", "Gather", "GatherElements", "Identity"),
-    *("Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"),
+_MOVES = movers("rearranges") | {
+    *("ArrayFeatureExtractor", "Concat", "Gather", "GatherElements", "Slice"),
 }
 
 

@@ -6,6 +6,7 @@ import onnx
 
 from deploykit.data.tensors import DLPACK_CODES, is_float
 from deploykit.frontend import graphs
+from deploykit.frontend.traits import READS_ONLY_SHAPE, traits_of
 
 _LARGEST_INTEGER_CONSTANT = 64
 
@@ -13,8 +14,13 @@ _LARGEST_INTEGER_CONSTANT = 64
 _VALUE_INPUTS: dict[str, tuple[int, ...]] = {"Resize": (1, 2), "OneHot": (1, 2)}
 _VALUE_INPUTS |= dict.fromkeys(("Upsample", "Split", "SplitToSequence"), (1,))
 # Zero points are mostly zero, which saves work if the compiler can see it.
-_ZERO_POINTS = {"MatMulInteger": (3,), "ConvInteger": (3,), "DequantizeLinear": (2,)}
-_ZERO_POINTS |= dict.fromkeys(("QLinearConv", "QLinearMatMul", "QGemm"), (5,))
+_ZERO_POINTS = {
+    name: traits_of(name).quantized[-1].zero_point
+    for name in (
+        *("ConvInteger", "DequantizeLinear", "MatMulInteger"),
+        *("QGemm", "QLinearConv", "QLinearMatMul"),
+    )
+}
 
 
 def is_weight(tensor: onnx.TensorProto) -> bool:
@@ -31,10 +37,13 @@ def names_needed_by_value(nodes: list[onnx.NodeProto]) -> set[str]:
             needed |= names_needed_by_value(list(graph.node))
         positions = _VALUE_INPUTS.get(node.op_type, ())
         needed.update(name for i, name in enumerate(node.input) if name and i in positions)
-        if needed.intersection(node.output) and node.op_type not in ("Shape", "Size"):
+        if needed.intersection(node.output) and node.op_type not in READS_ONLY_SHAPE:
             needed.update(graphs.names_read(node))
-    zero_points = [
-        (n, i) for n in nodes for i in _ZERO_POINTS.get(n.op_type, ()) if i < len(n.input)
-    ]
+    zero_points = {
+        name
+        for node in nodes
+        for position, name in enumerate(node.input)
+        if position == _ZERO_POINTS.get(node.op_type)
+    }
     made = {name for node in nodes for name in node.output}
-    return needed | {node.input[i] for node, i in zero_points} - made
+    return needed | (zero_points - made)

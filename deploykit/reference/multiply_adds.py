@@ -11,6 +11,7 @@ from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend import graphs
 from deploykit.frontend.inferred_shapes import inferred_specs
 from deploykit.frontend.preparation import Graph
+from deploykit.frontend.traits import operators_where, traits_of
 from deploykit.reference.interpreter import Interpreter, Operands, Step
 
 Shape = tuple[int, ...]
@@ -18,7 +19,9 @@ _Count = Callable[[Sequence[Shape], Shape, Mapping[str, Any]], int]
 """Takes the shapes of the operands and of the first result, and the attributes."""
 
 
-def _convolution(weight: int) -> _Count:
+def _convolution(op_type: str) -> _Count:
+    weight = traits_of(op_type).weights
+    assert weight is not None
     return lambda operands, result, _: math.prod(result) * math.prod(operands[weight][1:])
 
 
@@ -50,18 +53,18 @@ def _einsum(operands: Sequence[Shape], result: Shape, attributes: Mapping[str, A
     return math.prod(result) * math.prod(sizes[label] for label in summed) * (len(operands) - 1)
 
 
+_CONVOLUTIONS = ("Conv", "ConvInteger", "DeformConv", "FusedConv", "QLinearConv")
 _PRODUCTS = (
     *("DynamicQuantizeMatMul", "FusedGemm", "FusedMatMul", "Gemm", "MatMul", "MatMulInteger"),
     *("MatMulIntegerToFloat", "MatMulNBits", "QGemm", "QLinearMatMul"),
 )
 _COUNTS: dict[str, _Count] = {
-    **dict.fromkeys(("Conv", "ConvInteger", "DeformConv", "FusedConv"), _convolution(1)),
+    **{name: _convolution(name) for name in _CONVOLUTIONS},
     **dict.fromkeys(_PRODUCTS, _product),
-    **dict.fromkeys(("DynamicQuantizeLSTM", "GRU", "LSTM", "RNN"), _recurrence),
+    **dict.fromkeys(operators_where(lambda traits: traits.family == "recurrence"), _recurrence),
     "Attention": _attention,
     "ConvTranspose": _transposed,
     "Einsum": _einsum,
-    "QLinearConv": _convolution(3),
 }
 
 

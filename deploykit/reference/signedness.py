@@ -15,20 +15,17 @@ import onnx
 import onnx.inliner
 
 from deploykit.frontend.graphs import all_graphs
+from deploykit.frontend.traits import operators_where, traits_of
 
-# For each of a product's two factors, where the node takes it and where its zero point.
-_FACTORS: dict[str, tuple[tuple[int, ...], ...]]
-_FACTORS = dict.fromkeys(("MatMulInteger", "ConvInteger"), ((0, 2), (1, 3)))
-_FACTORS |= dict.fromkeys(("QLinearMatMul", "QLinearConv", "QGemm"), ((0, 2), (3, 5)))
-_FACTORS |= {"MatMulIntegerToFloat": ((0, 4), (1, 5)), "QAttention": ((0, 6), (1, 7))}
-# These make unsigned bytes of their first factor themselves.
-_FACTORS |= {"DynamicQuantizeMatMul": ((1, 3),), "DynamicQuantizeLSTM": ((1, 9, 2, 11),)}
+_BYTE_PRODUCTS = operators_where(lambda traits: traits.family and traits.quantized)
 _SHIFT = 128
 
 
 def has_byte_products(model: onnx.ModelProto) -> bool:
     bodies = [graph.node for graph in all_graphs(model.graph)] + [f.node for f in model.functions]
-    return any(node.op_type in _FACTORS or _may_round(node) for body in bodies for node in body)
+    return any(
+        node.op_type in _BYTE_PRODUCTS or _may_round(node) for body in bodies for node in body
+    )
 
 
 def _may_round(node: onnx.NodeProto) -> bool:
@@ -53,6 +50,16 @@ def without_mixed_signs(model: onnx.ModelProto) -> onnx.ModelProto:
     return result
 
 
+def _factors(op_type: str) -> list[tuple[int, ...]]:
+    """For each factor that the node takes as bytes, where it takes those and their zero point."""
+    traits = traits_of(op_type)
+    pairs = [(operand.values, operand.zero_point) for operand in traits.quantized]
+    if traits.family == "recurrence":
+        # Both weights multiply unsigned bytes that it makes itself.
+        return [tuple(itertools.chain(*pairs))] if pairs else []
+    return list(pairs) if op_type in _BYTE_PRODUCTS else []
+
+
 def _rewritten(
     original: onnx.NodeProto, signed: set[str], names: Iterator[str]
 ) -> list[onnx.NodeProto]:
@@ -61,7 +68,7 @@ def _rewritten(
         if item.name == "accuracy_level":
             item.i = 0
     inputs = dict(enumerate(node.input))
-    factors = [p for p in _FACTORS.get(node.op_type, ()) if any(inputs.get(i) in signed for i in p)]
+    factors = [p for p in _factors(node.op_type) if any(inputs.get(i) in signed for i in p)]
     if len(factors) != 1:
         return [node]
 

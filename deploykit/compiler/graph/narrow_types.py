@@ -14,12 +14,10 @@ from deploykit.compiler.graph.editing import DOMAIN, MICROSOFT, attribute, opera
 from deploykit.data.tensors import NARROW_BITS, Array, is_float
 from deploykit.errors import InputError
 from deploykit.frontend.graphs import dtype_name, element_type
+from deploykit.frontend.traits import READS_ONLY_SHAPE, movers
 
 # Their results have the type of their first input.
-_MOVES = {
-    *("Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"),
-    *("Transpose", "Unsqueeze"),
-}
+_MOVES = movers("rearranges") | {"Concat", "Expand", "Gather", "Slice", "Split"}
 _HINT = "Cast or dequantize it to a standard type first."
 
 
@@ -76,7 +74,14 @@ class _Widening:
         if (node.domain, node.op_type) == (MICROSOFT, "GatherBlockQuantized"):
             self._gather_blocks(node)
             return
-        known = ("Cast", "CastLike", "DequantizeLinear", "QuantizeLinear", "Shape", "Size", *_MOVES)
+        known = (
+            "Cast",
+            "CastLike",
+            "DequantizeLinear",
+            "QuantizeLinear",
+            *_MOVES,
+            *READS_ONLY_SHAPE,
+        )
         if node.domain or node.op_type not in known:
             raise editing.refusal(node, f"it cannot take {next(filter(None, given))}", _HINT)
         if node.op_type == "DequantizeLinear" and self._multiplies_packed(node):

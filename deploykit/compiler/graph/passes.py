@@ -20,8 +20,11 @@ from deploykit.compiler.graph.qlinear import qlinear_to_qdq
 from deploykit.compiler.graph.tunable_nodes import mark_tunable_nodes
 from deploykit.errors import InputError
 from deploykit.frontend.graphs import all_nodes
+from deploykit.frontend.traits import operators_where
 
-_QUANTIZED = ("DequantizeLinear", "QLinear", "QuantizeLinear", "Requantize")
+_ROUNDING = operators_where(lambda traits: traits.rounds == "by a given scale")
+# A QGemm may give floats.
+_QUANTIZED = (_ROUNDING - {"QGemm"}) | {"DequantizeLinear", "Requantize"}
 _Pass = Callable[[ir.Model], None]
 
 INTEGER_ONLY: tuple[_Pass, ...] = (
@@ -67,7 +70,7 @@ def run_passes(
 
 
 def is_quantized(proto: onnx.ModelProto) -> bool:
-    return any(node.op_type.startswith(_QUANTIZED) for node in all_nodes(proto))
+    return any(node.op_type in _QUANTIZED for node in all_nodes(proto))
 
 
 def lifted_body(function: onnx.FunctionProto) -> onnx.GraphProto:

@@ -26,8 +26,8 @@ from deploykit.compiler.graph.integer_only.scales import (
     quantizers,
 )
 from deploykit.compiler.graph.tunable_nodes import SITE
+from deploykit.frontend.traits import PRODUCTS
 
-PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 BIAS, RHS_SCALE, RHS_ZERO_POINT = 2, 3, 4
 ATTRIBUTES = {"operator", "scales", "zero_points", "result_scale", "result_zero_point", "to"}
 ATTRIBUTES |= {"low", "high", "rhs_axis"}

@@ -11,13 +11,13 @@ from deploykit.compiler.graph.integer_only.scales import (
     quantization_of,
     quantizers,
 )
+from deploykit.frontend.traits import READS_ONLY_SHAPE, movers
 
-_REARRANGING = {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
-_REARRANGING |= {"ChannelsFirst", "ChannelsLast", "DepthToSpace", "SpaceToDepth"}
-_SELECTING = {"Expand", "Gather", "GatherElements", "GatherND", "Slice", "Split", "Tile"}
-_COMPARING = {"ArgMax", "ArgMin", "Shape", "Size"}
+_REARRANGING = movers("rearranges", "shuffles")
+_SELECTING = movers("selects", "gathers")
+_COMPARING = READS_ONLY_SHAPE | {"ArgMax", "ArgMin"}
 """Their results are the same for the integers."""
-_EXTREMES = {"GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"}
+_EXTREMES = movers("picks extremes")
 
 
 def sink_dequantizers(model: ir.Model) -> None:

@@ -30,6 +30,7 @@ from deploykit.compiler.operators.quantized.fused import (
 )
 from deploykit.compiler.operators.quantized.layers import Filters, layer, window_and_groups
 from deploykit.compiler.tir import dims
+from deploykit.frontend.traits import traits_of
 
 
 def _filters(node: Node, column_axis: int) -> Filters:
@@ -114,15 +115,18 @@ def _times(context: Context, value: Value, factor: float) -> Value:
 
 def qoperator(context: Context, node: Node) -> Value:
     """QLinearConv, QLinearMatMul, or a QGemm with a quantized result."""
-    bias, result = (6, 7) if node.op_type == "QGemm" else (8, 6)
+    traits = traits_of(node.op_type)
+    assert traits.weights is not None and traits.result_scale is not None
     data = Operand(Tensor(context, node[0]), _quantization(node, 1))
-    if len(node[4].shape) > 1 or len(node[5].shape) > 1:
+    weights, scale, zero_point = (node[traits.weights + offset] for offset in range(3))
+    if len(scale.shape) > 1 or len(zero_point.shape) > 1:
         raise NeedsFloats("its weights have scales for each matrix")
-    filters = Filters(node[3], node[4], node[5], node.optional(bias))
+    bias = None if traits.bias is None else node.optional(traits.bias)
+    filters = Filters(weights, scale, zero_point, bias)
     if filters.bias and not all(dims.is_value(size, 1) for size in filters.bias.shape[:-1]):
         raise NeedsFloats("its bias differs from row to row")
-    compute = _convolved if node.op_type == "QLinearConv" else _multiplied
-    return compute(node, data, filters, Result.of(_quantization(node, result)))
+    compute = _convolved if traits.family == "convolution" else _multiplied
+    return compute(node, data, filters, Result.of(_quantization(node, traits.result_scale)))
 
 
 def _quantization(node: Node, index: int) -> Quantization:

@@ -10,6 +10,7 @@ from deploykit.compiler.graph.integer_only import fusion
 from deploykit.compiler.operators import quantization
 from deploykit.compiler.operators.quantized import arithmetic, averages, products, softmax
 from deploykit.compiler.operators.quantized.fused import NeedsFloats, operands_of, result_of
+from deploykit.frontend.traits import PRODUCTS
 
 _IN_INTEGERS: dict[str, Converter] = {
     "Add": arithmetic.add,
@@ -54,7 +55,7 @@ def _in_floats(context: Context, node: Node) -> Value:
     for index, x in enumerate(operands_of(context, node)):
         inputs[index] = (x.centred.astype("float32") * x.scale).value
     bias = None
-    if operator in fusion.PRODUCTS:
+    if operator in PRODUCTS:
         rhs = node[1], node[fusion.RHS_SCALE], node.optional(fusion.RHS_ZERO_POINT)
         inputs[1] = context.apply("DequantizeLinear", *rhs, axis=node.attributes["rhs_axis"])
         del inputs[fusion.RHS_SCALE :]
