@@ -106,7 +106,7 @@ class Checker:
         if case.inside and self.suite.forced and self.can_inspect:
             # That is for `inspect` to find, which fails the case if one is not.
             judge = self.manifest.reference
-        elif setup and setup.can_walk:
+        elif setup:
             if survey(setup, case.inputs, True, setup.model is not None).departure:
                 return False
             judge = self.manifest.reference if setup.model else "TVM on the host"

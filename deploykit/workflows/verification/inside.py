@@ -19,8 +19,8 @@ from deploykit.support import progress
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.results.verify import OutputCheck
 from deploykit.workflows.shared.cases import Case
-from deploykit.workflows.shared.compilation import compile_exposed_twin
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.shared.programs import program_of
+from deploykit.workflows.shared.twins import compile_exposed_twin
 from deploykit.workflows.verification.comparison import ROUNDING_ROOM, Tolerance
 from deploykit.workflows.verification.suite import InnerValue, Suite
 from deploykit.workflows.verification.verdict import check_case, failed_pairs
@@ -51,7 +51,7 @@ def _between_kernels(
     suite: Suite, cases: Mapping[int, Case], bundle: Bundle, device: Session, setup: Setup | None
 ) -> Inspection:
     """A stock server cannot pause. The host twin, which has the same weights, then stands in."""
-    host = (setup.host, setup.twin) if setup and setup.can_walk else None
+    host = (setup.host, setup.twin) if setup else None
     is_device = can_pause(device)
     kernels = [kernel.name for kernel in bundle.manifest.kernels if kernel.schedule != "view"]
     side = (device, program_of(bundle)) if is_device else host
