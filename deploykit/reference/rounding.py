@@ -13,19 +13,14 @@ import onnx
 from deploykit.data.noise import ChannelNoise, channel_means
 from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend import graphs
-from deploykit.frontend.analysis import rounds
 from deploykit.frontend.runner import ReferenceFailure
+from deploykit.frontend.traits import traits_of
 from deploykit.frontend.translated import ROUNDS, is_marked
 from deploykit.reference.inner_values import run_watching
 from deploykit.reference.interpreter import Interpreter
 from deploykit.reference.onnx_runtimes import Reference
 
 _NUDGES = {"float32": 2.0**-15, "float16": 2.0**-9, "bfloat16": 2.0**-6}
-# Where each operator takes the scale of its result. ONNX Runtime's unary ones have it fourth.
-_RESULT_SCALES = {"QuantizeLinear": 1, "QGemm": 7, "QLinearConcat": 0, "QLinearWhere": 7}
-_RESULT_SCALES |= {f"QLinear{name}": 6 for name in ("Add", "Conv", "MatMul", "Mul")}
-# ONNX Runtime floors the reciprocal of this one's, so its input's scale is nudged instead.
-_RESULT_SCALES["QLinearSoftmax"] = 1
 
 
 def rounding_noise(
@@ -102,19 +97,27 @@ def _nudge(
         return name
 
     for node in graph.node:
-        index = _RESULT_SCALES.get(node.op_type, 3)
+        index = _scale_to_nudge(node)
         if is_marked(node, ROUNDS):
             nudge = emit("CastLike", np.array(1 + sign * _NUDGES["float32"]), node.input[0])
             node.input[0] = emit("Mul", node.input[0], nudge)
-        elif is_top and node.op_type.startswith("DynamicQuantize"):
+        elif is_top and traits_of(node.op_type).rounds == "by the data's scale":
             # Its scale follows the data, so each value needs a nudge of its own.
             wobble = emit("Sin", emit("Mul", node.input[0], np.array(1000, np.float32)))
             share = emit("Mul", wobble, np.array(sign * _NUDGES["float32"], np.float32))
             node.input[0] = emit("Add", node.input[0], emit("Mul", node.input[0], share))
-        elif is_top and rounds(node) and index < len(node.input) and node.input[index]:
+        elif is_top and index is not None and index < len(node.input) and node.input[index]:
             dtype = dtypes.get(node.input[index], "float32")
             factor = np.array(1 + sign * _NUDGES.get(dtype, 0)).astype(dtype)
             node.input[index] = emit("Mul", node.input[index], factor)
         nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))
     del graph.node[:]
     graph.node.extend(nodes)
+
+
+def _scale_to_nudge(node: onnx.NodeProto) -> int | None:
+    traits = traits_of(node.op_type)
+    # ONNX Runtime floors the reciprocal of its result's scale, so its input's is nudged instead.
+    if node.op_type == "QLinearSoftmax":
+        return traits.quantized[0].scale
+    return traits.result_scale

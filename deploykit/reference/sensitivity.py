@@ -5,7 +5,6 @@ moved by about as much as rounding would move it. Where a sum cancels, or a loga
 the runs spread. Nothing here depends on what the device computed.
 """
 
-import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
@@ -15,6 +14,7 @@ import numpy as np
 
 from deploykit.data.tensors import Array, dtype_name
 from deploykit.frontend.analysis import result_type
+from deploykit.frontend.traits import traits_of
 from deploykit.reference.coverage.tracing import terms_per_result
 from deploykit.reference.float64 import NARROW_FLOATS, Float64Reference
 from deploykit.reference.interpreter import Compute, Operands, Step
@@ -26,11 +26,6 @@ _UNIT = 2.0**-24
 """The largest relative error of one rounding to float32."""
 # IEEE 754 rounds these correctly. Other functions are a few units further off.
 _CORRECTLY_ROUNDED = {"Add", "Sub", "Mul", "Div", "Sqrt", "Reciprocal", "Cast", "CastLike"}
-# These round along the way. A stable algorithm gives the exact result of slightly moved operands.
-_COMPOUND = (
-    *("Conv", "MatMul", "Gemm", "Einsum", "Attention", "Normalization", "Softmax", "Average"),
-    *("LSTM", "GRU", "RNN", "DFT", "STFT", "CumSum", "ReduceSum", "ReduceMean", "ReduceLog"),
-)
 
 Name = TypeVar("Name")
 Key = tuple[str, str]
@@ -88,7 +83,7 @@ class _Rounding:
         if (
             self._random
             and is_narrow
-            and _is_compound(step.op_type)
+            and traits_of(step.op_type).is_compound
             and not _counts(step, operands)
         ):
             operands = [self._moved(step, operands, self._random), *operands[1:]]
@@ -113,11 +108,6 @@ class _Rounding:
         disturbed = result * (1 + size * _hashed(result, self._random))
         # What needs no rounding, such as a copy or a whole number, comes out right everywhere.
         return np.where(nearest == result, nearest, np.asarray(disturbed).astype(dtype))
-
-
-@functools.cache
-def _is_compound(op_type: str) -> bool:
-    return any(word in op_type for word in _COMPOUND)
 
 
 def _counts(step: Step, operands: Operands) -> bool:

@@ -5,15 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from deploykit.data.tensors import TensorSpec
+from deploykit.frontend.traits import READS_ONLY_SHAPE, movers, traits_of
 from deploykit.reference.interpreter import Body, Step
 
 COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 BRANCHES = ("If", "Where")
 GATES = ("And", "Or", "Mul")
 """Where all their operands are conditions, these join them."""
-_PASSES_CONDITIONS = {
-    *("And", "Or", "Xor", "Not", "Cast", "CastLike", "Identity", "Reshape", "Squeeze", "Unsqueeze"),
-    *("Expand", "Flatten", "Gather", "Slice", "Tile", "Transpose", "Concat", "Add", "Mul", "If"),
+_PASSES_CONDITIONS = movers("rearranges") | {
+    *("And", "Or", "Xor", "Not", "Cast", "CastLike", "Add", "Mul", "If"),
+    *("Concat", "Expand", "Gather", "Slice", "Tile"),
     *("ReduceMax", "ReduceMin", "ReduceSum", "ReduceProd", *COMPARISONS),
 }
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Neg", "Cast", "Identity", "Relu", "Tanh", "Sigmoid"}
@@ -97,14 +98,13 @@ class Dependences:
 
 def _result(step: Step, operands: Sequence[Dependence]) -> Dependence:
     result = merged(operands)
-    if step.op_type in ("Shape", "Size"):
+    if step.op_type in READS_ONLY_SHAPE:
         return Dependence(result.shaped_by, result.sizes)
     if step.op_type in _SHAPED_BY_VALUES:
         result = replace(result, shaped_by=result.inputs)
-    if "Conv" in step.op_type:
-        result = replace(result, channels_first=True)
-    if "MatMul" in step.op_type or "Gemm" in step.op_type:
-        result = replace(result, channels_first=False)
+    family = traits_of(step.op_type).family
+    if family in ("convolution", "matrix product"):
+        result = replace(result, channels_first=family == "convolution")
     if step.op_type not in _PASSES_CONDITIONS:
         return replace(result, tests=())
     if step.op_type == "Not":

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from deploykit.data.tensors import Array
+from deploykit.frontend.traits import Saturation, traits_of
 from deploykit.reference.interpreter import Step
 
 _NEARLY_ONE = 0.999
@@ -26,31 +27,30 @@ def _quantized(x: Array, y: Array) -> Array:
 
 
 # From the operand and the result, the elements at which the result follows the operand.
-_RESPONSIVE: dict[str, Callable[[Array, Array], Array]] = {
-    **dict.fromkeys(("Relu", "ThresholdedRelu", "Shrink"), lambda x, y: y != 0),
-    **dict.fromkeys(("Clip", "Max", "Min"), lambda x, y: y == x),
-    **dict.fromkeys(("Sigmoid", "Softmax"), _probability),
-    **dict.fromkeys(("Tanh", "Erf"), lambda x, y: np.abs(y) < _NEARLY_ONE),
-    **dict.fromkeys(("Gelu", "HardSwish"), lambda x, y: x > -3),
-    **dict.fromkeys(("Elu", "Selu", "Celu", "Mish"), lambda x, y: x > -7),
-    **dict.fromkeys(("QuantizeLinear", "QLinearConv", "QLinearMatMul", "QGemm"), _quantized),
-    "Requantize": _quantized,
-    "HardSigmoid": lambda x, y: (y > 0) & (y < 1),
+_RESPONSIVE: dict[Saturation | None, Callable[[Array, Array], Array]] = {
+    "at zero": lambda x, y: y != 0,
+    "at bounds": lambda x, y: y == x,
+    "probability": _probability,
+    "at one": lambda x, y: np.abs(y) < _NEARLY_ONE,
+    "gate": lambda x, y: x > -3,
+    "exponential": lambda x, y: x > -7,
+    "ramp": lambda x, y: (y > 0) & (y < 1),
+    "integers": _quantized,
 }
 
 
 def can_saturate(step: Step) -> bool:
-    return step.op_type in _RESPONSIVE
+    return traits_of(step.op_type).saturates is not None
 
 
 def responsive(step: Step, operand: Array, result: Array) -> Array:
     """Where a change in the operand would show in the result."""
-    return np.asarray(_RESPONSIVE[step.op_type](operand, result))
+    return np.asarray(_RESPONSIVE[traits_of(step.op_type).saturates](operand, result))
 
 
 def offset_from_slope(step: Step, operand: Array, result: Array) -> Array:
     """For a node that is flat everywhere, how far its operand is above the part with a slope."""
     values = operand.astype(np.float64)
-    if step.op_type in ("Clip", "Max", "Min"):
+    if traits_of(step.op_type).saturates == "at bounds":
         return np.asarray(values - result.astype(np.float64))
     return values

@@ -12,6 +12,7 @@ from deploykit.data.tensors import Array, Tensors, TensorSpec, dtype_name, is_fl
 from deploykit.frontend import graphs
 from deploykit.frontend.ml_attributes import ML, class_labels
 from deploykit.frontend.runner import ReferenceFailure
+from deploykit.frontend.traits import traits_of
 from deploykit.frontend.translated import DETAIL, USERS_OPERATOR, is_marked
 from deploykit.frontend.trees import ENSEMBLES, Forest, read_forest
 from deploykit.reference.coverage import saturation
@@ -252,12 +253,12 @@ def union(first: Array | None, second: Array) -> Array:
 
 def terms_per_result(step: Step, operands: Sequence[Array]) -> int:
     """How many products the node sums for each element of its result."""
-    if "Conv" in step.op_type:
-        weight = operands[3 if step.op_type == "QLinearConv" else 1]
-        return max(1, math.prod(weight.shape[1:]))
+    traits = traits_of(step.op_type)
+    if traits.family == "convolution" and traits.weights:
+        return max(1, math.prod(operands[traits.weights].shape[1:]))
     if step.op_type in ("LSTM", "GRU", "RNN"):
         return 4 * int(operands[1].shape[-1] + operands[2].shape[-1])
-    if "MatMul" in step.op_type or "Gemm" in step.op_type:
+    if traits.family == "matrix product":
         return max(1, operands[0].shape[0 if step.attributes.get("transA") else -1])
     return 1
 
