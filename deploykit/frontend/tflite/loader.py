@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from deploykit.data.aliases import by_own_name
 from deploykit.data.tensors import DLPACK_CODES, Array, TensorSpec
 from deploykit.errors import InputError, suggest
 from deploykit.frontend import graphs
@@ -48,11 +49,11 @@ def _translated(file: File, overrides: Overrides) -> Translated:
     signature = chosen_signature(file, overrides.signature)
     declared = {name: graphs.value_info(_spec(name, t)) for name, t in signature.inputs.items()}
     frozen: dict[str, Array] = {}
-    for name, source in _by_input(overrides.constants, signature).items():
+    for name, source in _by_input(overrides.constants, signature, "--const").items():
         if name not in declared:
             raise InputError(f"--const: the model has no input '{name}'", suggest(name, declared))
         frozen[name] = read_constant(Path(source), declared.pop(name))
-    inputs = input_specs(list(declared.values()), _by_input(overrides.shapes, signature))
+    inputs = input_specs(list(declared.values()), _by_input(overrides.shapes, signature, "--shape"))
     try:
         found = translate(file, signature, inputs, frozen)
     except InputError:
@@ -93,11 +94,11 @@ def _spec(name: str, tensor: Tensor) -> TensorSpec:
     return TensorSpec(name, tensor.dtype, tuple("" if size is None else size for size in sizes))
 
 
-def _by_input(given: Mapping[str, _Item], signature: Signature) -> dict[str, _Item]:
+def _by_input(given: Mapping[str, _Item], signature: Signature, option: str) -> dict[str, _Item]:
     """An input may be called by its tensor's name, too."""
     names = {tensor.name: name for name, tensor in signature.inputs.items()}
     names |= {name: name for name in signature.inputs}
-    return {names.get(name, name): item for name, item in given.items()}
+    return by_own_name(given, names, option)
 
 
 def _with_weights(file: File, path: Path) -> File:
