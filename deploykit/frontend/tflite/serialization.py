@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx
 
-from deploykit.frontend import own_operators
+from deploykit.frontend import graphs, own_operators
 from deploykit.frontend.tflite.builder import Body, Builder, Node, Value
 from deploykit.frontend.tflite.inference import OPSET, type_of
 
@@ -37,13 +37,19 @@ class _Writer:
         outputs = [self._declared(value) for value in body.outputs]
         return onnx.helper.make_graph(nodes, "translated", inputs, outputs)
 
+    def _inner_graph(self, body: Body) -> onnx.GraphProto:
+        """Only its results can be seen, so what they do not need is left out."""
+        graph = self._graph(body)
+        needed = graphs.needed_nodes(graph.node, [value.name for value in graph.output])
+        return onnx.helper.make_graph(needed, graph.name, graph.input, graph.output)
+
     def _declared(self, value: Value) -> onnx.ValueInfoProto:
         return onnx.helper.make_value_info(self._name_of(value, "carried"), type_of(value))
 
     def _proto(self, node: Node) -> onnx.NodeProto:
         inputs = [self._name_of(value, node.name) if value else "" for value in node.inputs]
         attributes: dict[str, Any] = {
-            name: self._graph(item) if isinstance(item, Body) else item
+            name: self._inner_graph(item) if isinstance(item, Body) else item
             for name, item in node.attributes.items()
         }
         outputs = [self._name_of(value, f"{node.name}/{node.op_type}") for value in node.outputs]

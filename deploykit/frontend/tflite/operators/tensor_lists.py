@@ -18,29 +18,27 @@ def with_row_written(call: Call) -> Value | None:
     head, tail = (call.context.maker(call.tensor(index)) for index in (0, 2))
     if not (head and tail and head.kind == tail.kind == "SLICE" and head[0] is tail[0]):
         return None
-    count, *head_lengths = head.entries(2)
     starts = *head.entries(1), *tail.entries(1)[1:]
-    lengths = *head_lengths, *tail.entries(2)
+    lengths = *head.entries(2)[1:], *tail.entries(2)
     takes_whole_rows = all(start == 0 for start in starts) and all(n == -1 for n in lengths)
-    if not isinstance(count, Value) or not takes_whole_rows:
-        return None
-    if not _is_one_more(call.context, tail.tensor(1), head.tensor(2)):
+    counter = _counter(call.context, head.tensor(2), tail.tensor(1))
+    if not takes_whole_rows or not counter:
         return None
     rows = head[0]
-    is_written = call.builder.arange(rows.size(0)).equals(count)
-    result = rows.replaced(is_written.unsqueeze(*range(1, rows.rank)), call[1])
-    result.refine(rows.shape)
-    return result
+    is_written = call.builder.arange(rows.size(0)).cast(counter.dtype).equals(counter)
+    return rows.replaced(is_written.unsqueeze(*range(1, rows.rank)), call[1])
 
 
-def _is_one_more(context: Context, first: Tensor, second: Tensor) -> bool:
-    """Whether the first vector starts with one more than the second does."""
-    addition = context.maker(_first_element(context, first))
+def _counter(context: Context, lengths: Tensor, starts: Tensor) -> Value | None:
+    """`i`, if the lengths begin with it and the starts with `i + 1`."""
+    addition = context.maker(_first_element(context, starts))
     if not addition or addition.kind != "ADD" or addition.activation != "NONE":
-        return False
-    if addition[1].array is None or addition.integers(1) != [1]:
-        return False
-    return _first_element(context, addition.tensor(0)) is _first_element(context, second)
+        return None
+    counter, step = addition.values
+    if counter.dims not in ((), (1,)) or step.array is None or addition.integers(1) != [1]:
+        return None
+    is_same = _first_element(context, addition.tensor(0)) is _first_element(context, lengths)
+    return counter if is_same else None
 
 
 def _first_element(context: Context, tensor: Tensor) -> Tensor:
