@@ -9,7 +9,7 @@ from deploykit.runtime.units import NATIVE, including, native_hashes
 from deploykit.support.cache import ensure_cached
 from deploykit.toolchain.zig import Zig
 
-_SOURCES = ["aot/system.c", "selftest/main.c"]
+_SOURCES = ["core/system.c", "core/crc32.c", "selftest/main.c"]
 
 # Each may change only registers that a call does not keep. Where the assembler knows only the
 # baseline's instructions, they are given as numbers.
@@ -97,7 +97,7 @@ def build_self_test(profile: Profile, tries_kernel: bool) -> Path:
         link_c_program(toolchain, [scratch / "test.c"], scratch / "test", [NATIVE, scratch])
         return scratch / "test"
 
-    hashes = native_hashes("selftest/*", "aot/system.*")
+    hashes = native_hashes("selftest/*", "core/system.*", "core/crc32.*")
     return ensure_cached(cached_path(toolchain, "deploykit-selftest", header, hashes), link)
 
 

@@ -5,7 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "aot/system.h"
+#include "core/crc32.h"
+#include "core/system.h"
 
 typedef struct {
   const char* name;
