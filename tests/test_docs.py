@@ -52,6 +52,7 @@ def test_every_option_in_the_text_exists():
     }
     of_others = {
         "--help",
+        "--use",
         "--install-completion",
         "--deploykit-profile",
         "--deploykit-device",

@@ -33,10 +33,9 @@ class CudaBackend:
         self.microkernels: list[MicroKernel] = []
         self.cpu = Cpu.of(profile)
         self.is_integer_only = optimisations.is_integer_only
-        self.uses_winograd = self.uses_integer_winograd = False
+        self.uses_winograd = False
         self.maximum_keeps_nan = False
         self.tunable: Mapping[str, tuple[str, ...]] = {MATMUL: MatmulParameters.stored_names()}
-        self.notes: tuple[str, ...] = ()
 
     def panel_width(self, dtype: str, rows: dims.Dim, columns: dims.Dim, choices: Choices) -> int:
         return WHOLE
