@@ -52,7 +52,7 @@ def test_every_option_in_the_text_exists():
     }
     of_others = {
         "--help",
-        "--use",
+        "--use_fast_math",
         "--install-completion",
         "--deploykit-profile",
         "--deploykit-device",
