@@ -12,6 +12,7 @@ from deploykit.data.quantization import Ends, Quantization
 from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend import graphs
 from deploykit.frontend.loading import to_array
+from deploykit.frontend.traits import operators_where, traits_of
 from deploykit.frontend.translated import metadata_of
 
 Scales = Mapping[str, tuple[float, int]]
@@ -21,33 +22,10 @@ _ENDS = "deploykit.quantized_ends"
 _TYPES = ("int8", "uint8", "int16", "uint16")
 # The operands whose integers each operator hands on as they are.
 _MOVED: dict[str, slice] = {
-    **dict.fromkeys(
-        (
-            *("Clip", "DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GatherND"),
-            *("Identity", "MaxPool", "Pad", "ReduceMax", "ReduceMin", "Reshape", "Resize", "Slice"),
-            *("SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
-        ),
-        slice(1),
-    ),
-    **dict.fromkeys(("Concat", "Max", "Min"), slice(None)),
+    **{name: slice(*traits_of(name).moved) for name in operators_where(lambda t: t.moves)},
+    **dict.fromkeys(("Clip", "Pad", "Resize"), slice(1)),
+    **dict.fromkeys(("Max", "Min"), slice(None)),
     **dict.fromkeys(("ScatterElements", "ScatterND"), slice(0, 3, 2)),
-    "Where": slice(1, 3),
-}
-# Where operators take their quantized operands and their result's scale. An operand is followed by
-# its scale, and a scale by its zero point.
-_OPERANDS_AND_RESULT: dict[str, tuple[Sequence[int], int | None]] = {
-    "DequantizeLinear": ([0], None),
-    "QuantizeLinear": ([], 1),
-    "QGemm": ([0, 3], 7),
-    "QLinearConcat": (range(2, 2**31, 3), 0),
-    "QLinearWhere": ([1, 4], 7),
-    **{f"QLinear{name}": ([0, 3], 6) for name in ("Add", "Conv", "MatMul", "Mul")},
-    **{
-        f"QLinear{name}": ([0], 3)
-        for name in (
-            *("AveragePool", "GlobalAveragePool", "LeakyRelu", "ReduceMean", "Sigmoid", "Softmax"),
-        )
-    },
 }
 
 
@@ -108,16 +86,12 @@ def find_ends(model: onnx.ModelProto, weights: Tensors) -> Ends:
 
 def _quantized_values(node: onnx.NodeProto) -> Iterator[tuple[str, str, str]]:
     """The names of each, of its scale and of its zero point. An absent one is empty."""
-    inputs = defaultdict(str, enumerate(node.input))
-    if node.op_type in ("MatMulInteger", "ConvInteger"):
-        yield from ((inputs[position], "", inputs[position + 2]) for position in (0, 1))
-    elif node.op_type in _OPERANDS_AND_RESULT:
-        operands, result = _OPERANDS_AND_RESULT[node.op_type]
-        for position in range(len(node.input)):
-            if position in operands:
-                yield inputs[position], inputs[position + 1], inputs[position + 2]
-        if result is not None and inputs[result] and node.output:
-            yield node.output[0], inputs[result], inputs[result + 1]
+    inputs, traits = defaultdict(str, enumerate(node.input)), traits_of(node.op_type)
+    for values, scale, zero_point in traits.quantized_among(len(node.input)):
+        yield inputs[values], "" if scale is None else inputs[scale], inputs[zero_point]
+    result = traits.result_scale
+    if result is not None and inputs[result] and node.output:
+        yield node.output[0], inputs[result], inputs[result + 1]
 
 
 def _copies(node: onnx.NodeProto) -> Iterator[tuple[str, str]]:

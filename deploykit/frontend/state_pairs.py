@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import onnx
 
+from deploykit.data.aliases import by_own_name
 from deploykit.data.state import State
 from deploykit.data.tensors import TensorSpec
 from deploykit.errors import InputError, suggest
@@ -19,6 +20,7 @@ from deploykit.frontend.state_conversion import (
     needed_conversion,
     with_conversions,
 )
+from deploykit.frontend.traits import traits_of
 from deploykit.frontend.variables import variable_pairs, variables_of, with_variables
 
 _MOVES = (
@@ -42,7 +44,7 @@ def with_state(model: Model, given: Mapping[str, str]) -> tuple[Model, dict[str,
 
 def named_pairs(graph: Graph, given: Mapping[str, str]) -> dict[str, str]:
     """By the model's own names."""
-    pairs = {graph.input_aliases.get(name, name): output for name, output in given.items()}
+    pairs = by_own_name(given, graph.input_aliases, "--state")
     check_names(pairs, [spec.name for spec in graph.inputs], graph.output_names)
     return pairs
 
@@ -151,7 +153,8 @@ def _is_appended_to(graph: onnx.GraphProto, name: str) -> bool:
     moved = {name}
     for node in graphs.nested_nodes(graph.node):
         if moved.intersection(node.input):
-            if node.op_type in ("Concat", "QLinearConcat") or "Attention" in node.op_type:
+            is_attention = traits_of(node.op_type).family == "attention"
+            if is_attention or node.op_type in ("Concat", "QLinearConcat"):
                 return True
             if node.op_type in _MOVES and node.input[0] in moved:
                 moved.update(node.output)

@@ -1,6 +1,9 @@
 """The seeded generator: its distributions, and what `verify` says of it."""
 
+import subprocess
+
 import numpy as np
+import onnx
 import pytest
 from helpers import model_of, normal, outputs_of, saved
 from scipy import stats
@@ -52,11 +55,82 @@ def test_verify_compares_the_rest_and_says_what_it_cannot(tmp_path):
     assert "random numbers of node 'noise' (RandomNormalLike) cannot be compared" in gap
 
 
-def test_a_loop_that_would_repeat_its_numbers_is_refused():
-    body = """
-        y = Loop<body = step (int64 i, bool c) => (bool d, float[2] r) {
-            d = Identity(c) r = RandomNormal<shape=[2]>()
+NESTED = """
+    y = RandomUniformLike(x)
+    y_first = vendor.noise(x)  y_second = vendor.noise(x)
+    y_loop = Loop<body = outer (int64 i, bool c) => (bool d, float[3, 4] rows) {
+        d = Identity(c)
+        rows = Loop<body = inner (int64 j, bool e) => (bool f, float[4] row) {
+            f = Identity(e)  row = RandomUniform<shape = [4]>()
         }>(n, "")
-    """
-    with pytest.raises(deploykit.InputError, match="would draw the same numbers each time"):
-        outputs_of("host", body, {"n": np.array(3)})
+    }>(n, "")
+    y_scan = Scan<num_scan_inputs = 1, body = each (float[4] part) => (float[4] drawn) {
+        drawn = RandomUniformLike(part)
+    }>(x)
+    total = ReduceSum<keepdims = 0>(x)  is_positive = Greater(total, zero)
+    y_branch = If(is_positive) <
+        then_branch = t () => (float[4] a) { a = RandomUniform<shape = [4]>() },
+        else_branch = e () => (float[4] b) { b = RandomUniform<shape = [4], seed = 1.0>() }>
+"""
+FUNCTION = """
+    <domain: "vendor", opset_import: ["": 18]> noise (x) => (y) { y = RandomUniformLike(x) }
+"""
+SAMPLES = np.ones((4, 2, 4), np.float32) * np.float32([1, 1, -1, -1])[:, None, None]
+
+
+@pytest.fixture(scope="module")
+def nested(tmp_path_factory):
+    model = model_of(NESTED, {"x": SAMPLES[0]}, n=np.array(3), zero=np.float32(0))
+    model.functions.append(onnx.parser.parse_function(FUNCTION))
+    path = saved(model, tmp_path_factory.mktemp("nested") / "m.onnx")
+    return deploykit.build(path, profile="armeb", output=path.with_name("bundle")).bundle
+
+
+def test_no_run_call_or_step_of_a_loop_repeats_another(nested):
+    outputs = deploykit.run(nested, dataset={"x": SAMPLES}).outputs
+    assert list(outputs) == ["y", "y_first", "y_second", "y_loop", "y_scan", "y_branch"]
+    draws = np.concatenate([array.ravel() for array in outputs.values()])
+    assert len(np.unique(draws)) == len(draws) == 4 * 72
+    assert stats.kstest(draws, stats.uniform().cdf).pvalue > LEAST_P
+    with deploykit.load(nested, aot=True) as loaded:
+        for number in (0, 1, 2, 3, 0):
+            if number == 0:
+                loaded.reset()
+            for name, array in loaded.run({"x": SAMPLES[number]}).items():
+                np.testing.assert_array_equal(array, outputs[name][number])
+
+
+def test_a_bundle_records_the_references_stream(nested):
+    result = deploykit.verify(nested)
+    assert (result.passed, result.stream.samples) == (True, 8)
+
+
+def test_one_element_is_uniform_and_independent_from_run_to_run(tmp_path):
+    model = model_of("y = RandomUniformLike(x)", {"x": np.zeros(2, np.float32)})
+    path = saved(model, tmp_path / "m.onnx")
+    bundle = deploykit.build(path, profile="host", output=tmp_path / "bundle").bundle
+    export = deploykit.export(bundle, output=tmp_path / "export", aot=True)
+    # The caller passes no state.
+    (tmp_path / "main.c").write_text("""
+        #include <m_model.h>
+        #include <stdio.h>
+        static char workspace[M_MODEL_WORKSPACE_BYTES];
+        int main(void) {
+          float x[2] = {0}, y[2];
+          for (int run = 0; run < 20002; ++run) {
+            if (run >= 20000) m_model_seed(run - 20000, 5);
+            if (m_model_run(x, y, workspace)) return 1;
+            fwrite(y, sizeof(y), 1, stdout);
+          }
+        }
+    """)
+    words = [export.folder / "bin/cc", "-I", export.folder / "include", "main.c", export.library]
+    subprocess.run([*words, "-o", "main"], check=True, cwd=tmp_path)
+    printed = subprocess.run([tmp_path / "main"], check=True, capture_output=True).stdout
+    *runs, resumed, reseeded = np.frombuffer(printed, np.float32).reshape(-1, 2)
+    first, second = np.transpose(runs)
+    assert stats.kstest(first, stats.uniform().cdf).pvalue > LEAST_P
+    for pair in ((first[1:], first[:-1]), (first[1:], second[:-1])):
+        assert stats.chisquare(np.histogram2d(*pair, 8)[0].ravel()).pvalue > LEAST_P
+    np.testing.assert_array_equal(resumed, runs[5])
+    assert not (reseeded == runs).all(axis=1).any()
