@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -132,7 +133,7 @@ def split_model(source: onnx.ModelProto, shapes: Shapes) -> tuple[Graph, dict[st
 
 
 def _normalised(model: onnx.ModelProto) -> onnx.ModelProto:
-    """Inlines functions, lifts the oldest operator sets, and gives every node a name."""
+    """Inlines functions, lifts the oldest operator sets, names every node, and drops remarks."""
     opset = graphs.opsets(model).get("", OLDEST_OPSET)
     if opset > (newest := onnx.defs.onnx_opset_version()):
         raise InputError(
@@ -145,4 +146,20 @@ def _normalised(model: onnx.ModelProto) -> onnx.ModelProto:
         node.name = node.name or f"{node.op_type}:{''.join(node.output[:1])}"
         if node.domain == "ai.onnx":
             node.domain = ""
+    _drop_remarks(model.graph)
     return lift_opset(model) if opset < OLDEST_OPSET else model
+
+
+def _drop_remarks(top: onnx.GraphProto) -> None:
+    """Exporters put stack traces there, whose paths would end up in bundles and dumps."""
+    for graph in graphs.all_graphs(top):
+        attributes = [item for node in graph.node for item in node.attribute]
+        tensors = [*graph.initializer, *(item.t for item in attributes if item.HasField("t"))]
+        for item in attributes:
+            item.ClearField("doc_string")
+        values = [*graph.input, *graph.output, *graph.value_info]
+        parts: list[Any] = [graph, *graph.node, *values, *tensors]
+        for part in parts:
+            part.ClearField("doc_string")
+            for entry in [e for e in part.metadata_props if not e.key.startswith("deploykit.")]:
+                part.metadata_props.remove(entry)
