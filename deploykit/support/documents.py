@@ -115,12 +115,20 @@ def read_document(path: Path, what: str) -> Document:
         return Document(path, yaml.safe_load(content), lines, tuple(nulls))
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "YAML needs spaces, not tabs." if "'\\t'" in str(error.problem) else None
-        raise InputError(f"{path}{line}: {error.problem}", hint) from error
+        raise InputError(f"{path}{line}: {error.problem}", _spacing_hint(error)) from error
     except yaml.YAMLError as error:
         raise InputError(f"{path}: not UTF-8 or UTF-16 text", "Save it as UTF-8.") from error
     except ValueError as error:  # PyYAML lets a date such as 2024-13-01 raise this.
         raise InputError(f"{path}: {error}", "Put quotes around text.") from error
+
+
+def _spacing_hint(error: yaml.MarkedYAMLError) -> str | None:
+    """For the faults that an editor does not show."""
+    if "'\\t'" in str(error.problem):
+        return "YAML needs spaces, not tabs."
+    if error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
+        return "The file has no-break spaces, as text from a web page does. Type them as spaces."
+    return None
 
 
 def _is_blank(node: yaml.Node) -> bool:

@@ -17,7 +17,8 @@ from deploykit.device.transports.base import Device
 from deploykit.errors import DeploykitError, InputError
 from deploykit.package.bounds import bounded_bundle
 from deploykit.package.bundle.folder import Bundle
-from deploykit.package.runners import runner_of_bundle
+from deploykit.package.kept_libraries import static_library_of
+from deploykit.package.runners import runner_of
 from deploykit.profile.schema import Profile
 from deploykit.runtime.sdk import build_runner
 from deploykit.support.files import PathLike
@@ -28,6 +29,7 @@ from deploykit.workflows.deployment.releases import RUNNER, UNTOUCHED, Release, 
 from deploykit.workflows.deployment.switching import install, roll_back
 from deploykit.workflows.options import DeviceOptions, named_devices, refuse_unused
 from deploykit.workflows.results.shipping import DeployResult, DeployTable
+from deploykit.workflows.shared.other_releases import check_if_of_another_release
 from deploykit.workflows.shared.subjects import open_bundle_for, profile_for
 from deploykit.workflows.verification.comparison import Tolerance
 
@@ -111,7 +113,7 @@ def deploy(
     if opened and not rollback:
         release, bounded = untested_release(opened, tolerance), bounded_bundle(opened, max_shapes)
         release.interface = interface_of(bounded, aot)
-        new = _NewRelease(bounded, release)
+        new = _NewRelease(bounded, release, tolerance)
         keep = _DEFAULT_KEEP if keep is None else keep
     deployments = [
         _Deployment(request, target, root, new, keep, change_interface)
@@ -138,6 +140,7 @@ def _requests(devices: Sequence[str] | None, options: DeviceOptions) -> list[Dev
 class _NewRelease:
     bundle: Bundle
     release: Release
+    tolerance: Tolerance
 
 
 @dataclass
@@ -156,6 +159,8 @@ class _Deployment:
 
     def run(self) -> DeployResult:
         new, sources = self.new, {}
+        if new:
+            check_if_of_another_release(new.bundle, self.request, new.tolerance)
         with (
             reached(self.profile, self.request) as device,
             tempfile.TemporaryDirectory(prefix="deploykit-") as scratch,
@@ -242,6 +247,6 @@ def _sources(
     if not aot:
         sources = {name: bundle.path / name for name in bundle.device_files}
         return {**sources, RUNNER: build_runner(toolchain)}
-    runner = runner_of_bundle(bundle, toolchain)
+    runner = runner_of(static_library_of(bundle), toolchain)
     sources = static_test_files(bundle, release, scratch)
     return {**sources, RUNNER: shutil.copyfile(runner.path, scratch / RUNNER)}

@@ -56,12 +56,12 @@ def inspect(
     subject = resolve_subject(source, profile, {**options, "timeout": timeout})
     subject.profile.require_own_runtime("inspect --profile")
     if isinstance(subject.source, Bundle):
-        with subject.as_bundle(None) as bundle:
+        with subject.unchecked_bundle(answered=False) as (bundle, _):
             case = _inputs_for(bundle, inputs)
             result = _measured(describe_bundle(bundle, case), bundle, case, aot, timeout)
     else:
         arguments = path, subject.profile, subject.compile_options, inputs
-        with compiled_for_now(*arguments, purpose="keep") as compiled:
+        with compiled_for_now(*arguments, purpose="keep", aot=bool(aot)) as compiled:
             case = _inputs_for(compiled.bundle, inputs)
             described = describe_file(path, subject.compile_options, case)
             result = _measured(described, compiled.bundle, case, aot, timeout)

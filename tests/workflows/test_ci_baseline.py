@@ -190,11 +190,12 @@ CI = "profiles: [armeb]\nmodels:\n- path: m.onnx\n"
         (read_project, "devices:\n  pi:\n    address: local\n    known_hosts:\n", "4: .* is blank"),
         (read_project, "devices:\n  pi: {address: local, profile: ~}\n", "2: 'profile' is null"),
         (read_project, "devices:\n  pi: local\n  Pi: qemu\n", "3: 'Pi' and 'pi' are one name"),
+        (load_profile, "extends:\xa0armeb\ncpu: a\n", "2: .*\n.*no-break spaces"),
         (load_profile, "extends: armeb\ncpu:\n", "2: 'cpu' is blank"),
         (load_profile, "extends: jetson-orin\ngpu:\n", "2: 'gpu' is blank"),
     ],
 )
 def test_no_key_is_lost(tmp_path, read, text, message):
-    (tmp_path / "f.yaml").write_text(text)
+    (tmp_path / "f.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(deploykit.InputError, match=f"f.yaml:{message}"):
         read(tmp_path / "f.yaml")
