@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
+from deploykit.data.aliases import by_own_name
 from deploykit.data.max_shapes import MaxShapes, bounded_sizes
 from deploykit.errors import InputError, suggest
 from deploykit.package.bundle import folder
@@ -15,8 +16,7 @@ def by_own_names(
 ) -> dict[str, tuple[int, ...]]:
     """Checks that each name is that of an input, or of a value that the model computes."""
     found = {}
-    for given, shape in max_shapes.items():
-        name = aliases.get(given, given)
+    for name, shape in by_own_name(max_shapes, aliases, "--max-shape").items():
         if name not in values:
             hint = suggest(name, values)
             raise InputError(f"--max-shape: the model has no input or value '{name}'", hint)
