@@ -29,6 +29,11 @@ def profile_for(row, folder):
         text = f"{{triple: {name}-linux-musl, features: [+{row.feature}], emulator: {{cpu: max}}}}"
         (folder / "board.yaml").write_text(text)
         found.insert(0, load_profile(folder / "board.yaml"))
+    if row.feature == "zbb":
+        (folder / "board.yaml").write_text(
+            "{extends: riscv64, features: [+zbb], emulator: {cpu: rv64}}"
+        )
+        found.append(load_profile(folder / "board.yaml"))
     suiting = [p for p in found if p.has_own_runtime and microkernels_for(p)[0] == row]
     return min(suiting, key=lambda p: (p.toolchain.kind != "zig", p.architecture.byte_order))
 

@@ -42,6 +42,8 @@ class MicroKernel:
     """How many a tile may use, if not as many as one of floats."""
     most_vectors: int = 0
     """In a row of a tile, if the usual number would spill."""
+    unrolling: int = 0
+    """Steps in one iteration, if not the usual number."""
     tile: Literal["broadcast", "rotated", "wide rotated"] = "broadcast"
     """How activations reach it. Each has its module in `kernels/quantized/tiles`."""
     takes_words: bool = False

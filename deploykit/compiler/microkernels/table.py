@@ -52,6 +52,9 @@ MICROKERNELS = (
     # Each vector is a group of two registers.
     MicroKernel("8c1_rvv", ("riscv64",), "v", 8, 1, "int16", Arithmetic(8),
                 widens_as_it_loads=True, registers=14),
+    # With Zbb, LLVM unrolls requantization, and then moves a register aside in each iteration.
+    MicroKernel("1c1_zbb", ("riscv64",), "zbb", 1, 1, "int32", _SCALAR,
+                widens_as_it_loads=True, registers=17, unrolling=2),
     MicroKernel("1c1_scalar32", ("mips", "mipsel", "mips64", "riscv64"), None, 1, 1, "int32",
                 _SCALAR, widens_as_it_loads=True, registers=17),
     MicroKernel("1c1_scalar", (), None, 1, 1, "int32", _SCALAR,

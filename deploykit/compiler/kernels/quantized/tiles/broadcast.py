@@ -31,6 +31,8 @@ class BroadcastTile(Tile):
 
     @property
     def _usual_unrolling(self) -> int:
+        if self.microkernel.unrolling:
+            return self.microkernel.unrolling
         if self.microkernel.nr == 1:
             # LLVM would put off all additions to the last step, and spill the products.
             return 1
