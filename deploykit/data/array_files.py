@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
 
+import ml_dtypes  # noqa: F401 - it teaches NumPy the name bfloat16
 import numpy as np
 
 from deploykit.data.tensors import Array, Tensors, little_endian

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import os
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,10 +16,12 @@ _CODE_GENERATORS = ("deploykit", "apache-tvm", "ziglang")
 def source_digest() -> str:
     """Of deploykit's own sources. Unlike a version number, nobody can forget to change it."""
     root, digest = Path(__file__).parents[1], hashlib.sha256()
-    for path in sorted(path for path in root.rglob("*.*") if path.suffix in _SOURCE_SUFFIXES):
-        content = path.read_bytes()
-        digest.update(f"{path.relative_to(root).as_posix()}\0{len(content)}\0".encode())
-        digest.update(content)
+    # Every command that opens a bundle waits for this, and rglob takes several times as long.
+    for folder, _, names in sorted(os.walk(root)):
+        for name in sorted(name for name in names if name.endswith(_SOURCE_SUFFIXES)):
+            content = Path(folder, name).read_bytes()
+            digest.update(f"{folder.removeprefix(str(root))}/{name}\0{len(content)}\0".encode())
+            digest.update(content)
     return digest.hexdigest()
 
 
