@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import model_of, normal, saved
+from tflite_files import Subgraph
 
 import deploykit
 from deploykit.data.params import read_params, write_params
@@ -167,3 +168,32 @@ def test_weights_that_are_packed_otherwise_never_meet_new_kernels(old):
     new = deploykit.build("bundle-a76", params="bytes.onnx", output="new").bundle
     assert json.loads((new / "manifest.json").read_text())["profile"]["cpu"] == "cortex-a76"
     assert deploykit.export(new, output="out", aot=True).workspace_bytes
+
+
+def test_quantized_state_of_version_0_1_is_refused_and_a_tflite_file_upgrades_it(tmp_path):
+    graph = Subgraph()
+    x, h = (graph.input("int8", (1, 4), 0.05, -20) for _ in range(2))
+    mixed = graph.add("ADD", [x, h], ("int8", 0.1, 5), "Add")
+    y = graph.add(
+        "FULLY_CONNECTED",
+        [mixed, graph.weights("int8", (4, 4), 0.003), None],
+        ("int8", 0.1, 5),
+        "FullyConnected",
+    )
+    graph.returns(y)
+    graph.sign("step", {"x": x, "h": h}, {"y": y})
+    path = graph.save(tmp_path / "m.tflite")
+    built = deploykit.build(path, profile="host", state={"h": "y"}, output=tmp_path / "old").bundle
+    inputs = {"x": np.arange(4, dtype=np.int8).reshape(1, 4)}
+    expected = deploykit.run(built, inputs).outputs["y"]
+    # A later release packs the source weights afresh.
+    spoiled(built, folder.PARAMS)
+    assert np.array_equal(deploykit.run(built, inputs, aot=True).outputs["y"], expected)
+
+    resealed(built, source_digest="")
+    for verb in (lambda: deploykit.run(built, inputs), lambda: deploykit.verify(built)):
+        with pytest.raises(deploykit.InputError, match=r"state 'h' without regard.*\n.*--params"):
+            verb()
+    new = deploykit.build(built, params=path, output=tmp_path / "new").bundle
+    assert open_bundle(new).manifest.options.state == {"h": "y"}
+    assert np.array_equal(deploykit.run(new, inputs).outputs["y"], expected)

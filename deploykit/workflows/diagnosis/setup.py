@@ -21,12 +21,3 @@ class Setup:
     twin: Program
     tolerance: Tolerance
     device_option: str | None
-
-    @property
-    def can_walk(self) -> bool:
-        """An earlier release may have cut the model into other kernels than the twin's."""
-        built, again = (
-            [(k.name, k.nodes) for k in side.kernels]
-            for side in (self.bundle.manifest, self.description)
-        )
-        return built == again

@@ -33,7 +33,6 @@ from deploykit.profile.schema import Profile
 from deploykit.support import progress
 from deploykit.workflows.options import CompileOptions
 from deploykit.workflows.shared.cases import Case, Inputs, given_cases
-from deploykit.workflows.shared.twins import compile_exposed_twin as compile_exposed_twin
 from deploykit.workflows.verification.planning import plan, single_case
 from deploykit.workflows.verification.recording import MOST_RECORDED, record_all, record_first
 from deploykit.workflows.verification.stream_recording import record_state

@@ -11,6 +11,9 @@ from deploykit.device.selection import DeviceRequest, reached
 from deploykit.device.session import LoadedModel
 from deploykit.device.twin import starting_twin
 from deploykit.errors import InputError, ToolError
+from deploykit.frontend.analysis import has_quantized_values
+from deploykit.frontend.preparation import Graph
+from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
 from deploykit.package.kept_libraries import with_static_library
 from deploykit.support import progress
@@ -28,6 +31,7 @@ def replay_recorded_cases(
 ) -> None:
     """What cannot be checked is refused too."""
     tolerance = tolerance or Tolerance()
+    refuse_unscaled_state(bundle)
     manifest, cases = bundle.manifest, recorded_suite(bundle).cases
     origin = f"{bundle.path}: another release of deploykit built it"
     if not manifest.reference:
@@ -54,6 +58,21 @@ def replay_recorded_cases(
         ) from error
     if fault := _fault_in(checks):
         raise InputError(f"{origin}, and {fault}", bundle.upgrade_hint)
+
+
+def refuse_unscaled_state(bundle: Bundle) -> None:
+    """Version 0.1.0 ignored a state's scale and zero point, in the stream that it recorded too."""
+    manifest = bundle.manifest
+    paired = [spec for spec in manifest.inputs if spec.name in manifest.options.state]
+    narrow = [spec for spec in paired if spec.dtype in ("int8", "uint8", "int16", "uint16")]
+    if manifest.source_digest or not narrow:
+        return
+    if not bundle.has_host_part or has_quantized_values(Graph(bundle.read_onnx(folder.GRAPH))):
+        raise InputError(
+            f"{bundle.path}: another release of deploykit built it, which carried the state "
+            f"'{narrow[0].name}' without regard to its scale and zero point",
+            bundle.upgrade_hint,
+        )
 
 
 def _outputs(

@@ -13,6 +13,7 @@ from deploykit.package.kept_libraries import check_can_compile, plan_path, with_
 from deploykit.package.release import is_of_this_release
 from deploykit.workflows.shared.cases import Inputs, given_cases
 from deploykit.workflows.shared.compilation import compiled_for_now
+from deploykit.workflows.shared.replaying import refuse_unscaled_state
 from deploykit.workflows.shared.subjects import Subject
 from deploykit.workflows.shared.twins import Twin, compile_twin, twin_of
 from deploykit.workflows.verification.recording import recorded_suite
@@ -43,6 +44,7 @@ def candidate_of(
                 twin = twin_of(made.bundle, library, made.description)
                 yield Candidate(made.bundle, made.model, twin, made.suite, made.notes)
             return
+        refuse_unscaled_state(subject.source)
         with subject.unchecked_bundle() as (bundle, place):
             suite, notes = _bundle_suite(bundle, inputs)
             if aot:
