@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,7 +19,7 @@ DLPACK_CODES = {
     **dict.fromkeys(("int8", "int16", "int32", "int64"), 0),
     **dict.fromkeys(("uint8", "uint16", "uint32", "uint64"), 1),
     **dict.fromkeys(("float16", "float32", "float64"), 2),
-    np.dtype(ml_dtypes.bfloat16).name: 4,
+    "bfloat16": 4,
     "bool": 6,
 }
 _FLOAT8 = ("e3m4", "e4m3", "e4m3b11fnuz", "e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
@@ -99,6 +98,10 @@ def dlpack_type(dtype: np.dtype[Any]) -> tuple[int, int, int]:
 
 
 def numpy_type(code: int, bits: int, lanes: int) -> np.dtype[Any]:
+    # It teaches NumPy the names of bfloat16 and float8. Importing it takes longer than all the rest
+    # of a command that handles no tensors, and those that do also get it with ONNX.
+    import ml_dtypes  # noqa: F401
+
     for name in STORED_CODES:
         if dlpack_type(np.dtype(name)) == (code, bits, lanes):
             found: np.dtype[Any] = np.dtype(name)
