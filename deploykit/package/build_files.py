@@ -1,5 +1,6 @@
 """The files around an exported library: CMake, pkg-config, compilers, examples and licences."""
 
+import functools
 import shlex
 import shutil
 from importlib.metadata import distribution, version
@@ -25,6 +26,13 @@ _GCC_NOTICE = (
 
 
 def render(template: str, path: Path, **values: Any) -> None:
+    text = _environment().get_template(f"{template}.jinja").render(values)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
     loader = jinja2.FileSystemLoader(Path(__file__).with_name("templates"))
     environment = jinja2.Environment(
         loader=loader,
@@ -34,8 +42,7 @@ def render(template: str, path: Path, **values: Any) -> None:
     )
     environment.filters["c_string"] = _c_string
     environment.filters["c_type"] = lambda dtype: _C_TYPES.get(dtype, f"{dtype}_t")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(environment.get_template(f"{template}.jinja").render(values), encoding="utf-8")
+    return environment
 
 
 def write_build_files(
