@@ -73,6 +73,8 @@ class Manifest(_Record):
     """The outputs in `test/` that a float64 evaluation gave, since the reference may be off."""
     unexercised: tuple[str, ...] | None = None
     """What the case in `test/` alone leaves out. None if that was not measured."""
+    data_dependence: tuple[str, ...] | None = None
+    """If that case was generated, what its values decide of the work. None if that is unknown."""
     state: tuple[State, ...] = ()
     stream_steps: int = 0
     """Of the stream in `test/`."""

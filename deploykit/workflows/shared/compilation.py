@@ -18,6 +18,7 @@ from deploykit.device.session import Program
 from deploykit.frontend import graphs
 from deploykit.frontend.analysis import coarsest_floats, index_limits
 from deploykit.frontend.classifiers import classes_of
+from deploykit.frontend.data_dependence import DataDependence
 from deploykit.frontend.preparation import Model, prepare_model
 from deploykit.frontend.state_pairs import states_of, with_state
 from deploykit.frontend.variables import public_inputs, public_outputs, variables_of
@@ -122,6 +123,8 @@ def compile_prepared(
             given = inputs
         else:
             given = given_cases(inputs, manifest)
+        causes = () if given else tuple(DataDependence(model.graph).causes)
+        manifest = manifest.model_copy(update={"data_dependence": causes})
         if purpose == "run":
             suite = single_case(model.source, manifest, given)
         else:
