@@ -22,7 +22,7 @@ def quantize(
         float | None, options.text("POINTS", "Widen layers until accuracy drops by at most this.")
     ] = None,
     min_snr: Annotated[
-        float | None, options.text("DB", "Widen layers until each output has this signal to noise.")
+        float | None, options.text("DB", "The least signal to noise of any part of an output.")
     ] = None,
     scores: options.Scores = None,
     profile: options.OptionalProfile = None,

@@ -9,8 +9,9 @@ import numpy as np
 
 from deploykit.data.array_files import read_arrays, read_stored_inputs
 from deploykit.data.columns import UNNAMED, ArrayColumn, Column, read_columns
+from deploykit.data.file_order import in_order
 from deploykit.data.input_rules import InputRules
-from deploykit.data.tensors import Array, Tensors, TensorSpec, format_shape
+from deploykit.data.tensors import Array, Tensors, TensorSpec
 from deploykit.errors import InputError
 from deploykit.support import progress
 from deploykit.support.files import PathLike
@@ -28,6 +29,8 @@ class Dataset(ABC):
     def __init__(self, origin: str) -> None:
         self.origin = origin
         self.notes: list[str] = []
+        self.files: Sequence[str] = ()
+        """The name of each sample, if it is a folder."""
         self._fitted: tuple[InputRules, Samples] | None = None
 
     @abstractmethod
@@ -139,7 +142,7 @@ class _Arrays(Dataset):
 
 
 class _Folder(Dataset):
-    """A file for each sample, in the order of their names, in which 10 comes after 9."""
+    """A file for each sample."""
 
     def __init__(self, path: Path, beside: Path | None) -> None:
         super().__init__(str(path))
@@ -150,8 +153,8 @@ class _Folder(Dataset):
             raise InputError(f"{path}: cannot read the dataset: {error.strerror}") from error
         if beside and beside.parent == path.resolve() and beside.name in names:
             names.remove(beside.name)
-        self._files = sorted(filter(_is_sample, names), key=_natural_order)
-        if not self._files:
+        self.files = in_order(list(filter(_is_sample, names)))
+        if not self.files:
             raise InputError(f"{path}: it has no {', '.join(_SAMPLE_SUFFIXES)} files")
         if others := sorted(name for name in names if not _is_sample(name)):
             more = f" and {len(others) - 1:,} more" if others[1:] else ""
@@ -166,21 +169,21 @@ class _Folder(Dataset):
         return self._names
 
     def name_of(self, number: int) -> str:
-        return one_line(self._files[number])
+        return one_line(self.files[number])
 
     def count(self, names: Sequence[str]) -> int:
-        return len(self._files)
+        return len(self.files)
 
     def rows(self, names: Sequence[str], numbers: Sequence[int]) -> Iterator[dict[str, Array]]:
         for number in numbers:
             arrays = self._read(number)
             if missing := [name for name in names if name not in arrays]:
-                path = self._path / self._files[number]
+                path = self._path / self.files[number]
                 raise InputError(f"{path}: it has no array '{missing[0]}', as the first sample has")
             yield {name: arrays[name] for name in names}
 
     def _read(self, number: int) -> Tensors:
-        path = self._path / self._files[number]
+        path = self._path / self.files[number]
         if not path.is_dir():
             return read_arrays(path, [UNNAMED])
         inputs = read_stored_inputs(path)
@@ -189,10 +192,6 @@ class _Folder(Dataset):
 
 def _is_sample(name: str) -> bool:
     return name.lower().endswith(_SAMPLE_SUFFIXES) or bool(_TEST_DATA_SET.fullmatch(name.lower()))
-
-
-def _natural_order(name: str) -> tuple[list[str], str]:
-    return [part.zfill(40) for part in re.split(r"(\d+)", name.lower())], name
 
 
 def _specs_by_array(dataset: Dataset, rules: InputRules) -> dict[str, TensorSpec]:
@@ -224,58 +223,3 @@ def _with_batch(array: Array, spec: TensorSpec) -> Array:
     """A batch axis of 1, or a free one, may be left out of a dataset."""
     can_be_one = bool(spec.shape) and (spec.shape[0] == 1 or isinstance(spec.shape[0], str))
     return array[np.newaxis] if can_be_one and array.ndim == len(spec.shape) - 1 else array
-
-
-class Labels:
-    """The class number of each sample: an array of the dataset, or of an .npy file."""
-
-    def __init__(self, source: PathLike | Array, samples: Samples) -> None:
-        dataset = samples.dataset
-        self.arrays_used: list[str] = []
-        if isinstance(source, str | Path) and str(source) in dataset.names():
-            self._dataset, self._name = dataset, str(source)
-            self.arrays_used.append(self._name)
-        elif isinstance(source, np.ndarray | list | tuple):
-            self._dataset, self._name = open_dataset({"labels": np.asarray(source)}), "labels"
-        else:
-            self._dataset, self._name = _label_file(Path(source), dataset), UNNAMED
-        self.origin = self._dataset.origin
-        if (count := self._dataset.count([self._name])) != len(samples):
-            raise InputError(f"{self.origin}: it has {count:,} labels for {len(samples):,} samples")
-        self._count = count
-        self.largest = max(int(row.max(initial=0)) for row in self)
-
-    def __iter__(self) -> Iterator[Array]:
-        return self.take(range(self._count))
-
-    def take(self, numbers: Sequence[int]) -> Iterator[Array]:
-        """For each sample, a vector with one label, or with one for each of its rows."""
-        for number, row in zip(numbers, self._dataset.rows([self._name], numbers), strict=True):
-            labels = row[self._name]
-            if not _are_class_numbers(labels):
-                raise InputError(
-                    f"{self.origin}: the label of sample {number} is not a class number "
-                    f"({labels.dtype.name} {format_shape(labels.shape)})",
-                    "Labels are whole numbers from 0.",
-                )
-            yield labels.astype(np.int64).ravel()
-
-
-def _are_class_numbers(labels: Array) -> bool:
-    if labels.dtype.kind not in "biuf" or not labels.size:
-        return False
-    wide = labels.astype(np.float64)
-    return bool(((wide >= 0) & (wide < 2**31) & (wide == np.floor(wide))).all())
-
-
-def _label_file(path: Path, dataset: Dataset) -> Dataset:
-    if path.suffix.lower() != ".npy":
-        names = ", ".join(f"'{name}'" for name in dataset.names() if name != UNNAMED)
-        raise InputError(
-            f"--labels: '{path}' is neither an .npy file nor an array of {dataset.origin}",
-            f"The dataset holds {one_line(names)}." if names else None,
-        )
-    labels = open_dataset(path)
-    if UNNAMED not in labels.names():
-        raise InputError(f"{path}: it is an archive of arrays, and not one array")
-    return labels

@@ -1,6 +1,5 @@
 """Sums up a model's answers over a dataset: against labels, or against another model's."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from deploykit.errors import InputError, suggest
 
 NO_ANSWER = -1
 """The class of a row with a NaN in it."""
-_CLASS_NUMBER_TYPES = ("bool", "int32", "int64", "uint32", "uint64")
+CLASS_NUMBER_TYPES = ("bool", "int32", "int64", "uint32", "uint64")
 
 
 def scores_name(outputs: Sequence[str], states: Sequence[State], chosen: str | None) -> str:
@@ -31,7 +30,7 @@ def best_classes(name: str, scores: Array, rows: int) -> tuple[Array, int | None
 
     An output may hold a score for each class, a class number, or the probability of class 1.
     """
-    if scores.size == rows and scores.dtype.name in _CLASS_NUMBER_TYPES:
+    if scores.size == rows and scores.dtype.name in CLASS_NUMBER_TYPES:
         return scores.astype(np.int64).reshape(rows, 1), None
     wide = scores.astype(np.float64)
     if scores.size == rows > 1 and scores.shape[-1] == rows:
@@ -77,6 +76,9 @@ class Tally:
     largest_label: int
     columns: Sequence[int | str] = ()
     """The class of each column of scores, where the model says. Names count by position."""
+    smallest_label: int = 0
+    answers: list[int] = field(default_factory=list)
+    """To each sample that has one label."""
     confusion: Counter[tuple[int, int]] = field(default_factory=Counter)
     """By label and answer."""
     in_top5: int = 0
@@ -89,12 +91,16 @@ class Tally:
         if is_numbered and len(self.columns) == self.classes:
             best = np.where(best == NO_ANSWER, NO_ANSWER, np.array(self.columns)[best])
         elif self.classes is not None and self.largest_label >= self.classes:
+            is_from_one = self.smallest_label > 0 and self.largest_label == self.classes
+            cause = "the labels seem to start from 1: " if is_from_one else ""
             raise InputError(
-                f"a label is {self.largest_label}, but output '{self.output}' has "
+                f"{cause}a label is {self.largest_label}, but output '{self.output}' has "
                 f"{self.classes} classes",
                 "Class numbers start at 0. --scores names another output.",
             )
         self.confusion.update(zip(labels.tolist(), best[:, 0].tolist(), strict=True))
+        if labels.size == 1:
+            self.answers.append(int(best[0, 0]))
         self.in_top5 += int((best == labels[:, np.newaxis]).sum())
 
     @property
@@ -143,7 +149,7 @@ class Agreement:
 
     def add(self, ours: Array, theirs: Array, rows: int | None) -> None:
         """Without labels to count the `rows`, only a vector or a matrix is taken for scores."""
-        if rows is None and ours.dtype.name in _CLASS_NUMBER_TYPES:
+        if rows is None and ours.dtype.name in CLASS_NUMBER_TYPES:
             rows = ours.size
         elif rows is None and ours.ndim == 2:
             rows = len(ours)
@@ -160,49 +166,3 @@ class Agreement:
     @property
     def share(self) -> float | None:
         return self.same / self.total if self.is_classifier and self.total else None
-
-
-@dataclass
-class Distance:
-    """How far one model's values of an output are from another's. A NaN is infinitely far."""
-
-    signal: float = 0
-    noise: float = 0
-    largest: float = 0
-    count: int = 0
-    worst: str = ""
-    """The first sample with the largest error."""
-    problem: str | None = None
-    """Why that error is infinite."""
-
-    def add(self, actual: Array, expected: Array, sample: str = "") -> None:
-        ours, theirs = (array.astype(np.float64).squeeze() for array in (actual, expected))
-        if ours.shape != theirs.shape:
-            shapes = f"{format_shape(actual.shape)} beside {format_shape(expected.shape)}"
-            self._note(math.inf, sample, f"has shape {shapes}")
-            self.noise = math.inf
-            return
-        with np.errstate(all="ignore"):
-            errors = np.where(ours == theirs, 0, np.abs(ours - theirs))
-            errors[np.isnan(errors)] = math.inf
-            self.signal += float(np.square(theirs[np.isfinite(theirs)]).sum())
-            self.noise += float(np.square(errors).sum())
-        self._note(float(errors.max(initial=0)), sample, "has a NaN or an infinity")
-        self.count += errors.size
-
-    def _note(self, error: float, sample: str, problem: str) -> None:
-        if error > self.largest or not self.worst:
-            self.largest, self.worst = max(error, self.largest), sample
-            self.problem = problem if error == math.inf else None
-
-    @property
-    def rms(self) -> float:
-        return math.sqrt(self.noise / max(self.count, 1))
-
-    @property
-    def snr_db(self) -> float:
-        """The signal-to-noise ratio. It is infinite if the two are equal."""
-        if not self.noise:
-            return math.inf
-        ratio = self.signal / self.noise
-        return 10 * math.log10(ratio) if ratio else -math.inf

@@ -1,6 +1,5 @@
 """Writes a model in QDQ form: QuantizeLinear and DequantizeLinear around each integer node."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,8 +7,9 @@ import onnx
 
 from deploykit.data.tensors import Array
 from deploykit.frontend import graphs
+from deploykit.frontend.traits import PRODUCTS, READS_ONLY_SHAPE
 from deploykit.quantization.calibration import Range
-from deploykit.quantization.layers import PRODUCTS, READS_ONLY_SHAPE, Layers, Precision, range_of
+from deploykit.quantization.layers import Layers, Precision, Precisions, range_of
 from deploykit.quantization.simplification import INT16_OPSET, at_opset
 
 # Without -128, two products fit 16 bits, as some dot-product instructions need.
@@ -17,6 +17,8 @@ _LARGEST_WEIGHT = 127
 # This leaves half of an accumulator to the products.
 _LARGEST_BIAS = 2**30
 _LEAST_SCALE = 2.0**-60
+# 16 bits have one to spare for values beyond those of calibration.
+_HEADROOM = 2
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,13 @@ def parameters(bounds: Range, precision: Precision) -> tuple[Array, Array]:
     if high - low < _LEAST_SCALE:
         low, high = 0, 1
     if precision == Precision.INT16:
-        return np.array(max(-low, high) / 32767, np.float32), np.array(0, np.int16)
+        return np.array(_HEADROOM * max(-low, high) / 32767, np.float32), np.array(0, np.int16)
     scale = (high - low) / 255
     return np.array(scale, np.float32), np.array(round(-128 - low / scale), np.int8)
 
 
-def in_qdq_form(layers: Layers, precisions: Mapping[int, Precision]) -> onnx.ModelProto:
-    """`precisions` has one for each layer. Inputs and outputs stay float."""
+def in_qdq_form(layers: Layers, precisions: Precisions) -> onnx.ModelProto:
+    """Inputs and outputs stay float."""
     if Precision.INT16 not in precisions.values():
         return _Writer(layers, precisions).model()
     # The conversion knows nothing of 16-bit types, and leaves these two operators as they are.
@@ -49,7 +51,7 @@ def in_qdq_form(layers: Layers, precisions: Mapping[int, Precision]) -> onnx.Mod
 
 
 class _Writer:
-    def __init__(self, layers: Layers, precisions: Mapping[int, Precision]) -> None:
+    def __init__(self, layers: Layers, precisions: Precisions) -> None:
         self._layers = layers
         self._assignment = layers.assign(precisions)
         self._nodes: list[onnx.NodeProto] = []
@@ -94,11 +96,11 @@ class _Writer:
             self._floats[node.output[0]] = node.input[0]
         else:
             for index, name in enumerate(node.output):
-                if name in self._layers.outputs and self._kept_at(name) != Precision.FLOAT:
+                if name in self._layers.rounded and self._kept_at(name) != Precision.FLOAT:
                     node.output[index] = self._floats[name] = self._fresh(f"{name}_float")
             self._nodes.append(node)
         for name in original.output:
-            if name in self._layers.outputs and self._kept_at(name) != Precision.FLOAT:
+            if name in self._layers.rounded and self._kept_at(name) != Precision.FLOAT:
                 self._dequantize(self._integers(name, self._kept_at(name)), name)
 
     def _kept_at(self, name: str) -> Precision:

@@ -110,7 +110,7 @@ def _drop_unread_constants(graph: onnx.GraphProto) -> None:
 
 
 def _declare_floats(model: onnx.ModelProto) -> None:
-    """The calibrator measures only declared values, and ONNX infers none past a vendor's node."""
+    """Only declared values are calibrated, and ONNX infers none past a vendor's node."""
     declared = {value.name for value in (*model.graph.value_info, *model.graph.output)}
     made = [name for node in model.graph.node for name in node.output if name]
     exposed = onnx.ModelProto.FromString(model.SerializeToString())

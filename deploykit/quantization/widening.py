@@ -1,78 +1,147 @@
-"""Finds the few layers that must be wider than int8 for a model to keep its accuracy."""
+"""Finds the layers that must be wider than int8 for a model to meet a goal, at the least cost."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
-from deploykit.quantization.layers import Layers, Precision
+from deploykit.quantization.layers import Layers, Precision, Precisions
 from deploykit.support import progress
 
-Precisions = Mapping[int, Precision]
+Noises = Mapping[Hashable, float]
+"""Powers, by what the goal asks for. Those of different layers add up."""
 
-# Where 16-bit activations leave more than this share of a layer's noise, its weights are at fault.
-_WORTH_16_BITS = 0.25
+# Noises add only roughly, so the model is judged again when one should have fallen by this factor.
+_LONGEST_STRIDE = 3
+# A step that is free must still be worth taking.
+_LEAST_COST = 0.002
+_MOST_CANDIDATES = 24
 
 
 @dataclass(frozen=True)
 class Attempt:
     precisions: Precisions
-    drop: float
-    """In points of accuracy, or as the noise in decibels above the signal."""
+    excesses: Noises
+    """Each noise as a multiple of what the goal allows."""
+
+    @property
+    def excess(self) -> float:
+        return max(self.excesses.values(), default=0)
+
+    @property
+    def passes(self) -> bool:
+        return self.excess <= 1
 
 
-def widen(
-    layers: Layers,
-    first: Attempt,
-    goal: float,
-    noise_of: Callable[[Precisions], float],
-    drop_of: Callable[[Precisions], float],
-) -> Attempt:
-    """An attempt that meets the goal and has no layer wider than it needs, or else the nearest.
+class Search:
+    """A greedy knapsack: each step takes away the most noise for its cost."""
 
-    A model whose every layer with weights is float is not quantized, and so is no answer.
-    """
-    floats = dict.fromkeys(layers.layers, Precision.FLOAT)
-    noises = {}
-    with progress.step("Measuring what each layer loses", len(layers.layers)) as advance:
-        for layer in layers.layers:
-            for precision in (Precision.INT8, Precision.INT16):
-                noises[layer, precision] = noise_of({**floats, layer: precision})
-            advance(1)
-    best = last = first
-    with progress.step("Widening the layers that lose most"):
-        while last.drop > goal:
-            precisions = _wider(layers, last.precisions, noises)
-            if precisions is None:
-                return best
-            last = Attempt(precisions, drop_of(precisions))
-            best = min(best, last, key=lambda attempt: attempt.drop)
-        return _narrowed(last, goal, noises, drop_of)
+    def __init__(
+        self,
+        layers: Layers,
+        cost_of: Callable[[Precisions], float],
+        probe: Callable[[Precisions], Noises],
+        judge: Callable[[Precisions], Attempt],
+    ) -> None:
+        """`probe` is quick, and only ranks the layers. `judge` decides."""
+        self._layers, self._cost_of, self._judge = layers, cost_of, judge
+        self._floats = dict.fromkeys(layers.layers, Precision.FLOAT)
+        self._noises: dict[tuple[int, Precision], Noises] = {}
+        with progress.step("Measuring what each layer loses", len(layers.layers)) as advance:
+            for layer in layers.layers:
+                for precision in (Precision.INT8, Precision.INT16):
+                    self._noises[layer, precision] = probe({**self._floats, layer: precision})
+                advance(1)
 
+    def widen(self, first: Attempt) -> Attempt:
+        """An attempt that passes and has no layer wider than it needs, or else the nearest.
 
-def _wider(
-    layers: Layers, precisions: Precisions, noises: Mapping[tuple[int, Precision], float]
-) -> Precisions | None:
-    """With one more step for the layer that loses most at its present precision."""
-    integers = [layer for layer in layers.layers if precisions[layer] != Precision.FLOAT]
-    for layer in sorted(integers, key=lambda layer: -noises[layer, precisions[layer]]):
-        helps = noises[layer, Precision.INT16] < _WORTH_16_BITS * noises[layer, precisions[layer]]
-        wider = {**precisions, layer: Precision.INT16 if helps else Precision.FLOAT}
-        if any(wider[other] != Precision.FLOAT for other in layers.weighted):
-            return wider
-    return None
+        A model whose every layer with weights is float is not quantized, and so is no answer.
+        """
+        best = last = first
+        with progress.step("Widening the layers that gain most for their cost"):
+            while not last.passes and (precisions := self._stride(last)) != last.precisions:
+                last = self._judge(precisions)
+                best = min(best, last, key=lambda attempt: attempt.excess)
+            if not last.passes:
+                last = self._judge(self._widest(best))
+            if not last.passes:
+                return min(best, last, key=lambda attempt: attempt.excess)
+            return self._narrowed(last)
 
+    def _stride(self, attempt: Attempt) -> Precisions:
+        """With as many steps as should bring one of the noises within the goal."""
+        precisions = attempt.precisions
+        totals = self._totals(attempt)
+        factors = {key: min(attempt.excesses[key], _LONGEST_STRIDE) for key in totals}
+        while wider := self._step(precisions, totals):
+            precisions = wider
+            if any(self._total(wider, key) * factors[key] <= totals[key] for key in totals):
+                break
+        return precisions
 
-def _narrowed(
-    attempt: Attempt,
-    goal: float,
-    noises: Mapping[tuple[int, Precision], float],
-    drop_of: Callable[[Precisions], float],
-) -> Attempt:
-    """Takes back each widening that later ones made needless, from the least lossy layer on."""
-    widened = [layer for layer, found in attempt.precisions.items() if found != Precision.INT8]
-    for layer in sorted(widened, key=lambda layer: noises[layer, Precision.INT8]):
-        for precision in (Precision.INT8, Precision.INT16):
-            if precision < attempt.precisions[layer]:
-                precisions = {**attempt.precisions, layer: precision}
-                if (drop := drop_of(precisions)) <= goal:
-                    attempt = Attempt(precisions, drop)
-    return attempt
+    def _step(self, precisions: Precisions, totals: Noises) -> Precisions | None:
+        gains = {
+            (layer, wider): self._share(layer, present, totals) - self._share(layer, wider, totals)
+            for layer, present in precisions.items()
+            for wider in Precision
+            if wider > present
+        }
+        cost = self._cost_of(precisions)
+        options = []
+        for layer, wider in sorted(gains, key=lambda step: -gains[step]):
+            changed = {**precisions, layer: wider}
+            is_quantized = any(changed[other] != Precision.FLOAT for other in self._layers.weighted)
+            if gains[layer, wider] > 0 and is_quantized:
+                added = max(self._cost_of(changed) - cost, 0) + _LEAST_COST
+                options.append((gains[layer, wider] / added, changed))
+            if len(options) == _MOST_CANDIDATES:
+                break
+        return max(options, key=lambda option: option[0])[1] if options else None
+
+    def _widest(self, attempt: Attempt) -> Precisions:
+        """Only the quietest layer with weights is in integers."""
+        totals = self._totals(attempt)
+        kept = min(self._layers.weighted, key=lambda i: self._share(i, Precision.INT16, totals))
+        return {**self._floats, kept: Precision.INT16}
+
+    def _narrowed(self, attempt: Attempt) -> Attempt:
+        """Takes back each widening that later ones made needless, from the dearest on."""
+
+        def cost_without(layer: int) -> float:
+            return self._cost_of({**attempt.precisions, layer: Precision.INT8})
+
+        widened = [layer for layer, found in attempt.precisions.items() if found != Precision.INT8]
+        for layer in sorted(widened, key=cost_without):
+            cost = self._cost_of(attempt.precisions)
+            narrower = [each for each in Precision if each < attempt.precisions[layer]]
+            changes = [{**attempt.precisions, layer: each} for each in narrower]
+            for precisions in sorted(changes, key=self._cost_of):
+                is_dearer = self._cost_of(precisions) > cost + _LEAST_COST
+                if is_dearer or not self._may_pass(attempt, precisions):
+                    continue
+                if (tried := self._judge(precisions)).passes:
+                    attempt = tried
+                    break
+        return attempt
+
+    def _may_pass(self, attempt: Attempt, precisions: Precisions) -> bool:
+        """Spares the judging of what the probes rule out by a wide margin."""
+        return all(
+            excess * self._total(precisions, key) <= 1.5 * self._total(attempt.precisions, key)
+            for key, excess in attempt.excesses.items()
+        )
+
+    def _totals(self, attempt: Attempt) -> Noises:
+        """What the probes found of each noise that is too large."""
+        failing = [key for key, excess in attempt.excesses.items() if excess > 1]
+        return {key: total for key in failing if (total := self._total(attempt.precisions, key))}
+
+    def _total(self, precisions: Precisions, key: Hashable) -> float:
+        return math.fsum(self._noise(*step, key) for step in precisions.items())
+
+    def _share(self, layer: int, precision: Precision, totals: Noises) -> float:
+        return sum(self._noise(layer, precision, key) / total for key, total in totals.items())
+
+    def _noise(self, layer: int, precision: Precision, key: Hashable) -> float:
+        """A NaN from one layer must not hide the others."""
+        return 0 if precision == Precision.FLOAT else min(self._noises[layer, precision][key], 1e12)

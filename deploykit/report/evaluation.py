@@ -5,10 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from deploykit.report import layout
 from deploykit.report.layout import decibels, percent
+from deploykit.support.terminal import one_line
 
 if TYPE_CHECKING:
     from deploykit.workflows.evaluate import EvaluateResult
-    from deploykit.workflows.quantize import QuantizeResult
+    from deploykit.workflows.results.quantize import QuantizeResult
 
 _MOST_CLASSES = 20
 _MOST_MISTAKES = 10
@@ -25,12 +26,7 @@ def evaluate_text(result: "EvaluateResult") -> str:
     rows = [(name, percent(share)) for name, share in shares.items() if share is not None]
     lines = [f"Evaluated {result.samples:,} samples on {place}.", *layout.table(rows)]
     if result.errors:
-        errors = [("output", "max abs error", "RMS error", "signal to noise", "worst")]
-        errors += [
-            (e.name, f"{e.max_abs_error:.3g}", f"{e.rms_error:.3g}", decibels(e.snr_db), e.worst)
-            for e in result.errors
-        ]
-        lines += ["", f"Beside {result.against}:", *layout.table(errors)]
+        lines += ["", f"Beside {result.against}:", *layout.table(error_rows(result))]
     lines += [*_confusion_lines(result), *layout.notes(result.notes)]
     if result.accuracy is not None and result.min_accuracy is not None:
         verdict, side = ("PASSED", "at least") if result.passed else ("FAILED", "below")
@@ -39,6 +35,22 @@ def evaluate_text(result: "EvaluateResult") -> str:
             f"{percent(result.min_accuracy)}."
         )
     return layout.lines(*lines)
+
+
+def error_rows(result: "EvaluateResult") -> list[tuple[str, ...]]:
+    """The first is the heading."""
+    rows: list[tuple[str, ...]] = [
+        ("output", "max abs error", "of a score", "RMS error", "signal to noise", "worst")
+    ]
+    for error in result.errors:
+        sizes = (error.max_abs_error, error.score_error, error.rms_error)
+        cells = ["-" if size is None else f"{size:.3g}" for size in sizes]
+        rows.append((error.name, *cells, _snr(error.snr_db, error.worst_part), error.worst))
+    return rows
+
+
+def _snr(snr_db: float, part: str | None) -> str:
+    return f"{decibels(snr_db)} in {part}" if part else decibels(snr_db)
 
 
 def _confusion_lines(result: "EvaluateResult") -> list[str]:
@@ -69,34 +81,44 @@ def quantize_text(result: "QuantizeResult") -> str:
         f"{result.judged_samples:,} others.",
         *layout.table(layers),
         "",
-        *layout.table([("", "before", "after"), *before_and_after(result)]),
+        *layout.table(before_and_after(result)),
         *layout.notes(result.notes),
         quantize_verdict(result),
     )
 
 
-def before_and_after(result: "QuantizeResult") -> list[tuple[str, str, str]]:
-    def row(name: str, field: str, shown: Callable[[Any], str]) -> list[tuple[str, str, str]]:
-        before, after = getattr(result.before, field), getattr(result.after, field)
-        cells = ["-" if value is None else shown(value) for value in (before, after)]
-        return [] if cells == ["-", "-"] else [(name, cells[0], cells[1])]
+def before_and_after(result: "QuantizeResult") -> list[tuple[str, ...]]:
+    """The first row is the heading. Between the two, int8 throughout shows what widening cost."""
+    forms = {"before": result.before, "all int8": result.unwidened, "after": result.after}
+    columns = {name: figures for name, figures in forms.items() if figures}
 
+    def row(name: str, field: str, shown: Callable[[Any], str]) -> list[tuple[str, ...]]:
+        values = [getattr(figures, field) for figures in columns.values()]
+        cells = ["-" if value is None else shown(value) for value in values]
+        return [] if set(cells) == {"-"} else [(name, *cells)]
+
+    blanks = [""] * (len(columns) - 1)
+    errors = []
+    for name, snr in result.snr_db.items():
+        errors.append(
+            (f"signal to noise, {name}", *blanks, _snr(snr, result.worst_parts.get(name)))
+        )
+        if name in result.score_errors:
+            errors.append(
+                ("  largest error of a score", *blanks, f"{result.score_errors[name]:.3f}")
+            )
     return [
+        ("", *columns),
         *row("top-1 accuracy", "accuracy", percent),
-        *((f"signal to noise, {name}", "", decibels(snr)) for name, snr in result.snr_db.items()),
+        *errors,
         *row("file", "file_bytes", layout.size),
         *row("RAM for activations", "ram_bytes", layout.size),
         *row(f"instructions on {result.profile}", "instructions", "{:,}".format),
+        *row("time on this machine", "latency_ms", lambda ms: f"{ms:.3g} ms"),
     ]
 
 
 def quantize_verdict(result: "QuantizeResult") -> str:
     if result.passed:
         return f"Wrote {result.output}"
-    if result.min_snr is None:
-        nearest = f"the accuracy drops by {result.drop:.2f} points"
-        goal = f"--max-drop is {result.max_drop:g}"
-    else:
-        nearest = f"the signal to noise is {decibels(min(result.snr_db.values()))}"
-        goal = f"--min-snr is {result.min_snr:g}"
-    return f"FAILED. At best {nearest}, and {goal}. Nothing was written."
+    return one_line(f"FAILED. At best {result.shortfall}. Nothing was written.")

@@ -1,22 +1,25 @@
 """The evaluate verb."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
-from deploykit.data.datasets import DatasetSource, Labels, Samples, open_dataset
-from deploykit.data.scoring import Agreement, Distance, Tally, scores_name
+from deploykit.data.datasets import DatasetSource, Samples, open_dataset
+from deploykit.data.distance import Distance
+from deploykit.data.labels import Labels, LabelsSource
+from deploykit.data.scoring import Agreement, scores_name
 from deploykit.data.tensors import Array, Tensors
 from deploykit.device.selection import reached
 from deploykit.errors import InputError
-from deploykit.frontend.preparation import prepare_model
+from deploykit.frontend.quantized_ends import scales_of
+from deploykit.package.bundle import folder
+from deploykit.package.bundle.folder import Bundle
 from deploykit.package.bundle.manifest import Manifest
 from deploykit.support import progress
 from deploykit.support.files import PathLike, check_readable
-from deploykit.workflows.evaluation.other_model import OtherModel, scales_of
+from deploykit.workflows.evaluation.other_model import OtherModel
 from deploykit.workflows.options import Options
 from deploykit.workflows.shared.cases import samples_for
 from deploykit.workflows.shared.streaming import take_step
@@ -43,9 +46,13 @@ class OutputError:
     """Infinite if either had a NaN, or if their shapes differed."""
     rms_error: float
     snr_db: float
-    """Infinite if the two are equal."""
+    """Of its worst part, against that part's own size. Infinite if the two are equal."""
     worst: str
     """The sample with the largest error."""
+    worst_part: str | None
+    """None if no part is worse than the whole."""
+    score_error: float | None
+    """The largest error of any probability in it. None if it holds none."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,7 @@ def evaluate(
     *,
     dataset: DatasetSource,
     profile: PathLike | None = None,
-    labels: PathLike | Array | None = None,
+    labels: LabelsSource | None = None,
     against: PathLike | None = None,
     scores: str | None = None,
     min_accuracy: float | None = None,
@@ -100,11 +107,12 @@ def evaluate(
     with subject.as_bundle(stored) as bundle:
         manifest = bundle.manifest
         samples = samples_for(stored, manifest)
+        known = None if labels is None else Labels(labels, samples)
         board = _Scoreboard(
             manifest,
             scores_name(program_of(bundle).step_outputs, manifest.state, scores),
-            None if labels is None else Labels(labels, samples),
-            None if against is None else _other_model(Path(against), subject, manifest, samples),
+            known,
+            None if against is None else _other_model(Path(against), subject, bundle, samples),
         )
         with reached(subject.profile, subject.request) as device, device.open() as session:
             session.use_threads(threads)
@@ -114,6 +122,8 @@ def evaluate(
                     board.add(take_step(model, samples, number, sample), samples.name_of(number))
                     advance(1)
     tally = board.ours
+    if known and tally:
+        known.check_fit(tally, range(len(samples)))
     classes = tally.classes_seen() if tally else []
     notes = [*board.notes(), *stream_notes(manifest, samples, board.arrays_used)]
     if len(classes) > MOST_CLASSES_IN_MATRIX:
@@ -135,11 +145,15 @@ def evaluate(
         against=None if against is None else str(against),
         against_accuracy=board.theirs.accuracy if board.theirs else None,
         agreement=board.agreement.share,
-        errors=tuple(
-            OutputError(name, found.largest, found.rms, found.snr_db, found.worst)
-            for name, found in board.distances.items()
-        ),
+        errors=tuple(_output_error(name, found) for name, found in board.distances.items()),
         notes=tuple(notes),
+    )
+
+
+def _output_error(name: str, found: Distance) -> OutputError:
+    part = found.worst_part
+    return OutputError(
+        name, found.largest, found.rms, part.snr_db, found.worst, part.name, found.score_error
     )
 
 
@@ -157,12 +171,10 @@ def _check_goal(has_labels: bool, has_other: bool, min_accuracy: float | None) -
         )
 
 
-def _other_model(path: Path, subject: Subject, manifest: Manifest, samples: Samples) -> OtherModel:
-    options, scales = subject.compile_options, {}
-    if isinstance(subject.source, Path) and "ai-edge-litert" in manifest.versions:
-        ours = prepare_model(subject.source, {}, signature=options.get("signature"))
-        scales = dict(scales_of(ours))
-    return OtherModel(path, manifest, samples, scales, options.get("constants") or {})
+def _other_model(path: Path, subject: Subject, bundle: Bundle, samples: Samples) -> OtherModel:
+    scales = scales_of(bundle.read_onnx(folder.GRAPH)) if bundle.has_host_part else {}
+    constants = subject.compile_options.get("constants") or {}
+    return OtherModel(path, bundle.manifest, samples, scales, constants)
 
 
 class _Scoreboard:
@@ -178,18 +190,20 @@ class _Scoreboard:
         self._labels: Iterator[Array | None] = itertools.repeat(None)
         if labels:
             self._labels = iter(labels)
-            self.ours = Tally(scores, labels.largest, manifest.classes.get(scores, ()))
+            self.ours = labels.tally(scores, manifest.classes.get(scores, ()))
             if other and scores in other.outputs:
-                self.theirs = Tally(scores, labels.largest, manifest.classes.get(scores, ()))
+                self.theirs = labels.tally(scores, manifest.classes.get(scores, ()))
         self._answers: Iterator[Tensors] = other.answers() if other else itertools.repeat({})
         self.agreement = Agreement(scores)
-        self.distances = defaultdict[str, Distance](Distance)
+        self.distances = dict[str, Distance]()
 
     def add(self, outputs: Tensors, sample: str) -> None:
         labels, answers = next(self._labels), next(self._answers)
         for name, array in outputs.items():
             if self._other and name in answers:
                 pair = self._other.in_one_unit(name, array, answers[name])
+                if name not in self.distances:
+                    self.distances[name] = Distance(self._other.has_scores(name))
                 self.distances[name].add(*pair, sample)
         for tally, given in ((self.ours, outputs), (self.theirs, answers)):
             if tally and labels is not None:

@@ -8,8 +8,9 @@ import pytest
 import safetensors.numpy
 from helpers import normal
 
-from deploykit.data.datasets import Labels, open_dataset
+from deploykit.data.datasets import open_dataset
 from deploykit.data.input_rules import InputRules
+from deploykit.data.labels import Labels
 from deploykit.data.stacking import Stacks
 from deploykit.data.tensors import TensorSpec
 from deploykit.errors import InputError

@@ -10,7 +10,8 @@ from helpers import DIGITS, model_of, normal, saved
 from tflite_files import Subgraph
 
 import deploykit
-from deploykit.data.scoring import Agreement, Distance, Tally
+from deploykit.data.distance import Distance
+from deploykit.data.scoring import Agreement, Tally
 from deploykit.reference.onnx_runtimes import Reference
 
 DATA = DIGITS.with_suffix(".npz")

@@ -11,6 +11,7 @@ from helpers import DIGITS, model_of, normal, parse_model, saved
 import deploykit
 from deploykit.reference.onnx_runtimes import Reference
 from deploykit.workflows import quantize as quantizing
+from deploykit.workflows.evaluation.costs import Costs
 
 DATA = DIGITS.with_suffix(".npz")
 X = normal(400, 12)
@@ -19,7 +20,7 @@ X = normal(400, 12)
 @pytest.fixture
 def without_costs(monkeypatch):
     """They take two compilations, and one test covers them."""
-    monkeypatch.setattr(quantizing, "costs_of", lambda *_: quantizing.Costs())
+    monkeypatch.setattr(quantizing, "costs_of", lambda *_: Costs())
 
 
 def stored(path):
@@ -78,8 +79,9 @@ def suffering(tmp_path, kind):
 def test_only_the_layer_that_suffers_is_widened(tmp_path, without_costs, kind, widened):
     path, output = suffering(tmp_path, kind), tmp_path / "q.onnx"
     options = {"dataset": tmp_path / "d.npz", "labels": "labels", "output": output}
-    assert (deploykit.quantize(path, **options).drop > 20) == bool(widened)
-    result = deploykit.quantize(path, max_drop=4, **options)
+    assert (deploykit.quantize(path, max_drop=100, **options).drop > 20) == bool(widened)
+    assert deploykit.quantize(path, **options).drop <= 2
+    result = deploykit.quantize(path, max_drop=4, profile="mips", **options)
     assert [(layer.name, layer.precision) for layer in result.widened] == widened
     answers = Reference(output, ["y"]).run({"x": X})["y"].argmax(1)
     assert result.passed
@@ -87,16 +89,21 @@ def test_only_the_layer_that_suffers_is_widened(tmp_path, without_costs, kind, w
 
 
 def test_a_goal_out_of_reach_says_how_near_it_came(cli, tmp_path, without_costs):
-    w = normal(12, 5)
-    w[0], x = 500, X * (np.arange(12) > 0).astype(np.float32)
+    # The classes differ by less than a step of their weights.
+    w, x = normal(12, 1) + normal(12, 5) / 1000, X
     saved(model_of("y = MatMul(x, w)", {"x": X[:1]}, w=w), tmp_path / "m.onnx")
     np.savez("d.npz", x=x, labels=(x @ w).argmax(1))
     (tmp_path / "q.onnx").write_text("earlier")
     flags = ["quantize", "m.onnx", "--dataset", "d.npz", "-o", "q.onnx"]
     outcome = cli(*flags, "--labels", "labels", "--max-drop", "1")
     assert (outcome.status, "At best the accuracy drops by" in outcome.out) == (1, True)
-    outcome = cli(*flags, "--min-snr", "30")
+    outcome = cli(*flags, "--min-snr", "70")
     assert (outcome.status, "At best the signal to noise is" in outcome.out) == (1, True)
+    outcome = cli(*flags, "--labels", "labels")
+    assert (outcome.status, "the default goal is 2. Nothing was written" in outcome.out) == (
+        1,
+        True,
+    )
     assert (tmp_path / "q.onnx").read_text() == "earlier"
 
 
@@ -106,11 +113,11 @@ def test_state_is_calibrated_along_the_stream(tmp_path, without_costs):
     model = model_of("y = MatMul(h, w) yh = Add(h, x)", inputs, w=normal(12, 4))
     result = deploykit.quantize(
         saved(model, tmp_path / "m.onnx"),
-        dataset={"x": np.ones((50, 12), np.float32)},
+        dataset={"x": 1 - np.abs(X[:50]) / 100},
         state={"h": "yh"},
         output=tmp_path / "q.onnx",
     )
-    assert 45 < stored(result.output)["h_scale"] * 255 < 51
+    assert 45 < stored(result.output)["h_scale"] * 255 < 49 * 1.25
     assert list(result.snr_db) == ["y"]
     assert result.snr_db["y"] > 20
 
@@ -121,7 +128,7 @@ def test_calibration_never_sees_a_judged_sample(tmp_path, without_costs):
     for number in range(4):
         x = X[:4].copy()
         x[number] *= 1000
-        deploykit.quantize(path, dataset={"x": x}, output=tmp_path / "q.onnx")
+        deploykit.quantize(path, dataset={"x": x}, output=tmp_path / "q.onnx", min_snr=-100)
         seen.append(stored(tmp_path / "q.onnx")["x_scale"] > 1)
     assert sum(seen) == 2
 
@@ -137,6 +144,7 @@ REWRITTEN = """(float[1, 4, 3] x) => (float[1, 4, 3] y) {
 
 def test_norms_divisions_and_settled_branches_leave_no_float_island(tmp_path, without_costs):
     statistics = {name: normal(4, seed=n) for n, name in enumerate(("scale", "bias", "mean"))}
+    statistics["scale"] = np.float32([1, -2, 1.5, 2])
     constants = {"variance": np.float32([1, 2, 3, 4]), "six": np.float32(6), "yes": np.array(True)}
     model = parse_model(REWRITTEN, w=normal(3, 3), **statistics, **constants)
     samples = {"x": X.reshape(-1, 4, 3)}
@@ -181,6 +189,11 @@ def test_wrong_input_is_named(cli, tmp_path, model, flags, message):
         saved(proto, tmp_path / f"{name}.onnx")
     for name, array in {"d": X, "one": X[:1], "nan": X * np.nan, "wide": X.astype(float)}.items():
         np.save(name, array)
-    outcome = cli("quantize", model, "--dataset", "d.npy", "-o", "q.onnx", *flags)
+    given = {
+        "--dataset": "d.npy",
+        "-o": "q.onnx",
+        **dict(zip(flags[::2], flags[1::2], strict=True)),
+    }
+    outcome = cli("quantize", model, *(word for pair in given.items() for word in pair))
     assert (outcome.status, message in outcome.err) == (2, True), outcome.err
     assert not (tmp_path / "q.onnx").exists()

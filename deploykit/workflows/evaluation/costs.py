@@ -6,21 +6,29 @@ from pathlib import Path
 
 import onnx
 
+from deploykit.compiler.driver import plan_only
 from deploykit.data.datasets import Samples
-from deploykit.device.selection import DeviceRequest
+from deploykit.device.selection import DeviceRequest, reached
 from deploykit.errors import InputError
-from deploykit.package.aot import StaticModel, plan_of
+from deploykit.package.bundle.folder import Bundle
+from deploykit.package.recompiling import job_of
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
 from deploykit.workflows.options import CompileOptions
+from deploykit.workflows.results.quantize import Figures
+from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.shared.compilation import compiled_for_now
-from deploykit.workflows.shared.subjects import counted
+from deploykit.workflows.shared.subjects import counted, program_of
+
+_SAMPLES, _SAMPLE_SECONDS = 5, 0.005
+_NOTABLY_MORE = 1.1
 
 
 @dataclass(frozen=True)
 class Costs:
     ram_bytes: int | None = None
     instructions: int | None = None
+    latency_ms: float | None = None
 
 
 def costs_of(
@@ -32,7 +40,7 @@ def costs_of(
     growing = {state.input for state in states if state.grows}
     fixed = {} if growing else {n: array.shape for n, array in first.items() if array.ndim}
     options: CompileOptions = {"shapes": fixed, "state": {s.input: s.output for s in states}}
-    ram = instructions = None
+    ram = instructions = latency = None
     with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
         path = Path(scratch, name)
         path.write_bytes(model.SerializeToString())
@@ -40,8 +48,34 @@ def costs_of(
             with compiled_for_now(path, profile or load_profile("host"), options, first) as made:
                 if profile:
                     instructions = counted(made.bundle, made.cases[0], DeviceRequest(), notes)
-                ram = plan_of(StaticModel.of_bundle(made.bundle)).workspace_bytes
+                else:
+                    latency = _latency_ms(made.bundle, made.cases[0])
+                ram = plan_only(job_of(made.bundle)).workspace_bytes
         except InputError as refusal:
             cause = refusal.message.partition(": ")[2] or refusal.message
             notes.append(f"Some costs were not measured: {cause}")
-    return Costs(ram, instructions)
+    return Costs(ram, instructions, latency)
+
+
+def _latency_ms(bundle: Bundle, case: Case) -> float:
+    """The quickest of a few samples, which other work on this machine disturbs the least."""
+    with reached(bundle.manifest.profile, DeviceRequest()) as device, device.open() as session:
+        session.use_threads(1)
+        model = session.load(program_of(bundle))
+        model.set_inputs(case.inputs)
+        once = max(model.time(1, 1)[0], 1e-6)
+        return 1000 * min(model.time(max(1, int(_SAMPLE_SECONDS / once)), _SAMPLES))
+
+
+def dearer_than_float(before: Figures, after: Figures) -> list[str]:
+    pairs = {
+        "instructions": (before.instructions, after.instructions),
+        "time": (before.latency_ms, after.latency_ms),
+        "RAM": (before.ram_bytes, after.ram_bytes),
+    }
+    dearer = [
+        f"{new / old:.1f} times the {name}"
+        for name, (old, new) in pairs.items()
+        if old and new and new > _NOTABLY_MORE * old
+    ]
+    return [f"It takes {' and '.join(dearer)} of the float model."] if dearer else []

@@ -9,18 +9,16 @@ import numpy as np
 from deploykit.data.datasets import MissingInputs, Samples
 from deploykit.data.tensors import Array, Tensors, is_float
 from deploykit.errors import InputError
+from deploykit.frontend.analysis import has_quantized_values
 from deploykit.frontend.overrides import read_constant
-from deploykit.frontend.preparation import Model, prepare_model
-from deploykit.frontend.translated import Scales, Translated
+from deploykit.frontend.preparation import prepare_model
+from deploykit.frontend.quantized_ends import Scales, scales_of
 from deploykit.package.bundle.manifest import Manifest
+from deploykit.quantization.heads import makers_of, score_makers
 from deploykit.reference.streams import Stream
 from deploykit.support.files import PathLike
 from deploykit.workflows.shared.host_model import rules_of
 from deploykit.workflows.shared.streaming import answers_to
-
-
-def scales_of(model: Model) -> Scales:
-    return model.source.runtime.scales if isinstance(model.source, Translated) else {}
 
 
 class OtherModel:
@@ -37,7 +35,7 @@ class OtherModel:
         """`constants` are the files that inputs of ours were frozen to."""
         self._model = model = prepare_model(path, {})
         self._samples = samples
-        self._our_scales, self._their_scales = our_scales, scales_of(model)
+        self._our_scales, self._their_scales = our_scales, scales_of(model.graph.proto)
         declared = model.graph.proto.graph.input[: len(model.graph.inputs)]
         self._constants = {
             value.name: read_constant(Path(constants[value.name]), value)
@@ -88,6 +86,13 @@ class OtherModel:
         except InputError as error:
             raise InputError(f"{self._model.path}: {error.message}", error.hint) from error
 
+    def has_scores(self, name: str) -> bool:
+        """Whether that output of ours may hold probabilities."""
+        graph = self._model.graph
+        # The translation of an integer Softmax is plain arithmetic.
+        is_integer = bool(graph.translated_from) and has_quantized_values(graph)
+        return is_integer or bool(score_makers(makers_of(graph.proto), self.outputs[name]))
+
     def in_one_unit(self, name: str, ours: Array, theirs: Array) -> tuple[Array, Array]:
         """Both models' values of an output, dequantized where they are integers with a scale."""
         our_scale, their_scale = (
@@ -101,7 +106,7 @@ class OtherModel:
             raise InputError(
                 f"--against: output '{name}' is {ours.dtype.name} here and {theirs.dtype.name} in "
                 f"{self._model.path}, and no scale relates them",
-                "A bundle does not keep scales, so give the model itself.",
+                "A bundle without its host folder has no scales, so give the model itself.",
             )
         return ours, theirs
 
