@@ -73,6 +73,43 @@ need_s390x_busybox() {
     (cd "$TOOLS/s390x" && "${apt[@]}" download busybox-static && dpkg-deb --extract busybox*.deb .)
 }
 
+# The newest QEMU that Debian has, with its own libraries, from this machine's mirror of Debian.
+# Only the system emulators there take plugins, so one of those comes with qemu-armeb.
+need_newest_qemu() {
+    local root=$TOOLS/newest-qemu
+    [[ -d $root ]] && return
+    # Its tests are skipped, since the unstable suite is not always whole.
+    fetch_newest_qemu "$root.part" && mv "$root.part/root" "$root" ||
+        echo "Could not fetch QEMU from Debian's unstable suite." >&2
+    rm -rf "$root.part"
+}
+
+fetch_newest_qemu() (
+    source /etc/os-release
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' \
+        "Release: $VERSION_CODENAME" | sed -n 1p)
+    apt=(apt-get -qq -o "Dir::State::Lists=$1/lists" -o Dir::State::Status=/dev/null
+        -o "Dir::Cache=$1" -o "Dir::Etc::SourceList=$1/sources.list" -o Dir::Etc::SourceParts=-
+        -o Acquire::Languages=none -o "APT::Sandbox::User=$(id -un)" -o Debug::NoLocking=1
+        -o APT::Update::Post-Invoke::=)
+    keys=/usr/share/keyrings/debian-archive-keyring.gpg
+    mkdir -p "$1"/{lists,archives}/partial "$1/root" && cd "$1" &&
+        echo "deb [signed-by=$keys] $mirror sid main" >sources.list &&
+        "${apt[@]}" update &&
+        libraries=$("${apt[@]}" install --simulate --no-install-recommends qemu-system-arm |
+            awk '/^Inst z?lib/ { print $2 }') &&
+        "${apt[@]}" download qemu-user qemu-system-arm $libraries || exit
+    for archive in *lib*.deb; do
+        dpkg-deb --extract "$archive" root || exit
+    done
+    # Each program is near the start of a large archive, so tar stops before dpkg-deb has ended.
+    set +o pipefail
+    dpkg-deb --fsys-tarfile qemu-user_*.deb 2>/dev/null |
+        tar x --occurrence -C root ./usr/bin/qemu-armeb &&
+        dpkg-deb --fsys-tarfile qemu-system-arm_*.deb 2>/dev/null |
+        tar x --occurrence -C root ./usr/bin/qemu-system-arm
+)
+
 need_uv() {
     command -v uv >/dev/null && return
     # Debian's Python comes without what a virtual environment needs.

@@ -4,16 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from deploykit.data.tensors import Tensors
+from deploykit.device.emulation.plugins import NoPlugins as NoPlugins
+from deploykit.device.emulation.plugins import why_plugins_fail
 from deploykit.device.session import Program, Session
 from deploykit.device.static_session import StaticDevice
 from deploykit.device.transports.qemu import emulated_device
-from deploykit.errors import ToolError
 from deploykit.profile.schema import Profile
 from deploykit.support import progress
-
-
-class NoPlugins(ToolError):
-    """This QEMU cannot count."""
 
 
 @contextmanager
@@ -21,7 +18,8 @@ def counting_session(profile: Profile, timeout: float, aot: bool = False) -> Ite
     device = emulated_device("qemu", profile, timeout, counted=True)
     with (StaticDevice(device, profile) if aot else device).open() as session:
         if not session.can_count:
-            raise NoPlugins("this QEMU has no plugin support, so instructions are not counted")
+            obstacle = device.emulator and why_plugins_fail(device.emulator)
+            raise NoPlugins(obstacle or "QEMU loaded the counter, which then gave no answer")
         session.start_counting()
         yield session
 

@@ -6,9 +6,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from deploykit.profile.schema import Profile
-from deploykit.runtime.units import NATIVE, OWN_CODE_WARNINGS
+from deploykit.runtime.units import NATIVE, OWN_CODE_WARNINGS, native_hashes
 from deploykit.support.cache import cache_path, content_key, ensure_cached
-from deploykit.support.files import sha256
 from deploykit.support.processes import run_commands
 from deploykit.toolchain.zig import Zig, zig_command
 
@@ -51,5 +50,6 @@ def _compiled(source: str, flags: list[str], name: str) -> Path:
         run_commands([zig_command(f"compiling {source}", arguments)])
         return scratch / name
 
-    key = content_key(version("ziglang"), _FLAGS, flags, sha256(NATIVE / source))
+    hashes = native_hashes(source, f"{Path(source).parent}/*.h")
+    key = content_key(version("ziglang"), _FLAGS, flags, hashes)
     return ensure_cached(cache_path("objects", key, name), make)

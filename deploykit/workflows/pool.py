@@ -1,6 +1,7 @@
 """The tracker, serve and devices verbs."""
 
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Unpack
@@ -58,6 +59,9 @@ def serve(
         # Once here, so that a device that cannot work is an error and not a retry.
         with device.open():
             pass
+        # Its clients cannot tell what an emulator here leaves unchecked.
+        for note in device.notes:
+            warnings.warn(note, stacklevel=1)
         address = listener.getsockname()[:2]
         listing = Listing(pool, key or "", address) if pool else None
         gateway = Gateway(device, listener, key or "", listing, is_for_this_user=not listen)

@@ -6,6 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from assembly import assembled, profile_from
 from helpers import model_of, saved
 
 import deploykit
@@ -91,28 +92,10 @@ PLANTED = {
 }
 
 
-def profile_from(text, folder):
-    """A shipped profile's name, or a profile's YAML."""
-    if not text.startswith("{"):
-        return load_profile(text)
-    (folder / "board.yaml").write_text(text)
-    return load_profile(folder / "board.yaml")
-
-
 def emulated(profile, program):
     with reached(profile, DeviceRequest("qemu")) as device:
         words = [*device.launcher, program]
     return subprocess.run(words, capture_output=True, text=True, cwd=program.parent, timeout=60)
-
-
-def assembled(profile, folder, text):
-    """A program with no libc, which zig would take a while to build."""
-    source, object_file, program = folder / "p.s", folder / "p.o", folder / "p"
-    source.write_text(f".globl start\nstart: {text}\n.data\n.balign 8\ndata: .zero 32\n")
-    compiling = ["cc", *Zig(profile).target_flags, "-c", source, "-o", object_file]
-    run_commands([zig_command("assembling", compiling)])
-    run_commands([zig_command("linking", ["ld.lld", "-e", "start", object_file, "-o", program])])
-    return program
 
 
 @pytest.mark.parametrize("name", PLANTED)

@@ -2,7 +2,9 @@
 
 import functools
 import os
+import re
 from dataclasses import replace
+from pathlib import Path
 
 from deploykit.device.emulation.qemu import Emulator
 from deploykit.errors import ToolError
@@ -13,8 +15,13 @@ from deploykit.support.processes import output_of
 from deploykit.toolchain.base import Toolchain
 from deploykit.toolchain.zig import Zig
 
-# QEMU takes only a range of versions of its plugin interface, and says which only by refusing.
-_API_VERSIONS = (1, 2, 3, 4, 5)
+NEWEST_API_VERSION = 7
+"""Of QEMU's plugin interface, as in QEMU 11.1. native/qemu/plugin.h knows each up to this."""
+_NO_SUCH_VERSION = 1000
+
+
+class NoPlugins(ToolError):
+    """This QEMU cannot load deploykit's plugins. The message ends with the cure."""
 
 
 def with_counter(emulator: Emulator) -> Emulator:
@@ -39,29 +46,58 @@ def why_alignment_is_unchecked(emulator: Emulator, toolchain: Toolchain) -> str 
     is_static_musl = isinstance(toolchain, Zig) and toolchain.is_static
     if alignment.glibc_ignores and not is_static_musl:
         return "under QEMU, glibc makes some that it would not make on a board"
-    if _api_version(emulator) is None:
-        return "this QEMU has no plugin support, and forgives what the board would not"
+    return why_plugins_fail(emulator)
+
+
+def why_plugins_fail(emulator: Emulator) -> str | None:
+    try:
+        api_version(emulator)
+    except NoPlugins as error:
+        return error.message
     return None
 
 
+def api_version(emulator: Emulator) -> int:
+    """The version of the interface for which to build this QEMU's plugins. Raises NoPlugins."""
+    found = _version_or_obstacle(replace(emulator, plugins=()))
+    if isinstance(found, str):
+        raise NoPlugins(found)
+    return found
+
+
 def _with_plugin(emulator: Emulator, name: str, **definitions: object) -> Emulator:
-    version = _api_version(replace(emulator, plugins=()))
-    if version is None:
+    if why_plugins_fail(emulator):
         return emulator
-    plugin = build_qemu_plugin(name, {"API_VERSION": version, **definitions})
+    plugin = build_qemu_plugin(name, {"API_VERSION": api_version(emulator), **definitions})
     return replace(emulator, plugins=(*emulator.plugins, plugin))
 
 
 @functools.cache
-def _api_version(emulator: Emulator) -> int | None:
-    """The first version with which a plugin loads, or None if none does."""
-    for version in _API_VERSIONS:
-        probe = build_qemu_plugin("probe", {"API_VERSION": version})
-        try:
-            printed = output_of(replace(emulator, plugins=(probe,)).command([os.devnull]))
-        except ToolError as error:
-            if "API version" in error.message:
-                continue
-            return None
-        return version if "loaded" in printed else None
-    return None
+def _version_or_obstacle(emulator: Emulator) -> int | str:
+    name = Path(emulator.program).name
+    # QEMU tells its own version only in refusing a later one.
+    refusal = _probe(emulator, _NO_SUCH_VERSION)
+    own = re.search(r"up to version (\d+)", refusal)
+    if not own and "load plugin" in refusal:
+        return f"{name} cannot load a plugin: {refusal.splitlines()[-1]}"
+    if not own:
+        return (
+            f"{name} has no plugin support. No static build has, such as qemu-user-static, or "
+            "Debian's qemu-user since Debian 13. Put a QEMU that was configured with "
+            "--enable-plugins on the PATH"
+        )
+    if int(own[1]) > NEWEST_API_VERSION and _probe(emulator, NEWEST_API_VERSION) != "loaded":
+        return (
+            f"{name} wants version {own[1]} of the plugin interface, and deploykit knows those up "
+            f"to {NEWEST_API_VERSION}. Upgrade deploykit, or use QEMU 11.1"
+        )
+    return min(int(own[1]), NEWEST_API_VERSION)
+
+
+def _probe(emulator: Emulator, version: int) -> str:
+    """What is printed when a plugin of that version is loaded."""
+    probe = build_qemu_plugin("probe", {"API_VERSION": version})
+    try:
+        return output_of(replace(emulator, plugins=(probe,)).command([os.devnull])).strip()
+    except ToolError as error:
+        return error.message

@@ -51,6 +51,9 @@ def find_emulator(profile: Profile) -> Emulator:
     if pinned is None:
         return Emulator(program, known.get(profile.cpu, profile.architecture.qemu_cpu))
     model, comma, options = pinned.partition(",")
+    if model.lower() not in known and model.lower().startswith("pxa2"):
+        # Newer QEMUs have dropped XScale. This core has the same ARMv5TE instructions.
+        model = "arm926"
     if model.lower() not in known:
         raise InputError(
             f"profile {profile.name}: emulator.cpu: {wanted} has no CPU '{model}'",

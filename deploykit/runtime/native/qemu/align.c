@@ -5,26 +5,10 @@
 // that QEMU does not trap by itself, then cost a call when they run.
 #define _POSIX_C_SOURCE 200809L
 #include <signal.h>
-#include <stddef.h>
-#include <stdint.h>
 #include <stdio.h>
 #include <sys/resource.h>
 
-// Distributions do not ship the plugin header. These have not changed between its versions.
-struct block;
-struct instruction;
-typedef void (*AccessCallback)(unsigned cpu, uint32_t info, uint64_t address, void* pc);
-enum { kNoRegisters = 0, kLoadsAndStores = 3 };
-void qemu_plugin_register_vcpu_tb_trans_cb(uint64_t, void (*)(uint64_t, struct block*));
-void qemu_plugin_register_vcpu_mem_cb(struct instruction*, AccessCallback, int, int, void*);
-size_t qemu_plugin_tb_n_insns(const struct block*);
-struct instruction* qemu_plugin_tb_get_insn(const struct block*, size_t);
-size_t qemu_plugin_insn_size(const struct instruction*);
-uint64_t qemu_plugin_insn_vaddr(const struct instruction*);
-void* qemu_plugin_insn_haddr(const struct instruction*);
-unsigned qemu_plugin_mem_size_shift(uint32_t info);
-
-int qemu_plugin_version = API_VERSION;
+#include "plugin.h"
 
 enum Rule { ARM, POWERPC, RISCV };
 
@@ -192,8 +176,7 @@ static AccessCallback check_for(const struct instruction* instruction,
   return NULL;
 }
 
-static void on_translate(uint64_t plugin, struct block* block) {
-  (void)plugin;
+static void on_translate(CALLBACK_PARAMETERS(struct block* block)) {
   size_t count = qemu_plugin_tb_n_insns(block);
   for (size_t i = 0; i < count; ++i) {
     struct instruction* instruction = qemu_plugin_tb_get_insn(block, i);
@@ -207,6 +190,6 @@ static void on_translate(uint64_t plugin, struct block* block) {
 }
 
 int qemu_plugin_install(uint64_t plugin) {
-  qemu_plugin_register_vcpu_tb_trans_cb(plugin, on_translate);
+  qemu_plugin_register_vcpu_tb_trans_cb(plugin, WITH_DATA(on_translate, NULL));
   return 0;
 }

@@ -1,3 +1,0 @@
-#include "core/system.c"
-
-#include "core/crc32.c"

@@ -1,4 +1,0 @@
-#pragma once
-
-#include "core/crc32.h"
-#include "core/system.h"
