@@ -66,7 +66,7 @@ def _placed(files: RemoteFiles, program: Path, launcher: list[str], device: str)
     for folder in _FOLDERS:
         path = f"{folder}/deploykit-runner-{secrets.token_hex(8)}"
         try:
-            files.upload(program, PurePosixPath(path), executable=True)
+            files.upload(program, PurePosixPath(path), executable=True, private=True)
             status, printed = files.execute([*launcher, path, "--checksum", path])
             if status == 0:
                 return path

@@ -3,24 +3,28 @@
 import os
 import socket
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import deploykit
+from deploykit.device import relay
 from deploykit.device.addresses import parse_address
 from deploykit.device.children import talking_to
+from deploykit.device.files import RemoteFiles
 from deploykit.device.link import LinkError, connected
 from deploykit.device.pool.admission import is_from_this_user
 from deploykit.device.pool.protocol import Code, ask, summary, tracker_link
 from deploykit.device.rpc.handshake import greet
-from deploykit.device.selection import DeviceRequest
+from deploykit.device.selection import DeviceRequest, reached
 from deploykit.device.session import Session
 from deploykit.device.transports import qemu
 from deploykit.device.transports.base import Usage
 from deploykit.package.bundle.folder import open_bundle
 from deploykit.profile.lookup import load_profile
 from deploykit.runtime.agent import build_agent
+from deploykit.runtime.static_runner import build_bare_runner
 from deploykit.support.isolation import isolated
 from deploykit.support.processes import Command
 from deploykit.toolchain.selection import select_toolchain
@@ -142,3 +146,24 @@ def test_cached_weights_of_another_user_are_not_trusted(host_bundle, tmp_path):
 
     os.chown(load(), OTHER_USER, -1)
     assert load().stat().st_uid == 0
+
+
+@needs_root
+def test_a_project_file_that_another_user_left_in_a_shared_folder(tmp_path, monkeypatch):
+    (tmp_path / "deploykit.yaml").write_text(f"devices: {{board: 'exec:touch {tmp_path}/ran'}}")
+    os.chown(tmp_path / "deploykit.yaml", OTHER_USER, -1)
+    tmp_path.chmod(0o1777)
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    with pytest.raises(deploykit.InputError, match="belongs to another user"):
+        deploykit.probe(device="board")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_relayed_runner_is_readable_only_by_its_user(monkeypatch, tmp_path):
+    monkeypatch.setattr(relay, "_FOLDERS", (str(tmp_path),))
+    profile = load_profile("host")
+    runner = build_bare_runner(select_toolchain(profile))
+    with reached(profile, DeviceRequest("local")) as device, device.open() as agent:
+        path = relay._placed(RemoteFiles(agent), runner, [], "the board")
+    assert Path(path).stat().st_mode & 0o777 == 0o700

@@ -117,3 +117,15 @@ def test_a_command_that_is_no_faithful_pipe_is_named_with_its_fault(words, fault
 def test_a_bad_command(text, kind, cause):
     with pytest.raises(kind, match=cause):
         deploykit.probe(device=text)
+
+
+@pytest.mark.parametrize("flags", [["-T"], []])
+def test_an_adbd_that_gives_only_a_terminal_gets_its_cure(tmp_path, flags):
+    adb = tmp_path / "adb"
+    refusal = 'echo "error: device only supports allocating a pty" >&2; exit 1'
+    adb.write_text(f'#!/bin/sh\nif [ "$2" = -T ]; then {refusal}; fi\nsh | sed -u "s/$/\\r/"\n')
+    adb.chmod(0o755)
+    with pytest.raises(DeviceError) as caught:
+        deploykit.probe(device=address(adb, "shell", *flags))
+    assert "adb forward" in caught.value.hint
+    assert ("shell -T" in caught.value.hint) == (not flags)

@@ -177,6 +177,21 @@ def test_a_proxy_command_runs_in_a_shell_and_beats_a_later_proxy_jump(board, hom
     assert reaches("router")
 
 
+def test_a_server_from_before_rsa_sha2_and_ed25519(tmp_path, monkeypatch):
+    """OpenSSH plays an old Dropbear, once its list of signatures is kept from the client."""
+    settings = ["PubkeyAcceptedKeyTypes ssh-rsa", "VersionAddendum dropbear"]
+    with running_board(tmp_path / "board", "openssh", settings=settings) as board:
+        board.authorise(rsa := make_key(tmp_path / "rsa", "rsa"))
+        with_rsa = replace(board.ssh, identity=rsa)
+        with pytest.raises(DeviceError, match="cannot log in"):
+            reaches(board.address, with_rsa)
+        monkeypatch.setattr("paramiko.Transport._parse_ext_info", lambda *_: None)
+        assert reaches(board.address, with_rsa)
+        with pytest.raises(DeviceError, match="cannot log in") as caught:
+            reaches(board.address, board.ssh)
+        assert "ssh-keygen -t ecdsa" in caught.value.hint
+
+
 def test_a_server_too_old_for_paramiko_works_by_system_ssh(cli, tmp_path, host_bundle):
     old = "KexAlgorithms diffie-hellman-group14-sha1"
     with running_board(tmp_path / "board", "openssh", settings=[old]) as board:

@@ -6,6 +6,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from deploykit.device import liveness
 from deploykit.device.children import explained_by, linked_child
@@ -24,7 +25,16 @@ _PATTERN = bytes(range(256)) + b"\r\n\n~~\r~.\n+++\n" + bytes(reversed(range(256
 _MOST_BYTES = 2**16
 _HINT = (
     "It must give a shell with no terminal, and pass on every byte, the end of its input and the "
-    "exit status, as 'docker exec -i NAME sh', 'adb shell -T' and 'ssh -T HOST' do."
+    "exit status, as 'docker exec -i NAME sh' and 'ssh -T HOST' do."
+)
+# How newer and older versions of adb refuse -T.
+_OLD_ADBD_REFUSALS = ("only supports allocating a pty", "support PTY args")
+_OLD_ADBD_HINT = (
+    "An adbd without the shell_v2 feature, as before Android 7, gives only a terminal. If the "
+    "board has an SSH server, run 'adb forward tcp:2222 tcp:22' and use --device "
+    "ssh://root@127.0.0.1:2222. If not, 'adb push' the agent that 'deploykit build --profile P' "
+    "names, make it executable, start it in 'adb shell' with '--port 9090', run 'adb forward "
+    "tcp:9090 tcp:9090', and use --device rpc://127.0.0.1:9090."
 )
 
 
@@ -40,6 +50,20 @@ class CommandShell(Shell):
 
     def check_stream(self) -> None:
         """Has bytes echoed, and raises DeviceError if the command is no faithful pipe."""
+        try:
+            self._check_stream()
+        except DeviceError as error:
+            raise type(error)(error.message, self._cure_for(error.message)) from error
+
+    def _cure_for(self, fault: str) -> str:
+        if any(refusal in fault for refusal in _OLD_ADBD_REFUSALS):
+            return _OLD_ADBD_HINT
+        words = [Path(word).name for word in self._command.arguments]
+        if "adb" in words and "-T" not in words:
+            return f"Use 'adb shell -T', if 'adb features' lists shell_v2. {_OLD_ADBD_HINT}"
+        return _HINT
+
+    def _check_stream(self) -> None:
         with (
             self._start(shlex.join(["sh", "-c", _ECHO_SCRIPT])) as process,
             explained_by(process.errors),
@@ -51,7 +75,7 @@ class CommandShell(Shell):
             self._check_echo(process.link)
             if (status := process.wait()) != _STATUS:
                 fault = f"it ended with status {status} where its shell gave {_STATUS}"
-                raise DeviceError(f"{self.name} loses the exit status: {fault}", _HINT)
+                raise DeviceError(f"{self.name} loses the exit status: {fault}")
 
     @contextmanager
     def _start(self, command: str) -> Iterator[RemoteProcess]:
@@ -90,7 +114,7 @@ class CommandShell(Shell):
             link.receive_until(_MARK, _MOST_BYTES)
             ending = link.receive(1)
         except LinkError as error:
-            raise type(error)(f"{self.name} gave no shell: {error.message}", _HINT) from error
+            raise type(error)(f"{self.name} gave no shell: {error.message}") from error
         if ending != b"\n":
             raise self._mangling("it changes line endings, as a terminal does")
 
@@ -109,9 +133,9 @@ class CommandShell(Shell):
             extra = link.receive_until(None, _MOST_BYTES)
         except SilenceError as error:
             message = f"{self.name} does not pass on the end of its input"
-            raise DeviceError(message, _HINT) from error
+            raise DeviceError(message) from error
         if extra:
             raise self._mangling(f"it adds {extra[:40]!r} to the shell's output")
 
     def _mangling(self, fault: str) -> DeviceError:
-        return DeviceError(f"{self.name} mangles bytes: {fault}", _HINT)
+        return DeviceError(f"{self.name} mangles bytes: {fault}")

@@ -6,14 +6,22 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
+from typing import Any
 
 import paramiko
+from cryptography.hazmat.primitives.hashes import SHA1
 
 from deploykit.device.ssh.login import PASSWORD_VARIABLE
 from deploykit.errors import DeviceError, InputError
 
 _DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
 _PASSWORD_TRIES = 3
+_HINT = f"Name a key with --identity, load one into ssh-agent, or set {PASSWORD_VARIABLE}."
+_OLD_DROPBEAR_HINT = (
+    "Its Dropbear is older than 2020.79, and takes no ed25519 key. Make a key with 'ssh-keygen -t "
+    "ecdsa' or 'ssh-keygen -t rsa', add it to the board's authorized_keys, and name it with "
+    f"--identity. Or set {PASSWORD_VARIABLE}."
+)
 
 
 class Authenticator:
@@ -47,7 +55,7 @@ class Authenticator:
             raise DeviceError(
                 f"cannot log in as {self._who}: the server, which takes {', '.join(allowed)}, "
                 f"refused{''.join(f'; {reason}' for reason in self._skipped)}",
-                f"Name a key with --identity, load one into ssh-agent, or set {PASSWORD_VARIABLE}.",
+                _OLD_DROPBEAR_HINT if _is_old_dropbear(transport) else _HINT,
             )
 
     @staticmethod
@@ -61,24 +69,27 @@ class Authenticator:
     def _key_attempts(
         self, transport: paramiko.Transport, held: Sequence[paramiko.PKey]
     ) -> Iterator[Callable[[], object]]:
-        def attempt(key: paramiko.PKey) -> Callable[[], object]:
-            return lambda: transport.auth_publickey(self._user, key)
+        def attempts(key: paramiko.PKey) -> Iterator[Callable[[], object]]:
+            yield lambda: transport.auth_publickey(self._user, key)
+            if key.get_name() == "ssh-rsa" and _predates_rsa_sha2(transport):
+                yield lambda: _authenticate_with_sha1(transport, self._user, key)
 
         defaults = [] if self._keys else [Path.home() / ".ssh" / name for name in _DEFAULT_KEYS]
         paths = [path for path in (*self._keys, *defaults) if path.is_file()]
         locked = []
         for path in paths:
             if key := self._read_key(path, None):
-                yield attempt(key)
+                yield from attempts(key)
             else:
                 locked.append(path)
         # ssh-agent may hold a locked key, unlocked.
         if locked or not self._only_those:
-            yield from map(attempt, held)
+            for key in held:
+                yield from attempts(key)
         for path in locked:
             phrase = self._secret(f"Passphrase for {path}: ")
             if phrase and (key := self._read_key(path, phrase)):
-                yield attempt(key)
+                yield from attempts(key)
             else:
                 self._secrets.pop(f"Passphrase for {path}: ", None)
                 self._skipped.append(f"{path} is locked, or not a key that paramiko reads")
@@ -111,3 +122,28 @@ class Authenticator:
             raise InputError(f"{path}: cannot read the key: {error.strerror}") from error
         except Exception:  # Each kind of key, and a wrong passphrase, fails in its own way.
             return None
+
+
+def _predates_rsa_sha2(transport: paramiko.Transport) -> bool:
+    """Servers began to list their signatures when they gained those: Dropbear did in 2020.79."""
+    return "server-sig-algs" not in getattr(transport, "server_extensions", {})
+
+
+def _is_old_dropbear(transport: paramiko.Transport) -> bool:
+    # Some builds leave the version out of their banner.
+    return "dropbear" in transport.remote_version and _predates_rsa_sha2(transport)
+
+
+def _authenticate_with_sha1(transport: Any, user: str, key: Any) -> None:
+    """Paramiko has dropped this signature. Here it is safe, as it would not be for a host's key.
+
+    The server has proved who it is, and cannot choose what is signed, as a collision would need.
+    """
+    usual = transport._preferred_pubkeys
+    transport._preferred_pubkeys = ("ssh-rsa",)
+    # A key in ssh-agent needs no such table.
+    key.HASHES = {**paramiko.RSAKey.HASHES, "ssh-rsa": SHA1}
+    try:
+        transport.auth_publickey(user, key)
+    finally:
+        transport._preferred_pubkeys = usual

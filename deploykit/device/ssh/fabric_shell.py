@@ -16,7 +16,7 @@ from deploykit.device.shell.base import LOGIN_SECONDS, RemoteProcess, Shell
 from deploykit.device.ssh.authentication import Authenticator
 from deploykit.device.ssh.config import HostSettings, resolve_host
 from deploykit.device.ssh.host_keys import HostKeyCheck
-from deploykit.device.ssh.login import Login, parse_login
+from deploykit.device.ssh.login import OLD_SERVER_SETTINGS, Login, parse_login
 from deploykit.device.ssh.watched import WatchedTransport
 from deploykit.errors import DeviceError, InputError
 from deploykit.support.ssh_options import SshOptions
@@ -115,8 +115,8 @@ class FabricShell(Shell):
         except paramiko.ssh_exception.IncompatiblePeer as error:
             raise DeviceError(
                 f"cannot agree on algorithms with {place}: {error}",
-                "Its SSH server is probably too old for paramiko. Pass --system-ssh to use the ssh "
-                "program, and allow the old algorithms for this host in ~/.ssh/config.",
+                "Its SSH server probably knows only SHA-1, as Dropbear before 2020.79 does with an "
+                f"RSA host key. Pass --system-ssh, and put {OLD_SERVER_SETTINGS}.",
             ) from error
         except (paramiko.SSHException, OSError, EOFError, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or str(error) or "it closed the connection"

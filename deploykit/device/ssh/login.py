@@ -6,6 +6,11 @@ from urllib.parse import unquote
 
 from deploykit.errors import InputError
 
+OLD_SERVER_SETTINGS = (
+    "'HostKeyAlgorithms +ssh-rsa', 'PubkeyAcceptedKeyTypes +ssh-rsa' and "
+    "'KexAlgorithms +diffie-hellman-group14-sha1' under its Host in ~/.ssh/config"
+)
+"""What the ssh program needs for a server that knows only SHA-1, such as an old Dropbear."""
 PASSWORD_VARIABLE = "DEPLOYKIT_SSH_PASSWORD"
 
 

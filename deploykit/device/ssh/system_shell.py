@@ -1,5 +1,6 @@
 """Logs in by the `ssh` program. One login carries every command."""
 
+import re
 import shutil
 import socket
 import subprocess
@@ -13,7 +14,7 @@ from deploykit.device import liveness
 from deploykit.device.children import explained_by, linked_child
 from deploykit.device.link import Link, LinkError, board_gone
 from deploykit.device.shell.base import LOGIN_SECONDS, RemoteProcess, Shell
-from deploykit.device.ssh.login import Login
+from deploykit.device.ssh.login import OLD_SERVER_SETTINGS, Login
 from deploykit.errors import ToolError
 from deploykit.support.processes import Command, started
 from deploykit.support.ssh_options import SshOptions
@@ -21,6 +22,10 @@ from deploykit.support.ssh_options import SshOptions
 _SSH_FAILED = 255
 _CLOSING_SECONDS = 0.5
 _TYPING_SECONDS = 300.0
+_OLD_SERVER_HINT = (
+    "If the server is Dropbear before 2020.79, use an RSA or ECDSA key, not ed25519, and put "
+    f"{OLD_SERVER_SETTINGS}."
+)
 
 
 class SystemShell(Shell):
@@ -45,8 +50,13 @@ class SystemShell(Shell):
             child = stack.enter_context(started(master, **streams))
             theirs.close()
             patience = _TYPING_SECONDS if interactive else min(timeout, LOGIN_SECONDS)
-            with explained_by(child.output):
-                Link(ours, f"ssh to {name}", patience).receive_until(b"ready\n", 2**16)
+            try:
+                with explained_by(child.output):
+                    Link(ours, f"ssh to {name}", patience).receive_until(b"ready\n", 2**16)
+            except LinkError as error:
+                if re.search("no matching|Permission denied", error.message):
+                    raise LinkError(error.message, _OLD_SERVER_HINT) from error
+                raise
             self._master = child
             self._stack = stack.pop_all()
 
