@@ -6,16 +6,10 @@ import numpy as np
 
 from deploykit.data.tensors import dlpack_type
 from deploykit.package.build_files import render
-from deploykit.package.bundle.folder import Bundle
-from deploykit.package.kept_libraries import static_library_of
 from deploykit.package.static_library import StaticLibrary, StaticRunner, made_once
 from deploykit.runtime.static_runner import link_runner
 from deploykit.support.cache import content_key
 from deploykit.toolchain.base import Toolchain
-
-
-def runner_of_bundle(bundle: Bundle, toolchain: Toolchain) -> StaticRunner:
-    return runner_of(static_library_of(bundle), toolchain)
 
 
 def runner_of(library: StaticLibrary, toolchain: Toolchain) -> StaticRunner:

@@ -80,6 +80,7 @@ def test_every_verb_refuses_a_bundle_that_fails_its_recorded_case(bundle):
             bundle, dataset="samples.npz", against="m.onnx", **options
         ),
         lambda **options: deploykit.export(bundle, output="out", **options),
+        lambda **options: deploykit.deploy(bundle, device="local", to="out", **options),
         load,
     ]
     for verb in verbs:
@@ -104,6 +105,8 @@ def test_the_remedy_upgrades_it_and_the_sources_stand_in_for_its_packed_weights(
     new = deploykit.build(bundle, params="m.onnx", output="new").bundle
     assert is_of_this_release(open_bundle(new).manifest)
     assert_right(new)
+    deploykit.build(new, params="w.npz", inputs=X, output="given")
+    assert np.array_equal(read_params(Path("given", folder.TEST_INPUTS))["x"], X["x"])
 
 
 def test_a_pass_is_remembered_by_content(bundle, monkeypatch):

@@ -54,6 +54,8 @@ def reweight(
             shutil.copyfile(bundle.path / name, draft / name)
         write_params(draft / folder.PARAMS, packed)
         manifest = bundle.manifest
+        if inputs is not None:
+            manifest = manifest.model_copy(update={"data_dependence": ()})
         if is_whole:
             ordered = {spec.name: known[spec.name] for spec in graph.weights}
             write_params(draft / folder.SOURCE_WEIGHTS, ordered)
