@@ -27,13 +27,15 @@ def summary(result: InspectResult) -> Rows:
         rows.append(("weights", f"{result.parameters:,} in {layout.size(result.weight_bytes)}"))
         rows.append(("quantized", "yes" if result.quantized else "no"))
     if result.macs is not None:
-        rows.append(("multiply-adds", f"{result.macs:,}"))
+        rows.append(("multiply-adds", f"{result.macs:,}{_doubt('macs' in result.doubtful)}"))
     if result.sizes:
         sizes = ", ".join(f"{name} = {size:,}" for name, size in result.sizes.items())
         rows.append(("measured at", sizes))
     rows += [("state", f"{name} from {output}") for name, output in result.state.items()]
     if result.variables:
         rows.append(("state", f"{result.variables:,} of the file's variables"))
+    if result.draws_random_numbers:
+        rows.append(("state", "the generator of random numbers"))
     if result.likely_state:
         pairs = (shlex.quote(f"{name}={output}") for name, output in result.likely_state.items())
         rows.append(("likely state", " ".join(f"--state {pair}" for pair in pairs)))
@@ -47,10 +49,11 @@ def sections(result: InspectResult) -> list[tuple[str, Rows]]:
         found.append(("The layers that cost most", _layers(result)))
     if result.footprints:
         rows: Rows = [("", "flash", "peak RAM", "of which mapped from flash")]
-        rows += [
-            (_EXPORTS[f.export], *map(layout.size, (f.flash_bytes, f.ram_bytes, f.mapped_bytes)))
-            for f in result.footprints
-        ]
+        for f in result.footprints:
+            flash, ram, mapped = map(layout.size, (f.flash_bytes, f.ram_bytes, f.mapped_bytes))
+            # The plan of --aot has room for any data.
+            ram += _doubt(f.export == "sdk" and bool(result.data_dependence))
+            rows.append((_EXPORTS[f.export], flash, ram, mapped))
         found.append((f"A linked program on {result.profile}", rows))
     if result.peak and result.peak.tensors:
         peak = result.peak
@@ -82,9 +85,20 @@ def verdicts(result: InspectResult) -> list[str]:
         "flash": (result.flash_bytes, result.max_flash),
         "RAM": (result.ram_bytes, result.max_ram),
     }
-    return [
-        f"{'PASSED' if size <= limit else 'FAILED'}. With {_EXPORTS[result.export]} it takes "
-        f"{size:,} bytes of {name}, and the limit is {limit:,}."
-        for name, (size, limit) in limits.items()
-        if result.export and size is not None and limit is not None
-    ]
+    lines = []
+    for name, (size, limit) in limits.items():
+        if not result.export or size is None or limit is None:
+            continue
+        is_doubtful = name == "RAM" and "ram_bytes" in result.doubtful
+        lines.append(
+            f"{'PASSED' if size <= limit and not is_doubtful else 'FAILED'}. With "
+            f"{_EXPORTS[result.export]} it takes {size:,} bytes of {name}, and the limit is "
+            f"{limit:,}."
+        )
+        if is_doubtful:
+            lines[-1] += " That is on generated inputs, and real ones may take more: use --inputs."
+    return lines
+
+
+def _doubt(is_doubtful: bool) -> str:
+    return layout.ON_GENERATED_INPUTS if is_doubtful else ""

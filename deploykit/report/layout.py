@@ -6,6 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from deploykit.support.terminal import one_line
 from deploykit.workflows.results.build import Tensor
 
+ON_GENERATED_INPUTS = " (on generated inputs; depends on the data)"
+"""Follows a figure that may be far too low."""
+
 
 def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"

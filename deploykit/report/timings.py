@@ -17,7 +17,12 @@ def results_of(result: BenchResult | BenchTable) -> Sequence[BenchResult]:
 
 def label(result: BenchResult) -> str:
     place = layout.place(result.profile, result.device, result.emulated)
-    return f"{result.source} on {place}, {result.threads} thread{'s' * (result.threads > 1)}"
+    threads = f"{result.threads} thread{'s' * (result.threads > 1)}"
+    return f"{result.source} on {place}, {threads}{_doubt(result)}"
+
+
+def _doubt(result: BenchResult) -> str:
+    return layout.ON_GENERATED_INPUTS if result.data_dependence else ""
 
 
 def bench_text(result: BenchResult | BenchTable, per_op: bool = False) -> str:
@@ -32,6 +37,7 @@ def bench_text(result: BenchResult | BenchTable, per_op: bool = False) -> str:
 
 def _one(r: BenchResult) -> list[str]:
     latency, mark = r.latency_ms, " (emulated)" * r.emulated
+    doubt, memory = _doubt(r), "memory" if r.emulated else "peak memory"
     rows = [
         (
             "load",
@@ -39,12 +45,12 @@ def _one(r: BenchResult) -> list[str]:
             "weights",
         ),
         ("first run", f"{figure(r.first_run_ms)} ms{mark}"),
-        ("latency", f"{figure(latency.median)} ms median{mark}"),
+        ("latency", f"{figure(latency.median)} ms median{mark}{doubt}"),
         ("slowest", f"p90 {figure(latency.p90)} ms, p99 {figure(latency.p99)} ms{mark}"),
         ("spread", f"{latency.spread:.1%}, from {figure(latency.min)} to {figure(latency.max)} ms"),
         ("throughput", f"{figure(r.runs_per_second)} runs a second{mark}"),
-        *([("instructions", f"{r.instructions:,} a run")] if r.instructions else []),
-        *([("memory" if r.emulated else "peak memory", _memory(r))] if r.peak_memory_bytes else []),
+        *([("instructions", f"{r.instructions:,} a run{doubt}")] if r.instructions else []),
+        *([(memory, _memory(r) + doubt)] if r.peak_memory_bytes else []),
         ("sizes", f"code {layout.size(r.library_bytes)}, weights {layout.size(r.weight_bytes)}"),
         ("samples", f"{r.samples}, of {r.runs_per_sample} run(s) each"),
         ("threads", str(r.threads)),

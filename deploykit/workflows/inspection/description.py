@@ -1,15 +1,17 @@
 """The half of `inspect` that needs no profile, and compiles nothing."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from deploykit.compiler.graph.passes import run_passes
 from deploykit.compiler.operators.registry import unsupported_nodes
 from deploykit.data.max_shapes import bounded_sizes
+from deploykit.data.state import GENERATOR
 from deploykit.data.tensors import Tensors, TensorSpec
 from deploykit.errors import InputError
 from deploykit.frontend.contents import Contents, bytes_of, contents_of, elements_of
+from deploykit.frontend.data_dependence import DataDependence
 from deploykit.frontend.formats import is_tflite
 from deploykit.frontend.preparation import Graph
 from deploykit.frontend.state_pairs import likely_pairs
@@ -22,10 +24,14 @@ from deploykit.workflows.options import CompileOptions
 from deploykit.workflows.results.build import Tensor
 from deploykit.workflows.shared.cases import Inputs, cases_by_rules
 from deploykit.workflows.shared.compilation import prepared
+from deploykit.workflows.shared.generated_work import asking_for_inputs
 from deploykit.workflows.shared.host_model import rules_of
 
 
-def describe_file(path: Path, options: CompileOptions, inputs: Inputs | None) -> InspectResult:
+def describe_file(
+    path: Path, options: CompileOptions, inputs: Inputs | None, dependence: Sequence[str] = ()
+) -> InspectResult:
+    """`dependence` is what the `inputs` decide of the work, if they were generated."""
     contents = None
     if is_tflite(path):
         from deploykit.frontend.tflite.contents import read_contents
@@ -45,10 +51,14 @@ def describe_file(path: Path, options: CompileOptions, inputs: Inputs | None) ->
     given = None if inputs is None else cases_by_rules(inputs, rules, names)[0].inputs
     max_sizes = bounded_sizes(contents.inputs, recorded.max_shapes, {})
     result = _result(path.name, contents, recorded.state)
-    return _with_layers(result, graph, model.weights, given, max_sizes)
+    if given is None:
+        dependence = tuple(DataDependence(graph).causes)
+    return _with_layers(result, graph, model.weights, given, max_sizes, dependence)
 
 
-def describe_bundle(bundle: Bundle, inputs: Tensors) -> InspectResult:
+def describe_bundle(
+    bundle: Bundle, inputs: Tensors, dependence: Sequence[str] = ()
+) -> InspectResult:
     manifest = bundle.manifest
     ends = _tensors(manifest.inputs), _tensors(manifest.outputs)
     if not bundle.has_host_part:
@@ -57,7 +67,16 @@ def describe_bundle(bundle: Bundle, inputs: Tensors) -> InspectResult:
     graph = Graph(bundle.read_onnx(folder.GRAPH))
     contents = replace(contents_of(graph), outputs=list(manifest.outputs))
     result = _result(manifest.model, contents, manifest.options.state)
-    return _with_layers(result, graph, None, inputs, {})
+    weights = bundle.source_weights() if bundle.has_source_weights else None
+    return _with_layers(result, graph, weights, inputs, {}, dependence)
+
+
+def doubting(result: InspectResult, dependence: Sequence[str]) -> InspectResult:
+    """For a result with a figure from a run, whose generated inputs decided that much."""
+    if result.data_dependence or not dependence:
+        return result
+    notes = (*result.notes, *asking_for_inputs(dependence))
+    return replace(result, data_dependence=tuple(dependence), notes=notes)
 
 
 def _unsupported(graph: Graph) -> list[str]:
@@ -90,16 +109,22 @@ def _with_layers(
     weights: Tensors | None,
     inputs: Tensors | None,
     max_sizes: Mapping[str, int],
+    dependence: Sequence[str],
 ) -> InspectResult:
     counted = count_layers(graph, weights, inputs, max_sizes)
-    return replace(
+    variables = variables_of(graph)
+    result = replace(
         result,
         macs=counted.macs,
         sizes=counted.sizes,
         layers=counted.layers,
-        variables=len(variables_of(graph)),
+        variables=len(variables.keys() - {GENERATOR}),
+        draws_random_numbers=GENERATOR in variables,
         notes=counted.notes,
     )
+    if dependence and counted.took_a_run:
+        return doubting(replace(result, doubtful=("macs",)), dependence)
+    return result
 
 
 def _tensors(specs: Iterable[TensorSpec]) -> tuple[Tensor, ...]:

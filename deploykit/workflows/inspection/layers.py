@@ -12,6 +12,7 @@ from deploykit.frontend.analysis import index_limits
 from deploykit.frontend.contents import operator_by_node, weight_bytes_by_node
 from deploykit.frontend.preparation import Graph
 from deploykit.frontend.runner import ReferenceFailure
+from deploykit.frontend.traits import traits_of
 from deploykit.frontend.variables import variables_of
 from deploykit.reference import multiply_adds
 from deploykit.workflows.inspection.results import LayerCost
@@ -24,7 +25,9 @@ class Counted:
     macs: int | None
     sizes: dict[str, int]
     layers: tuple[LayerCost, ...]
-    notes: tuple[str, ...] = ()
+    notes: tuple[str, ...]
+    took_a_run: bool
+    """Whether the shapes alone did not give `macs`."""
 
 
 def count_layers(
@@ -33,20 +36,19 @@ def count_layers(
     """At the sizes of the `given` inputs, or else at `max_sizes` and at usual ones."""
     sizes: dict[str, int] = {}
     macs: Counter[str] | None = None
-    notes = []
+    notes, took_a_run = [], False
     if given is None and not any(isinstance(d, str) for spec in graph.inputs for d in spec.shape):
         macs = multiply_adds.by_inference(graph, {})
     if macs is None:
         attempts = _generated(graph, max_sizes) if given is None else [given]
         try:
-            macs, sizes = _first_count(graph, weights, attempts)
+            macs, sizes, took_a_run = _first_count(graph, weights, attempts)
         except ReferenceFailure as failure:
             advice = " Give real inputs with --inputs." if given is None else ""
             notes.append(f"Multiply-adds are not counted. {str(failure).rstrip('.')}.{advice}")
     nodes = list(graphs.nested_nodes(graph.proto.graph.node))
-    others = {
-        n.op_type for n in nodes if "Attention" in n.op_type and not multiply_adds.is_counted(n)
-    }
+    attentions = (node for node in nodes if traits_of(node.op_type).family == "attention")
+    others = {node.op_type for node in attentions if not multiply_adds.is_counted(node)}
     notes += [f"The multiply-adds of {kind} are not counted." for kind in sorted(others)]
     kinds, stored = operator_by_node(graph), weight_bytes_by_node(graph)
     layers = [
@@ -55,7 +57,8 @@ def count_layers(
         if stored[name] or (macs and macs[name])
     ]
     layers.sort(key=lambda layer: (-layer.macs, -layer.weight_bytes))
-    return Counted(None if macs is None else macs.total(), sizes, tuple(layers), tuple(notes))
+    total = None if macs is None else macs.total()
+    return Counted(total, sizes, tuple(layers), tuple(notes), took_a_run)
 
 
 def _generated(graph: Graph, max_sizes: Mapping[str, int]) -> Iterator[Tensors]:
@@ -65,7 +68,8 @@ def _generated(graph: Graph, max_sizes: Mapping[str, int]) -> Iterator[Tensors]:
 
 def _first_count(
     graph: Graph, weights: Tensors | None, attempts: Iterable[Tensors]
-) -> tuple[Counter[str], dict[str, int]]:
+) -> tuple[Counter[str], dict[str, int], bool]:
+    """Also the sizes, and whether it took a run."""
     failures = []
     for attempt in attempts:
         inputs = {**attempt, **variables_of(graph)}
@@ -76,12 +80,12 @@ def _first_count(
             if isinstance(dim, str)
         }
         if (macs := multiply_adds.by_inference(graph, sizes)) is not None:
-            return macs, sizes
+            return macs, sizes, False
         if weights is None:
             # A bundle keeps only packed ones, and their values decide no shape.
             weights = seeded_inputs(graph.weights, {}, {}, [0], tameness=1)
         try:
-            return multiply_adds.by_running(graph, {**inputs, **weights}), sizes
+            return multiply_adds.by_running(graph, {**inputs, **weights}), sizes, True
         except ReferenceFailure as failure:
             failures.append(failure)
     raise failures[0]

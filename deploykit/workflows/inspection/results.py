@@ -64,6 +64,7 @@ class InspectResult:
     likely_state: dict[str, str] = field(default_factory=dict)
     variables: int = 0
     """Of a TFLite model. They are state by themselves."""
+    draws_random_numbers: bool = False
     profile: str | None = None
     footprints: tuple[Footprint, ...] = ()
     export: Export | None = None
@@ -75,3 +76,7 @@ class InspectResult:
     max_ram: int | None = None
     passed: bool = True
     notes: tuple[str, ...] = ()
+    data_dependence: tuple[str, ...] = ()
+    """What generated inputs decided of the work, in a run that some figure comes from."""
+    doubtful: tuple[Literal["macs", "ram_bytes"], ...] = ()
+    """The figures that may therefore be far too low. No limit passes on one."""

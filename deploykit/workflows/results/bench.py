@@ -88,6 +88,8 @@ class BenchResult:
     warnings: tuple[str, ...] = ()
     aot: bool = False
     """If so, `library_bytes` is the whole runner but its weights."""
+    data_dependence: tuple[str, ...] = ()
+    """What generated inputs decided of the work. If anything, the figures may be far too low."""
 
 
 @dataclass(frozen=True)
