@@ -40,8 +40,12 @@ _MODELS = ("model", "float_model", "source", "sources", "against", "params")
 def check_call(
     verb: Callable[..., object], positional: Sequence[object], keywords: Mapping[str, object]
 ) -> None:
-    """Refuses, before the verb starts, an output that would harm an input."""
+    """Refuses, before the verb starts, a blank argument, or an output that would harm an input."""
     named = dict(zip(inspect.signature(verb).parameters, positional, strict=False)) | dict(keywords)
+    for key, value in named.items():
+        # As a path it would be the working folder, and otherwise it would count as not given.
+        if isinstance(value, str) and not value:
+            raise InputError(f"'{key}' is blank, as an unset variable leaves it")
     if verb.__name__ == "quantize":
         named["float_model"] = named.pop("model", None)
     # Other verbs only read the records.
@@ -54,8 +58,6 @@ def check_paths(arguments: Mapping[str, Any], outputs: Collection[str] = OUTPUTS
     written = []
     for key in outputs:
         name, path = OUTPUTS.get(key, f"--{key}"), arguments.get(key)
-        if path == "":
-            raise InputError(f"{name} is blank, as an unset variable leaves it")
         written += [(name, each) for each in _paths_in(path)]
     if written:
         read = {key: value for key, value in arguments.items() if key not in outputs}

@@ -8,6 +8,7 @@ import pytest
 import typer.main
 from helpers import DIGITS
 
+import deploykit
 from deploykit.cli.main import app
 from deploykit.data.aliases import by_own_name
 from deploykit.errors import InputError
@@ -81,6 +82,12 @@ def test_every_path_is_known_as_an_input_or_an_output():
 def test_what_would_be_dropped_is_refused(cli, words, phrase):
     outcome = cli(*(DIGITS if word == "M" else word for word in words.split()), "--json")
     assert (outcome.status, phrase in json.loads(outcome.out)["error"]) == (2, True), outcome.err
+
+
+@pytest.mark.parametrize("key", ["device", "records", "params", "tracker", "dump"])
+def test_python_refuses_a_blank_too(key):
+    with pytest.raises(deploykit.InputError, match=f"'{key}' is blank"):
+        deploykit.verify(DIGITS, profile="host", **{key: ""})
 
 
 def test_the_pytest_plugin_drops_nothing(tmp_path):
