@@ -22,6 +22,7 @@ from deploykit.support.files import PathLike
 from deploykit.workflows.options import Options, named_devices
 from deploykit.workflows.results.bench import BenchResult, BenchTable
 from deploykit.workflows.shared.cases import Case, Inputs, given_cases, recorded_case
+from deploykit.workflows.shared.generated_work import asking_for_inputs, dependence_of_recorded_case
 from deploykit.workflows.shared.subjects import (
     check_threads,
     describe_tensors,
@@ -115,8 +116,11 @@ def bench(
                 subject.source.path if isinstance(subject.source, Bundle) else subject.source
             )
             counter = functools.cache(functools.partial(_counts, bundle, case, subject.request))
+            dependence = dependence_of_recorded_case(bundle) if inputs is None else ()
             for count in counts:
-                results.append(_measure(device, bundle, case, count, name, counter, judged))
+                result = _measure(device, bundle, case, count, name, counter, judged)
+                warnings = (*asking_for_inputs(dependence), *result.warnings)
+                results.append(replace(result, data_dependence=dependence, warnings=warnings))
     if earlier:
         earlier.check_all_measured(results)
     if sources is not source and counts is not threads and not devices:

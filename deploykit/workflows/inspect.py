@@ -1,5 +1,6 @@
 """The inspect verb."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Unpack
@@ -13,13 +14,14 @@ from deploykit.package.bundle.folder import Bundle
 from deploykit.support.defaults import DEFAULT_TIMEOUT
 from deploykit.support.files import PathLike, check_readable
 from deploykit.support.sizes import parse_size
-from deploykit.workflows.inspection.description import describe_bundle, describe_file
+from deploykit.workflows.inspection.description import describe_bundle, describe_file, doubting
 from deploykit.workflows.inspection.footprints import aot_footprint, sdk_footprint
 from deploykit.workflows.inspection.results import InspectResult
 from deploykit.workflows.options import CompileOptions, refuse_unused, split_options
 from deploykit.workflows.results.build import Tensor
 from deploykit.workflows.shared.cases import Inputs, given_cases, recorded_case
 from deploykit.workflows.shared.compilation import compiled_for_now
+from deploykit.workflows.shared.generated_work import dependence_of_recorded_case
 from deploykit.workflows.shared.subjects import resolve_subject
 
 
@@ -37,7 +39,8 @@ def inspect(
     """Describes a model. For a bundle, or given a profile, it also measures flash and RAM.
 
     Those are of `export --aot` if the model allows it, and else of the SDK. `aot` measures only the
-    one or the other. The result has not `passed` if they exceed a limit, such as "64M".
+    one or the other. The result has not `passed` if they exceed a limit, such as "64M", or if the
+    RAM depends on the data and no real `inputs` were given.
     """
     ram_limit = None if max_ram is None else parse_size(max_ram, "--max-ram")
     flash_limit = None if max_flash is None else parse_size(max_flash, "--max-flash")
@@ -57,24 +60,34 @@ def inspect(
     subject.profile.require_own_runtime("inspect --profile")
     if isinstance(subject.source, Bundle):
         with subject.unchecked_bundle(answered=False) as (bundle, _):
-            case = _inputs_for(bundle, inputs)
-            result = _measured(describe_bundle(bundle, case), bundle, case, aot, timeout)
+            case, dependence = _inputs_for(bundle, inputs)
+            described = describe_bundle(bundle, case, dependence)
+            result = _measured(described, bundle, case, aot, timeout)
     else:
         arguments = path, subject.profile, subject.compile_options, inputs
         with compiled_for_now(*arguments, purpose="keep", aot=bool(aot)) as compiled:
-            case = _inputs_for(compiled.bundle, inputs)
-            described = describe_file(path, subject.compile_options, case)
+            case, dependence = _inputs_for(compiled.bundle, inputs)
+            described = describe_file(path, subject.compile_options, case, dependence)
             result = _measured(described, compiled.bundle, case, aot, timeout)
-    pairs = (result.ram_bytes, ram_limit), (result.flash_bytes, flash_limit)
+    # The plan of --aot has room for any data, and the SDK's RAM is that of a run.
+    if not aot:
+        result = doubting(result, dependence)
+    if dependence and result.export == "sdk":
+        result = replace(result, doubtful=(*result.doubtful, "ram_bytes"))
+    ram = None if "ram_bytes" in result.doubtful else result.ram_bytes
+    pairs = (ram, ram_limit), (result.flash_bytes, flash_limit)
     passed = all(limit is None or (size is not None and size <= limit) for size, limit in pairs)
     return replace(result, max_ram=ram_limit, max_flash=flash_limit, passed=passed)
 
 
-def _inputs_for(bundle: Bundle, given: Inputs | None) -> Tensors:
-    """Generated ones are brought up to the bounds of --max-shape, since RAM grows with them."""
+def _inputs_for(bundle: Bundle, given: Inputs | None) -> tuple[Tensors, Sequence[str]]:
+    """The inputs and, if they are generated, what they decide of the work.
+
+    Those are brought up to the bounds of --max-shape, since RAM grows with them.
+    """
     manifest = bundle.manifest
     if given is not None:
-        return given_cases(given, manifest)[0].inputs
+        return given_cases(given, manifest)[0].inputs, ()
     recorded = recorded_case(bundle).inputs
     bounded = [spec for spec in manifest.inputs if spec.name in manifest.options.max_shapes]
     sizes = {d: manifest.max_sizes[d] for s in bounded for d in s.shape if isinstance(d, str)}
@@ -83,7 +96,7 @@ def _inputs_for(bundle: Bundle, given: Inputs | None) -> Tensors:
         array = recorded[spec.name]
         pairs = zip(spec.with_sizes(sizes).shape, array.shape, strict=True)
         inputs[spec.name] = np.resize(array, [d if isinstance(d, int) else n for d, n in pairs])
-    return inputs
+    return inputs, dependence_of_recorded_case(bundle)
 
 
 def _measured(

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from deploykit.workflows.matrix.config import Task
 from deploykit.workflows.results.ci import Cell
+from deploykit.workflows.shared.generated_work import asking_for_inputs
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ def failing(cell: Cell, fault: str, status: Literal["failed", "slower"] = "faile
 
 def _with_latency(cell: Cell, found: dict[str, Any]) -> Cell:
     cell = replace(cell, latency_ms=found["latency_ms"]["median"], bench=found)
+    doubts = asking_for_inputs(found["data_dependence"], "the key 'inputs'")
+    cell = replace(cell, notes=(*cell.notes, *doubts))
     check = found["baseline"]
     if not check or not check["slower"]:
         return cell
@@ -90,6 +93,11 @@ def _with_sizes(cell: Cell, found: dict[str, Any]) -> Cell:
         if limit is not None and size > limit:
             fault = f"With {export} it takes {size:,} bytes of {name}; the limit is {limit:,}."
             cell = failing(cell, fault)
+    if "ram_bytes" in found["doubtful"]:
+        (doubt,) = asking_for_inputs(found["data_dependence"], "the key 'inputs'")
+        if found["max_ram"] is not None:
+            return failing(cell, f"Its RAM cannot be held to the limit. {doubt}")
+        return replace(cell, notes=(*cell.notes, doubt))
     return cell
 
 
