@@ -58,7 +58,11 @@ Atol = Annotated[
 ]
 Listen = Annotated[
     str | None,
-    typer.Option(metavar="[ADDRESS]", help="Listen beyond loopback. Only on a trusted network."),
+    typer.Option(
+        metavar="[ADDRESS]",
+        help="Admit other users: of this machine with 127.0.0.1, else of the network. "
+        "Only if you trust them.",
+    ),
 ]
 
 
@@ -80,7 +84,10 @@ Const = Annotated[
 _DATASET = text("D", "Samples in order: .npz, .npy, .safetensors, or a folder with a file each.")
 Dataset = Annotated[Path | None, _DATASET]
 RequiredDataset = Annotated[Path, _DATASET]
-Labels = Annotated[str | None, text("L", "An .npy of class numbers, or an array of the dataset.")]
+Labels = Annotated[
+    str | None,
+    text("L", "Class numbers: an .npy, a .csv that names files, or an array of the dataset."),
+]
 Scores = Annotated[str | None, text("OUTPUT", "What gives the class. Default: the first output.")]
 Devices = Annotated[list[str] | None, text("D", f"{DEVICE_HELP} Repeatable.")]
 MaxShape = Annotated[

@@ -171,6 +171,12 @@ def test_bench_fails_where_it_cannot_count(digits_bundle, tmp_path, monkeypatch)
         deploykit.bench(digits_bundle, baseline=baseline)
 
 
+def test_a_table_of_labels_lies_beside_the_ci_file(tmp_path):
+    model = {"path": "m.onnx", "dataset": "samples", "labels": "labels.csv"}
+    (task,) = read_matrix(write(tmp_path / "c.yaml", models=[model], profiles=["host"])).tasks
+    assert f"--labels={tmp_path / 'labels.csv'}" in task.evaluation
+
+
 CI = "profiles: [armeb]\nmodels:\n- path: m.onnx\n"
 
 

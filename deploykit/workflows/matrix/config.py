@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
+from deploykit.data.labels import LABEL_SUFFIXES
 from deploykit.errors import InputError
 from deploykit.profile.lookup import load_profile
 from deploykit.support.documents import Document, read_document, section_or
@@ -188,7 +189,7 @@ def _task(
     arguments = [*common, *(inputs or dataset), *threads, *verifying]
     task = Task(*cell, arguments, device=target.device, dump=dump)
     if model.labels:
-        is_file = model.labels.lower().endswith(".npy")
+        is_file = model.labels.lower().endswith(LABEL_SUFFIXES)
         labels = document.beside(model.labels) if is_file else model.labels
         goal = flags_of(labels=labels, scores=model.scores, min_accuracy=model.min_accuracy)
         task = replace(task, evaluation=[*common, *dataset, *threads, *goal])
