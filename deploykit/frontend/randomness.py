@@ -28,8 +28,8 @@ DRAWN_BY = "deploykit.drawn_by"
 """The metadata of the last node that stands for a random one, which describes that one."""
 
 _OLDEST_OPSET = 9
-# A square of what is below this prime, plus a key, fits an int64.
-_PRIME = 2**31 - 1
+# A square of what is below this, plus a key, fits an int64.
+_LIMIT = 2**31
 _ROUNDS = 4
 _FLOAT = onnx.TensorProto.FLOAT
 
@@ -195,8 +195,8 @@ class _Draw:
 
     def _fractions(self, shape: str) -> str:
         """Uniform between 0 and 1, and never either. Each call gives other numbers."""
-        first, second = (self._emit("Gather", self._context, lane) for lane in (0, 1))
-        state = self._modulo(self._emit("Add", self._positions(shape), first))
+        first, second = self._context
+        state = self._folded(self._emit("Add", self._positions(shape), first))
         for key in (second, *(self._key() for _ in range(_ROUNDS - 1))):
             state = self._squared_plus(state, key)
         # 23 bits and a half, which float32 holds exactly.
@@ -204,22 +204,22 @@ class _Draw:
         return self._emit("Mul", self._emit("Add", steps, 0.5), 2.0**-23)
 
     @cached_property
-    def _context(self) -> str:
+    def _context(self) -> list[str]:
         """Two hashes of the seed, the run and each loop's count. One alone would soon repeat."""
         words = [self._emit("Gather", GENERATOR, position) for position in (0, 1)]
         hashes = self._constant([self._key(), self._key()])
         for word in (*words, *self._iterations):
-            mixed = self._modulo(self._emit("Add", hashes, word))
+            mixed = self._folded(self._emit("Add", hashes, word))
             hashes = self._squared_plus(mixed, [self._key(), self._key()])
-        return hashes
+        return [self._emit("Gather", hashes, lane) for lane in (0, 1)]
 
     def _key(self) -> int:
         self._keys_taken += 1
         digest = hashlib.sha256(self._seed + str(self._keys_taken).encode()).hexdigest()
-        return int(digest, 16) % _PRIME
+        return int(digest, 16) % _LIMIT
 
     def _squared_plus(self, value: str, key: Any) -> str:
-        return self._modulo(self._emit("Add", self._emit("Mul", value, value), key))
+        return self._folded(self._emit("Add", self._emit("Mul", value, value), key))
 
     def _positions(self, shape: str) -> str:
         one = onnx.numpy_helper.from_array(np.ones(1, np.float32))
@@ -230,10 +230,12 @@ class _Draw:
             flat = self._emit("NonZero", self._emit("Reshape", ones, np.array([-1])))
         return self._emit("Reshape", flat, shape)
 
-    def _modulo(self, value: str) -> str:
+    def _folded(self, value: str) -> str:
+        """Adds the high half to the low one. A prime modulus would take a real division."""
+        total = self._emit("Add", value, self._emit("Div", value, _LIMIT))
         if self._opset >= 10:
-            return self._emit("Mod", value, _PRIME)
-        return self._emit("Sub", value, self._emit("Mul", self._emit("Div", value, _PRIME), _PRIME))
+            return self._emit("Mod", total, _LIMIT)
+        return self._emit("Sub", total, self._emit("Mul", self._emit("Div", total, _LIMIT), _LIMIT))
 
     def _constant(self, value: Any) -> str:
         array = np.asarray(value)

@@ -28,15 +28,11 @@ STATE = "deploykit.state"
 """In a model's metadata, as JSON: for each variable, its `name`, the initializer with its `initial`
 value, and the value that holds its `final` one."""
 
-Scales = Mapping[str, tuple[float, int]]
-"""The scale and zero point of each quantized input and output."""
-
 
 class OwnRuntime(Runner, Protocol):
     """Runs the user's file, each time from its initial state."""
 
     notes: list[str]
-    scales: Scales
     quantized_ends: Ends
 
     def values(self, inputs: Tensors) -> dict[str, Array]:

@@ -50,13 +50,12 @@ def test_verify_compares_the_rest_and_says_what_it_cannot(tmp_path):
     stored = {"s": np.float32([0, 0.667] * 4), "w": normal(8, 3)}
     model = model_of(body, {"x": normal(5, 8)}, 15, [("x", 0, "t")], **stored)
     result = deploykit.verify(saved(model, tmp_path / "m.onnx"), profile="armeb")
-    assert result.passed
+    assert (result.passed, result.stream.samples) == (True, 8)
     (gap,) = result.unexercised
     assert "random numbers of node 'noise' (RandomNormalLike) cannot be compared" in gap
 
 
 NESTED = """
-    y = RandomUniformLike(x)
     y_first = vendor.noise(x)  y_second = vendor.noise(x)
     y_loop = Loop<body = outer (int64 i, bool c) => (bool d, float[3, 4] rows) {
         d = Identity(c)
@@ -83,14 +82,14 @@ def nested(tmp_path_factory):
     model = model_of(NESTED, {"x": SAMPLES[0]}, n=np.array(3), zero=np.float32(0))
     model.functions.append(onnx.parser.parse_function(FUNCTION))
     path = saved(model, tmp_path_factory.mktemp("nested") / "m.onnx")
-    return deploykit.build(path, profile="armeb", output=path.with_name("bundle")).bundle
+    return deploykit.build(path, profile="host", output=path.with_name("bundle")).bundle
 
 
 def test_no_run_call_or_step_of_a_loop_repeats_another(nested):
     outputs = deploykit.run(nested, dataset={"x": SAMPLES}).outputs
-    assert list(outputs) == ["y", "y_first", "y_second", "y_loop", "y_scan", "y_branch"]
+    assert list(outputs) == ["y_first", "y_second", "y_loop", "y_scan", "y_branch"]
     draws = np.concatenate([array.ravel() for array in outputs.values()])
-    assert len(np.unique(draws)) == len(draws) == 4 * 72
+    assert len(np.unique(draws)) == len(draws) == 4 * 64
     assert stats.kstest(draws, stats.uniform().cdf).pvalue > LEAST_P
     with deploykit.load(nested, aot=True) as loaded:
         for number in (0, 1, 2, 3, 0):
@@ -100,9 +99,17 @@ def test_no_run_call_or_step_of_a_loop_repeats_another(nested):
                 np.testing.assert_array_equal(array, outputs[name][number])
 
 
-def test_a_bundle_records_the_references_stream(nested):
-    result = deploykit.verify(nested)
-    assert (result.passed, result.stream.samples) == (True, 8)
+def test_the_reference_draws_the_same_stream(nested):
+    result = deploykit.evaluate(nested, dataset={"x": SAMPLES}, against=nested.with_name("m.onnx"))
+    assert [error.max_abs_error for error in result.errors] == [0] * 5
+
+
+def test_a_quantized_model_keeps_its_random_nodes(tmp_path):
+    body = "a = MatMul(x, w)  r = RandomNormalLike<scale = 0.5>(a)  y = Add(a, r)"
+    path = saved(model_of(body, {"x": normal(1, 8)}, w=normal(8, 8)), tmp_path / "m.onnx")
+    # With other noise on each side, it would miss its goal.
+    assert deploykit.quantize(path, dataset={"x": normal(64, 8)}, output=tmp_path / "q.onnx").passed
+    assert "RandomNormalLike" in [n.op_type for n in onnx.load(tmp_path / "q.onnx").graph.node]
 
 
 def test_one_element_is_uniform_and_independent_from_run_to_run(tmp_path):

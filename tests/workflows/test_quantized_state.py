@@ -106,6 +106,11 @@ def test_every_kind_of_pair_is_carried_and_reset(bundle, expected, aot):
             loaded.reset()
 
 
+def test_verify_holds_the_device_to_the_reference(model):
+    result = deploykit.verify(model, profile="host", state=STATE, dataset={"x": X})
+    assert (result.passed, result.stream.samples) == (True, len(X))
+
+
 def test_the_reference_carries_them_by_itself(bundle, model):
     result = deploykit.evaluate(bundle, dataset={"x": X}, against=model)
     assert len(result.errors) == len(ENDS)

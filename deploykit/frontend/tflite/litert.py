@@ -20,7 +20,6 @@ from deploykit.frontend.runner import ReferenceFailure
 from deploykit.frontend.tflite.file import Signature, read_file, unpacked
 from deploykit.frontend.tflite.in_floats import in_steps, model_in_floats, real_values
 from deploykit.frontend.tflite.schema import operator_name, packed, schema
-from deploykit.frontend.translated import Scales
 from deploykit.support import progress
 from deploykit.support.isolation import ChildCrash, isolated
 from deploykit.support.terminal import one_line
@@ -62,11 +61,6 @@ class LiteRt:
             name: [Quantization((float(tensor.scale),), (tensor.zero_point,), tensor.dtype)]
             for name, tensor in ends.items()
             if tensor.is_quantized and 0 < tensor.scales[0] < np.inf
-        }
-        self.scales: Scales = {
-            name: (float(tensor.scales[0]), tensor.zero_point)
-            for name, tensor in ends.items()
-            if tensor.is_quantized and tensor.scales[0] > 0
         }
         self.notes = [_USUAL_KERNELS_NOTE] if _needs_usual_kernels(content) else []
 
