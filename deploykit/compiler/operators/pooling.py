@@ -1,6 +1,7 @@
 """MaxPool and AveragePool of any rank."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,12 +21,31 @@ from deploykit.compiler.tir import dims, scalars
 from deploykit.data.tensors import is_float
 from deploykit.errors import Unsupported
 
+_LONGEST_RUNNING_SUM = 256
+
 
 def _pool(context: Context, node: Node) -> list[Value]:
+    kernel = node.attributes["kernel_shape"]
+    is_float_mean = node.op_type == "AveragePool" and node[0].dtype == "float32"
+    if is_float_mean and math.prod(kernel) > max(_LONGEST_RUNNING_SUM, *kernel):
+        return [_averaged_axis_by_axis(context, node)]
     result = _pooled(context, node, node[0], node.op_type == "AveragePool")
     if not any(node.proto.output[1:]):
         return [result]
     return [result, _places_of(context, node, Tensor(context, result))]
+
+
+def _averaged_axis_by_axis(context: Context, node: Node) -> Value:
+    """The same mean, from short sums. One running total of a whole image would drift."""
+    result, rank = node[0], len(node.attributes["kernel_shape"])
+    for axis in range(rank):
+        attributes = dict(node.attributes)
+        for name, neutral in (("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("pads", 0)):
+            if name in attributes:
+                entries = enumerate(attributes[name])
+                attributes[name] = [n if i % rank == axis else neutral for i, n in entries]
+        result = context.apply("AveragePool", result, **attributes)
+    return result
 
 
 def _places_of(context: Context, node: Node, largest: Tensor) -> Value:
