@@ -12,14 +12,14 @@ from deploykit.compiler.graph.passes import is_quantized
 from deploykit.compiler.lowering.provenance import Mark, Nodes, with_nodes
 from deploykit.compiler.relax_passes import is_call_of, straight_functions
 from deploykit.frontend.graphs import all_nodes
+from deploykit.frontend.traits import movers
 from deploykit.profile.cpus import has_fpu
 from deploykit.profile.schema import Profile
 from deploykit.support.terminal import one_line
 
 _QUANTIZED_TYPES = {"int8", "uint8", "int16", "uint16"}
 _LAYER_SCHEDULES = ("tiled", "window", "winograd")
-_EXACT_IN_FLOATS = {"DequantizeLinear", "QuantizeLinear"}
-_EXACT_IN_FLOATS |= {"Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+_EXACT_IN_FLOATS = movers("rearranges") | {"DequantizeLinear", "QuantizeLinear"}
 _MOST_NAMES = 8
 
 

@@ -14,6 +14,7 @@ from deploykit.errors import DeploykitError, InputError, Unsupported
 from deploykit.frontend import graphs
 from deploykit.frontend.preparation import Graph
 from deploykit.frontend.signature import shape_flags
+from deploykit.frontend.traits import READS_ONLY_SHAPE, traits_of
 
 # The operands whose values no converter can leave to the device, besides a reduction's axes.
 _FIXED_OPERANDS = {
@@ -79,7 +80,8 @@ def _freezing_hint(node: Node, graph: Graph) -> str | None:
 
 
 def _rank_operands(node: onnx.NodeProto) -> list[str]:
-    positions = _FIXED_OPERANDS.get(node.op_type, (1,) if node.op_type.startswith("Reduce") else ())
+    is_reduction = traits_of(node.op_type).family == "reduction"
+    positions = (1,) if is_reduction else _FIXED_OPERANDS.get(node.op_type, ())
     return [name for index, name in enumerate(node.input) if name and index in positions]
 
 
@@ -87,7 +89,7 @@ def _inputs_behind(nodes: list[onnx.NodeProto], graph: Graph, operands: Sequence
     """The short ones whose values, and not only whose shapes, those operands depend on."""
     names = set(operands)
     for node in reversed(nodes):
-        if node.op_type not in ("Shape", "Size") and names.intersection(node.output):
+        if node.op_type not in READS_ONLY_SHAPE and names.intersection(node.output):
             names.update(node.input)
     return [spec.name for spec in graph.inputs if spec.name in names and len(spec.shape) <= 1]
 

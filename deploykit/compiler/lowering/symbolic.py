@@ -25,17 +25,12 @@ from deploykit.compiler.tir import dims
 from deploykit.data.tensors import Array
 from deploykit.frontend.constants import evaluate
 from deploykit.frontend.graphs import attributes
+from deploykit.frontend.traits import movers, traits_of
 
 # A longer tensor is no shape, and is cheaper to compute on the device.
 _LONGEST = 64
-_FIRST = slice(0, 1)
 # Operators that only move entries, and which of their inputs hold those entries.
-_MOVERS = {
-    **dict.fromkeys(("Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice"), _FIRST),
-    **dict.fromkeys(("Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"), _FIRST),
-    "Concat": slice(None),
-    "Where": slice(1, 3),
-}
+_MOVERS = {name: slice(*traits_of(name).moved) for name in movers("rearranges", "selects", "joins")}
 
 
 def _divide(dividend: dims.Dim, divisor: dims.Dim) -> dims.Dim:
