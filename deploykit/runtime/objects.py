@@ -70,7 +70,7 @@ def _completed(toolchain: Toolchain, units: Sequence[Unit]) -> list[Unit]:
 def _compile(toolchain: Toolchain, unit: Unit, includes: Sequence[Path], scratch: Path) -> Command:
     source = scratch / unit.file_name
     source.write_text(unit.text)
-    flags = [*_compile_flags(toolchain), *unit.flags]
+    flags = [*_compile_flags(toolchain, unit), *unit.flags]
     # Error messages quote __FILE__, which must not carry this machine's paths to the device.
     flags += [f"-ffile-prefix-map={folder}/=" for folder in (*includes, NATIVE)]
     flags += [f"-isystem{folder}" for folder in includes] + [f"-I{NATIVE}"]
@@ -82,13 +82,16 @@ def _compile(toolchain: Toolchain, unit: Unit, includes: Sequence[Path], scratch
 
 
 def _object_path(toolchain: Toolchain, unit: Unit) -> Path:
-    key = content_key(_tvm_versions(), toolchain.identity, _compile_flags(toolchain), astuple(unit))
+    flags = _compile_flags(toolchain, unit)
+    key = content_key(_tvm_versions(), toolchain.identity, flags, astuple(unit))
     folder = f"{toolchain.profile.architecture.name}-{key}"
     return cache_path("objects", folder, f"{Path(unit.file_name).stem}.o")
 
 
-def _compile_flags(toolchain: Toolchain) -> list[str]:
-    return [*toolchain.size_flags, *_FLAGS, *cxx_library_flags(toolchain)]
+def _compile_flags(toolchain: Toolchain, unit: Unit) -> list[str]:
+    """A unit may name its own level of optimisation."""
+    has_level = any(flag.startswith("-O") for flag in unit.flags)
+    return [*([] if has_level else toolchain.size_flags), *_FLAGS, *cxx_library_flags(toolchain)]
 
 
 @functools.cache

@@ -39,6 +39,22 @@ PATCHES = (
         "Tensor::FromNDAlloc(BufferAlloc(buffer), shape, dtype, dev)",
         "Storage(buffer, this)->AllocTensor(0, shape, dtype)",
     ),
+    # Each argument of a call would be copied, with its count of references, only to be viewed.
+    Patch(
+        "view-registers",
+        "vm/vm.cc",
+        "call_args[arg_index] = ReadRegister(curr_frame, arg.value());",
+        "if (arg.value() < Instruction::kBeginSpecialReg) "
+        "call_args[arg_index] = curr_frame->register_file[arg.value()]; "
+        "else call_args[arg_index] = ReadRegister(curr_frame, arg.value());",
+    ),
+    # With 32 bits, the size of a kernel's scratch could wrap round to one that is granted.
+    Patch(
+        "scratch-size",
+        "device_api.cc",
+        "AllocWorkspace(dev, static_cast<size_t>(size), type_hint)",
+        "AllocWorkspace(dev, size > PTRDIFF_MAX ? throw std::bad_alloc() : size, type_hint)",
+    ),
 )
 
 

@@ -22,6 +22,9 @@ _FLAGS = ["-std=c++17", "-DTVM_FFI_USE_LIBBACKTRACE=0", "-DTVM_FFI_BACKTRACE_ON_
 _FLAGS += ["-Dalways_inline=unused"]
 # tvm/ffi/endian.h cannot detect the byte order under musl.
 _FLAGS += ["-DTVM_FFI_CMAKE_LITTLE_ENDIAN=(__BYTE_ORDER__==__ORDER_LITTLE_ENDIAN__)"]
+# Below -Os, each copy of a reference is several calls. zig's memset and calloc go byte by byte, and
+# so are slower than the loops that they would replace.
+_VM_FLAGS = ["-Os", "-fno-builtin-memset", "-fno-builtin-calloc"]
 _OVERLAY = ("overlay/include/**/*.h", "overlay/src/**/*.h", "system/buffer_pool.h")
 _SHARED_HEADERS = ("core/*.h", "loader/*.h", "system/*.h")
 
@@ -86,7 +89,8 @@ def tvm_unit(name: str, patches: Sequence[Patch]) -> Unit:
         text += _SKIP_REGISTRATIONS.format(file=file) if is_skipped else including([file])
     applied = [astuple(patch) for patch in patches if f"runtime/{patch.file}" in files]
     headers = [*_OVERLAY, "overlay/3rdparty/**/*.h"] if name == "contrib" else _OVERLAY
-    return Unit(f"tvm_{name}.cc", text, [*_FLAGS, "-w"], [applied, native_hashes(*headers)])
+    flags = [*_FLAGS, "-w", *(_VM_FLAGS if name == "core" else [])]
+    return Unit(f"tvm_{name}.cc", text, flags, [applied, native_hashes(*headers)])
 
 
 def own_unit(folder: str, *folders_used: str) -> Unit:
