@@ -2,6 +2,9 @@
 
 import pydantic
 
+OBSERVED_MAIN = "observed_main"
+"""Beside `main`, in a library that runs a static plan. It shows each kernel to an observer."""
+
 
 class Term(pydantic.BaseModel, frozen=True):
     """So many operations, times each of `sizes`, which are axes of a kernel's tensor arguments."""

@@ -6,6 +6,7 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from deploykit.compiler.building import closures
 from deploykit.compiler.building.size_order import in_size_order, with_sizes_in_order
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.optimisations import Optimisations
@@ -119,6 +120,7 @@ def is_call_of(expr: relax.Expr, operator: str) -> bool:
 def with_kernels_apart(module: tvm.IRModule) -> tuple[tvm.IRModule, dict[tuple[str, str], str]]:
     """No two functions share a kernel, so that a kernel's name says where a run has got to.
 
+    Those that join a loop's rows are named as control is, since a static plan does without them.
     Also gives the new names, by function and old name.
     """
     module, users, renamed = module.clone(), dict[str, str](), dict[tuple[str, str], str]()
@@ -126,8 +128,13 @@ def with_kernels_apart(module: tvm.IRModule) -> tuple[tvm.IRModule, dict[tuple[s
         values = (binding.value for binding in bindings_of(module[name]))
         kernels = {v.args[0].name_hint: None for v in values if is_call_of(v, "relax.call_tir")}
         copies = {}
-        for kernel in (kernel for kernel in kernels if users.setdefault(kernel, name) != name):
-            renamed[name, kernel] = f"{kernel}_in{number}"
+        for kernel in kernels:
+            if name.startswith(closures.JOIN):
+                renamed[name, kernel] = f"{name}_{kernel}"
+            elif users.setdefault(kernel, name) != name:
+                renamed[name, kernel] = f"{kernel}_in{number}"
+            else:
+                continue
             copies[kernel] = copy = tvm.ir.GlobalVar(renamed[name, kernel])
             relax.expr._update_type(copy, module.get_global_var(kernel).ty)
             module[copy] = module[kernel]

@@ -1,7 +1,7 @@
 """Runs a model one kernel at a time, and a kernel on its own."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,12 +19,14 @@ class Call:
     kernel: str
     arguments: Sequence[Argument]
     """Its inputs, then any sizes, then its results."""
+    inputs: Tensors
+    """The model's, in the run that made the call."""
 
 
 def stepped(model: LoadedModel, inputs: Tensors) -> Iterator[Call]:
     """Each kernel of a real run, with its arguments as they are once it has returned."""
     for paused in paused_calls(model, inputs):
-        yield Call(paused.kernel, paused.read_all())
+        yield Call(paused.kernel, paused.read_all(), inputs)
 
 
 def replayed(model: LoadedModel, call: Call, results: int) -> Call:
@@ -37,10 +39,9 @@ def replayed(model: LoadedModel, call: Call, results: int) -> Call:
         client.put(a, device=model.dl_device) if isinstance(a, np.ndarray) else a for a in given
     ]
     blanks = [client.put(np.full_like(array, _JUNK), device=model.dl_device) for array in made]
-    function = client.lookup(model.library, call.kernel)
-    client.call(function, *remote, *blanks)
+    model.call_kernel(call.kernel, [*remote, *blanks], call.inputs)
     fresh = [client.get(tensor) for tensor in blanks]
-    for value in (function, *remote, *blanks):
+    for value in (*remote, *blanks):
         if not isinstance(value, int):
             client.release(value)
-    return Call(call.kernel, [*given, *fresh])
+    return replace(call, arguments=[*given, *fresh])

@@ -12,16 +12,17 @@ from typing import Any
 import numpy as np
 
 from deploykit.compiler.backends.aot.frame import Frame
-from deploykit.compiler.backends.aot.plan import Plan
+from deploykit.compiler.backends.aot.plan import Plan, Status
+from deploykit.compiler.backends.aot.source import steps_of, tables_of
 from deploykit.compiler.compiled_plan import CompiledPlan
 from deploykit.data.plausibility import swapped
 from deploykit.data.tensors import Array, Tensors, raw_bytes
 from deploykit.errors import InputError
-from deploykit.package.aot_source import source_values
 from deploykit.package.build_files import render, write_build_files
 from deploykit.package.static_library import StaticLibrary
 from deploykit.profile.schema import Profile
 from deploykit.runtime.helpers import build_helpers, compile_c
+from deploykit.runtime.units import NATIVE
 from deploykit.toolchain.archives import write_sealed_archive
 from deploykit.toolchain.base import Toolchain
 
@@ -93,8 +94,9 @@ def link_library(model: StaticModel, name: str, folder: Path, scratch: Path) -> 
     header = scratch / f"include/{name}.h"
     render("model.h", header, model=model.title, profile=profile, classes=model.classes, **values)
     places = {key: (offset, array.nbytes) for (key, array), offset in starts}
-    render("model.c", scratch / "model.c", initial=places, **values, **source_values(frame))
-    compile_c(profile, scratch / "model.c", scratch / "model.o", [header.parent])
+    code = {"tables": tables_of(frame), "steps": steps_of(frame, plan.steps), "status": Status}
+    render("model.c", scratch / "model.c", initial=places, **values, **code)
+    compile_c(profile, scratch / "model.c", scratch / "model.o", [header.parent, NATIVE])
     (scratch / "kernels.o").write_bytes(compiled.object_code)
     public = [f"{name}_run", f"{name}_run_with"]
     if plan.states:

@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,8 @@ from tvm import relax, tirx
 
 import deploykit
 from deploykit.compiler import driver
-from deploykit.compiler.backends import cpu
-from deploykit.compiler.backends.library import link_library
+from deploykit.compiler.backends.vm_library import write_vm_libraries
 from deploykit.compiler.kernels.winograd import schedule as winograd
-from deploykit.compiler.target import llvm_target
 from deploykit.compiler.tir import approximations
 from deploykit.device.runners import vm
 
@@ -45,10 +44,10 @@ def diagnosed(model, profile="armeb", **options):
 def spoil_on_target(monkeypatch, kernel, spoil):
     """Changes what one kernel stores, in the code for armeb alone."""
 
-    def write_library(module, profile, *rest):
-        module = module.clone()
+    def write_library(program, profile, *rest):
+        module = program.module.clone()
         for name, function in module.functions_items():
-            if profile.name == "armeb" and kernel in name.name_hint:
+            if kernel in name.name_hint:
 
                 def visit(store, result=function.params[-1]):
                     if not store.buffer.same_as(result):
@@ -57,9 +56,20 @@ def spoil_on_target(monkeypatch, kernel, spoil):
 
                 body = tvm_ffi.structural_map(function.body, (tirx.BufferStore, visit))
                 module[name] = function.with_body(body)
-        link_library(module, profile, *rest)
+        write_vm_libraries(replace(program, module=module), profile, *rest)
 
-    monkeypatch.setattr(cpu, "link_library", write_library)
+    replace_library(monkeypatch, write_library)
+
+
+def replace_library(monkeypatch, write_library):
+    """The twin stays as it should be."""
+
+    def write_both(program, profile, optimisations, scratch, library, twin):
+        if library:
+            write_library(program, profile, optimisations, scratch, library)
+        write_vm_libraries(program, profile, optimisations, scratch, twin=twin)
+
+    monkeypatch.setattr(driver, "write_vm_libraries", write_both)
 
 
 def test_a_correct_model_gets_no_diagnosis_and_can_be_dumped(cli):
@@ -133,17 +143,15 @@ def test_neon_flushes_denormals(tmp_path):
 
 
 def test_a_model_that_passes_floats_otherwise_than_the_runtime(tmp_path, monkeypatch):
-    def hard_calls(module, profile, target, path, scratch):
+    def hard_calls(program, profile, optimisations, scratch, path):
         """As a toolchain would that gets the ABI wrong, and says nothing of it in the header."""
-        if profile.name != "armeb":
-            return link_library(module, profile, target, path, scratch)
         hard = profile.model_copy(update={"triple": f"{profile.triple}hf"})
-        link_library(module, hard, llvm_target(hard), path, scratch)
+        write_vm_libraries(program, hard, optimisations, scratch, path)
         content = bytearray(path.read_bytes())
         content[38] = 0x02
         path.write_bytes(content)
 
-    monkeypatch.setattr(cpu, "link_library", hard_calls)
+    replace_library(monkeypatch, hard_calls)
     body = "[first] a = MatMul(x, w) [second] b = MatMul(a, u) [wave] c = Sin(b) y = MatMul(c, v)"
     path = saved(
         model_of(body, X, w=WEIGHTS["w1"], u=WEIGHTS["w2"], v=WEIGHTS["w3"]), tmp_path / "m.onnx"

@@ -1,6 +1,6 @@
 """From a module for TVM's VM to a shared library for one profile."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import tvm
@@ -25,16 +25,29 @@ def link_library(
     pack_imports: Callable[..., str] | None = None,
 ) -> None:
     """`pack_imports` gives an object file of the code that another processor runs."""
+    with compiler_step(f"generating code for {profile.name}"):
+        executable = relax.build(with_a_kernel(module, profile), target, relax_pipeline=None)
+    link_executable(executable, profile, path, scratch, pack_imports=pack_imports)
+
+
+def link_executable(
+    executable: relax.VMExecutable,
+    profile: Profile,
+    path: Path,
+    scratch: Path,
+    beside: Sequence[Path] = (),
+    pack_imports: Callable[..., str] | None = None,
+) -> None:
+    """`beside` are further object files."""
     toolchain = select_toolchain(profile)
 
     def link(output: str, files: list[str]) -> None:
-        objects = [finished_object(Path(file), profile) for file in files]
+        objects = [*beside, *(finished_object(Path(file), profile) for file in files)]
         # First, so that its definitions replace TVM's.
         run_commands([toolchain.link_library([build_helpers(profile), *objects], Path(output))])
 
     link.object_format = kernel_format(profile)  # type: ignore[attr-defined]
     with compiler_step(f"generating code for {profile.name}"):
-        executable = relax.build(with_a_kernel(module, profile), target, relax_pipeline=None)
         executable.mod.export_library(
             str(path), fcompile=link, workspace_dir=str(scratch), fpack_imports=pack_imports
         )

@@ -25,8 +25,8 @@ _LOWERING = (
     *("VMShapeLower", "AttachGlobalSymbol"),
 )
 # Its arguments are the heap, the rank, and for each size a code and a number.
-_MAKE_SHAPE = "vm.builtin.make_shape"
-_LOAD = 1
+MAKE_SHAPE = "vm.builtin.make_shape"
+LOAD_SIZE = 1
 
 
 def lower_for_vm(
@@ -40,7 +40,7 @@ def lower_for_vm(
         planned = _with_memory_planned(explicit, optimisations)
         planned = run_relax_passes(planned, ["RemovePurityChecking"], optimisations)
         with compiler_step("defining control flow"):
-            planned = with_control_functions(planned)
+            planned = with_control_functions(_with_only_inputs_checked(planned))
         lowered = run_relax_passes(planned, _LOWERING, optimisations)
         with compiler_step("checking sizes"):
             return _with_sizes_checked(_in_fixed_order(lowered))
@@ -78,6 +78,14 @@ def _typed(new: relax.Call, old: relax.Call) -> relax.Call:
     return new
 
 
+def _with_only_inputs_checked(module: tvm.IRModule) -> tvm.IRModule:
+    """Each check is a call, and a kernel checks its own arguments. Sizes are still matched."""
+    for name in straight_functions(module):
+        count = sum(var.name.startswith("input") for var in module[name].params)
+        module[name] = module[name].with_attr("num_input", count)
+    return module
+
+
 def _in_fixed_order(module: tvm.IRModule) -> tvm.IRModule:
     """TVM computes symbolic sizes in the order of their addresses, which differs between runs."""
     for name, function in module.functions_items():
@@ -110,10 +118,12 @@ def _with_sizes_checked(module: tvm.IRModule) -> tvm.IRModule:
 
 def _slots_of_shape(call: relax.Call) -> list[int]:
     """If it makes a shape, where in the VM's heap of sizes that reads."""
-    if not isinstance(call.op, relax.ExternFunc) or call.op.global_symbol != _MAKE_SHAPE:
+    if not isinstance(call.op, relax.ExternFunc) or call.op.global_symbol != MAKE_SHAPE:
         return []
     numbers = [int(argument) for argument in list(call.args)[2:]]
-    return [slot for code, slot in zip(numbers[::2], numbers[1::2], strict=True) if code == _LOAD]
+    return [
+        slot for code, slot in zip(numbers[::2], numbers[1::2], strict=True) if code == LOAD_SIZE
+    ]
 
 
 def _checking(function: tirx.PrimFunc, slots: set[int]) -> tirx.PrimFunc:

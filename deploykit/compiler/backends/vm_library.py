@@ -1,9 +1,15 @@
 """From a lowered program to the libraries that TVM's VM loads: the target's, and its host twin."""
 
+import functools
 from pathlib import Path
 
+import tvm
+
+from deploykit.compiler.backends.aot.for_vm import VmPlan, plan_for_vm
+from deploykit.compiler.backends.planned import write_planned_library
 from deploykit.compiler.backends.selection import backend_for
 from deploykit.compiler.backends.vm import lower_for_vm
+from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.optimisations import Optimisations
 from deploykit.compiler.program import LoweredProgram
 from deploykit.profile.lookup import load_profile
@@ -19,12 +25,25 @@ def write_vm_libraries(
     twin: Path | None = None,
 ) -> None:
     """Writes those that are given a path. The program is left as it is."""
-    if not library and not twin:
-        return
-    module, host = lower_for_vm(program.module, profile, optimisations), load_profile("host")
-    if library:
-        program.backend.write_library(module, library, scratch)
+    host = load_profile("host")
+
+    @functools.cache
+    def by_kernel() -> tvm.IRModule:
+        return lower_for_vm(program.module, profile, optimisations)
+
+    if library and (planned := _plan(program, profile, optimisations)):
+        write_planned_library(planned, profile, library, scratch)
+    elif library:
+        program.backend.write_library(by_kernel(), library, scratch)
     if twin and library and host == profile:
         twin.write_bytes(library.read_bytes())
     elif twin:
-        backend_for(host, optimisations).write_library(program.for_twin(module), twin, scratch)
+        # With no static plan, so that it checks the device's.
+        backend_for(host, optimisations).write_library(program.for_twin(by_kernel()), twin, scratch)
+
+
+def _plan(program: LoweredProgram, profile: Profile, optimisations: Optimisations) -> VmPlan | None:
+    if profile.gpu or not optimisations.runs("StaticPlanBlockMemory"):
+        return None
+    with compiler_step("planning the memory"):
+        return plan_for_vm(program, profile)

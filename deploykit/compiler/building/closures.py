@@ -18,6 +18,7 @@ PREFIX = "control_"
 """Of the names of all these functions."""
 BRANCH = f"{PREFIX}branch"
 REPEAT = f"{PREFIX}repeat"
+JOIN = f"{PREFIX}join"
 FAILS = "deploykit.fails"
 """Marks a function that only reports an error."""
 FLAG = relax.TensorType([], "bool")
@@ -35,6 +36,7 @@ def closure(
     result: relax.Expr,
     parameters: Sequence[relax.Var] = (),
     fails: bool = False,
+    name: str = f"{PREFIX}body",
 ) -> relax.Expr:
     """The scope as a function of `parameters`, bound to whatever else it reads."""
     with emit.inside(scope):
@@ -54,9 +56,9 @@ def closure(
     whole = relax.utils.copy_with_new_vars(function([*parameters, *copies], bindings))
     if fails:
         whole = whole.with_attr(FAILS, True)
-    name = emit.builder.add_func(emit.builder.normalize(whole), f"{PREFIX}body")
+    added = emit.builder.add_func(emit.builder.normalize(whole), name)
     emit.scope.notes += scope.notes
-    return emit.builder.emit(relax.op.make_closure(name, captured))
+    return emit.builder.emit(relax.op.make_closure(added, captured))
 
 
 def _outer_sizes(bindings: Sequence[relax.Binding], scope: Scope) -> list[Any]:

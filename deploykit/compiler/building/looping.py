@@ -169,4 +169,4 @@ def _joining(context: Context, dtypes: Sequence[str]) -> relax.Expr:
         for form in map(forms.vector_form, dtypes):
             halves = form.value(context, earlier), form.value(context, later)
             wholes.append(emit.expr(context.apply("Concat", *halves, axis=0)))
-    return closures.closure(emit, scope, relax.Tuple(wholes), lots)
+    return closures.closure(emit, scope, relax.Tuple(wholes), lots, name=closures.JOIN)

@@ -22,16 +22,9 @@ class PausedKernel:
         self._client, self._memory, self._frame = session.client, RunnerMemory(session), frame
         self._arguments = use.arguments
         self._words = self._memory.frame() if frame.plan.variable_count else []
-        last = stages[-1]
-        overwritten = {source for source, _ in last.in_place}
-        lasting = [each for i, each in enumerate(last.arguments) if i not in overwritten]
-        blocks = {each.block for each in lasting if isinstance(each, Operand)}
         self._earlier = {
             position: self._fetched(operand)
-            for position, operand in enumerate(use.arguments[: -use.result_count])
-            if isinstance(operand, Operand)
-            and operand.block.kind == "workspace"
-            and operand.block not in blocks
+            for position, operand in stages[-1].overwritten_inputs.items()
         }
         """The inputs whose memory the kernel itself may reuse."""
 

@@ -1,16 +1,20 @@
 """TVM's Relax virtual machine as the runner, in the agent or in a stock server."""
 
+import functools
 import math
 import struct
 import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
+
+from deploykit.compiler.calls import OBSERVED_MAIN
 from deploykit.data.params import read_params
 from deploykit.data.tensors import Array, Tensors
 from deploykit.device.call_order import is_kernel
 from deploykit.device.rpc.client import RpcClient
-from deploykit.device.rpc.values import CPU, DLDevice, RemoteObject, RemoteTensor
+from deploykit.device.rpc.values import CPU, DLDevice, RemoteObject, RemoteTensor, TensorView
 from deploykit.device.rpc.weights import bind_weights
 from deploykit.device.runners.base import LoadedModel, PausedCall, Program
 from deploykit.device.runners.vm_errors import explaining
@@ -20,6 +24,8 @@ if TYPE_CHECKING:
     from deploykit.device.session import Session
 
 _ENTRY = "main"
+_REPLAY = "replay_kernel"
+"""Only in a library that runs a static plan, where a kernel has no function of its own."""
 _NAIVE_ALLOCATOR, _POOLED_ALLOCATOR = 1, 2
 
 
@@ -40,6 +46,9 @@ class VmModel(LoadedModel):
         self._client = client = session.client
         self._program = program
         self._inputs: Tensors = {}
+        self._entry = _ENTRY
+        self._observing: tuple[RemoteObject, int] | tuple[()] = ()
+        """What that function takes before the inputs."""
         self._machine, seconds = session.measured(client.lookup(library, "vm_load_executable"))
         self.load_seconds = linking_seconds + seconds
         # The VM keeps shapes on the last, which must be the CPU.
@@ -99,22 +108,26 @@ class VmModel(LoadedModel):
 
     def set_inputs(self, inputs: Tensors) -> None:
         self._inputs = inputs
-        inputs = {**self._program.initial_state, **inputs}
-        arrays = [inputs[name] for name in self._program.input_names]
+        arrays = self._in_order(inputs)
         with self.session.transfer("Sending inputs to", sum(a.nbytes for a in arrays)) as advance:
             tensors = [self._client.put(array, advance, self.dl_device) for array in arrays]
-        self._client.call(self._set_arguments, _ENTRY, *tensors, *self._weights)
+        arguments = (*self._observing, *tensors, *self._weights)
+        self._client.call(self._set_arguments, self._entry, *arguments)
         for tensor in tensors:
             self._client.release(tensor)
 
+    def _in_order(self, inputs: Tensors) -> list[Array]:
+        inputs = {**self._program.initial_state, **inputs}
+        return [inputs[name] for name in self._program.input_names]
+
     def invoke(self) -> None:
         with explaining(self._inputs, self._program.kernel_nodes):
-            self._client.call(self._invoke, _ENTRY)
+            self._client.call(self._invoke, self._entry)
 
     def measure_run(self) -> float:
         if not self.dl_device.is_asynchronous:
             with explaining(self._inputs, self._program.kernel_nodes):
-                return self.session.measured(self._invoke, _ENTRY)[1]
+                return self.session.measured(self._invoke, self._entry)[1]
         start = time.perf_counter()
         self.invoke()
         # Fetching a result waits for the work.
@@ -144,7 +157,7 @@ class VmModel(LoadedModel):
 
     def _output(self, index: int) -> RemoteTensor:
         """A result of the last run. The caller releases it."""
-        tensor: RemoteTensor = self._client.call(self._get_output, _ENTRY, index)
+        tensor: RemoteTensor = self._client.call(self._get_output, self._entry, index)
         return tensor
 
     def time(self, runs_per_sample: int, samples: int, flush_bytes: int = 0) -> list[float]:
@@ -163,58 +176,92 @@ class VmModel(LoadedModel):
             0 if self.dl_device.is_asynchronous else flush_bytes,
             "",  # f_preproc_name
         )
-        seconds = struct.unpack(f"<{samples}d", self._client.call(timer, _ENTRY))
+        seconds = struct.unpack(f"<{samples}d", self._client.call(timer, self._entry))
         self._client.release(timer)
         return list(seconds)
 
     def start_tracing(self) -> None:
-        self._client.method(self._machine, "set_instrument")("deploykit.tracer")
+        self._observe("deploykit.tracer", reads_inputs=False)
+        if self._inputs or not self._program.input_names:
+            self.set_inputs(self._inputs)
 
     def paused_calls(self, inputs: Tensors) -> Iterator[PausedCall]:
-        self._client.method(self._machine, "set_instrument")("deploykit.stepper")
+        self._observe("deploykit.stepper", reads_inputs=True)
         self.set_inputs(inputs)
-        self._client.call("deploykit.steps.start", self._invoke, _ENTRY)
+        self._client.call("deploykit.steps.start", self._invoke, self._entry)
         while kernel := self._client.call("deploykit.steps.next"):
             if is_kernel(kernel):
-                call = _PausedCall(self._client, self.dl_device, kernel)
+                call = _PausedCall(self._client, kernel)
                 yield call
                 call.release()
 
+    def call_kernel(
+        self, name: str, arguments: Sequence[RemoteTensor | int], inputs: Tensors
+    ) -> None:
+        """On its own, with the sizes that it has in a run on `inputs`."""
+        client = self._client
+        function = client.lookup(self.library, _REPLAY if self._is_planned else name)
+        if self._is_planned:
+            dims = [size for array in self._in_order(inputs) for size in array.shape]
+            # One more, so that it is never empty.
+            vector = client.put(np.array([*dims, 0], np.int64))
+            client.call(function, name, vector, *arguments)
+            client.release(vector)
+        else:
+            client.call(function, *arguments)
+        client.release(function)
+
+    @functools.cached_property
+    def _is_planned(self) -> bool:
+        found = self._client.call("tvm.rpc.server.ModuleGetFunction", self.library, _REPLAY, True)
+        if found:
+            self._client.release(found)
+        return bool(found)
+
+    def _observe(self, factory: str, reads_inputs: bool) -> None:
+        """Has later runs show each kernel to the function that `factory` makes."""
+        if not self._is_planned:
+            self._client.method(self._machine, "set_instrument")(factory)
+            return
+        observer = self._client.call(factory)
+        self._held.append(observer)
+        self._entry, self._observing = OBSERVED_MAIN, (observer, int(reads_inputs))
+
 
 class _PausedCall:
-    def __init__(self, client: RpcClient, device: DLDevice, kernel: str) -> None:
+    def __init__(self, client: RpcClient, kernel: str) -> None:
         self.kernel = kernel
         self._client = client
-        self._device = device
-        self._arguments: list[RemoteTensor | int] = []
+        self._held: list[RemoteTensor] = []
 
     def read(self, position: int) -> Array:
-        return self._client.get(self._tensor(position))
+        return self._client.read(self._view(position))
 
     def replace(self, position: int, array: Array) -> None:
-        source = self._client.put(array, device=self._device)
-        self._client.call("runtime.TVMTensorCopyFromTo", source, self._tensor(position))
-        self._client.release(source)
+        self._client.write(self._view(position), array)
 
     def release(self) -> None:
-        for argument in self._arguments:
-            if isinstance(argument, RemoteTensor):
-                self._client.release(argument)
+        for tensor in self._held:
+            self._client.release(tensor)
 
     def read_all(self) -> list[Array | int]:
         return [
-            self._client.get(argument) if isinstance(argument, RemoteTensor) else argument
-            for argument in self._fetched()
+            self._client.read(argument) if isinstance(argument, TensorView) else argument
+            for argument in self._arguments
         ]
 
-    def _fetched(self) -> list[RemoteTensor | int]:
-        if not self._arguments:
-            fetch = "deploykit.steps.argument"
-            while (argument := self._client.call(fetch, len(self._arguments))) is not None:
-                self._arguments.append(argument)
-        return self._arguments
+    @functools.cached_property
+    def _arguments(self) -> list[TensorView | int]:
+        """The VM shows tensors, and a plan only views of its memory."""
+        found: list[TensorView | int] = []
+        while (argument := self._client.call("deploykit.steps.argument", len(found))) is not None:
+            if isinstance(argument, RemoteTensor):
+                self._held.append(argument)
+                argument = argument.view
+            found.append(argument)
+        return found
 
-    def _tensor(self, position: int) -> RemoteTensor:
-        tensor = self._fetched()[position]
-        assert isinstance(tensor, RemoteTensor)
-        return tensor
+    def _view(self, position: int) -> TensorView:
+        view = self._arguments[position]
+        assert isinstance(view, TensorView)
+        return view

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -97,7 +97,7 @@ def _replayer(
     host: LoadedModel, call: Call, count: int
 ) -> Callable[[Sequence[Array]], list[Array]]:
     def results_for(operands: Sequence[Array]) -> list[Array]:
-        changed = Call(call.kernel, [*operands, *call.arguments[len(operands) :]])
+        changed = replace(call, arguments=[*operands, *call.arguments[len(operands) :]])
         return _tensors(replayed(host, changed, count))[-count:]
 
     return results_for

@@ -183,10 +183,8 @@ class _Interface:
                 self._sizes[dim] = tracer.sizes.new(Range(0, most, frozenset([dim])))
                 tracer.emit(SetSize(self._sizes[dim], given, 0, most))
                 continue
-            condition = f"{given} == {self._sizes[dim] if isinstance(dim, str) else dim}"
-            tracer.emit(
-                Require(f"{given} == -1 || {condition}" if dim in may_be_unset else condition)
-            )
+            needed = self._sizes[dim] if isinstance(dim, str) else dim
+            tracer.emit(Require(given, str(needed), may_be_unset=dim in may_be_unset))
         shape = tuple(self._sizes[dim] if isinstance(dim, str) else dim for dim in spec.shape)
         block = Block(port.role, tracer.most_bytes(shape, spec.dtype), port.number, port.name)
         return Operand(block, spec.dtype, shape)

@@ -33,7 +33,18 @@ _LAST_PASSES = ("MakePackedAPI", "FP8StorageLegalize", "BF16StorageLegalize")
 def compile_stages(
     plan: Plan, kernels: Mapping[str, Kernel], profile: Profile, scratch: Path
 ) -> Path:
-    """Gives each call its symbol, and returns an object file that defines them."""
+    """An object file that needs no runtime."""
+    built = stage_module(plan, kernels, profile, keeps_messages=False)
+    _check_needs_no_runtime(built.inspect_source("ll"), {call.symbol: call for call in plan.calls})
+    path = scratch / f"kernels.{kernel_format(profile)}"
+    built.write_to_file(str(path), path.suffix[1:])
+    return finished_object(path, profile)
+
+
+def stage_module(
+    plan: Plan, kernels: Mapping[str, Kernel], profile: Profile, keeps_messages: bool
+) -> tvm.runtime.Module:
+    """Gives each call its symbol, and returns a module of LLVM's that defines them."""
     first_calls: dict[object, Call] = {}
     for call in plan.calls:
         key = call.kernel.name, call.stage, tuple(call.in_place), _unaligned(call)
@@ -48,15 +59,14 @@ def compile_stages(
     with pass_context(without=[f"tirx.{name}" for name in _LAST_PASSES]):
         module = pipeline(module)
     for name, call in calls.items():
-        module[name] = _with_entry(module[name], call, plan.alignment, target)
+        function = module[name]
+        if not keeps_messages:
+            function = function.with_body(_without_messages(function.body))
+        module[name] = _with_entry(function, call, plan.alignment, target)
     with pass_context():
         for name in _LAST_PASSES[1:]:
             module = getattr(tirx.transform, name)()(module)
-        built = codegen_build(finish()(with_a_kernel(module, profile)), target)
-    _check_needs_no_runtime(built.inspect_source("ll"), calls)
-    path = scratch / f"kernels.{kernel_format(profile)}"
-    built.write_to_file(str(path), path.suffix[1:])
-    return finished_object(path, profile)
+        return codegen_build(finish()(with_a_kernel(module, profile)), target)
 
 
 def _unaligned(call: Call) -> frozenset[int]:
@@ -91,7 +101,7 @@ def _with_entry(function: tirx.PrimFunc, call: Call, alignment: int, target: Any
         declarations.append(tirx.DeclBuffer(var, data=tirx.reinterpret(var.data.ty, pointer)))
 
     # That scope becomes a function of its own, whose pointers LLVM knows to be distinct.
-    body = _without_messages(_between(function.body, bounds) if bounds else function.body)
+    body = _between(function.body, bounds) if bounds else function.body
     body = tirx.AttrStmt(0, "compute_scope", tvm.ir.StringImm(f"{call.symbol}_compute_"), body)
     body = loops.sequence([*declarations, body, tirx.Return(tirx.const(0, "int32"))])
     for position, var in enumerate(function.params):

@@ -1,12 +1,11 @@
 """Plans branches and loops. What leaves either is copied to a place that every path shares."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tvm
-from tvm import relax
 
 from deploykit.compiler.backends.aot.plan import (
     Block,
@@ -18,13 +17,10 @@ from deploykit.compiler.backends.aot.plan import (
     Step,
     Variable,
 )
+from deploykit.compiler.backends.aot.recording import Recorder
 from deploykit.compiler.backends.aot.sizes import Range, covering
-from deploykit.compiler.building import closures
 from deploykit.compiler.tir import dims
 from deploykit.errors import InputError
-
-if TYPE_CHECKING:
-    from deploykit.compiler.backends.aot.tracing import Tracer
 
 # Of a loop, planned one by one to see how its states grow.
 _MOST_TRIAL_ITERATIONS = 32
@@ -36,8 +32,9 @@ Axis = tuple[int, int]
 @dataclass(frozen=True)
 class Closure:
     name: str
-    function: relax.Function
-    captured: list[Any]
+    trace: Callable[..., Any]
+    """Records its steps on these arguments, and gives its results."""
+    fails: bool
 
 
 @dataclass(frozen=True)
@@ -49,8 +46,8 @@ class _Arm:
     """The most bytes of each result."""
 
 
-def branch(tracer: "Tracer", condition: Operand, *choices: Closure) -> list[Operand]:
-    arms = [_arm(tracer, closure) for closure in choices]
+def branch(recorder: Recorder, condition: Operand, *choices: Closure) -> list[Operand]:
+    arms = [_arm(recorder, closure) for closure in choices]
     passing = [arm for arm in arms if arm.results] or arms
     shared = []
     for position, results in enumerate(zip(*(arm.results for arm in passing), strict=True)):
@@ -58,40 +55,42 @@ def branch(tracer: "Tracer", condition: Operand, *choices: Closure) -> list[Oper
             raise InputError("the rank of an output differs between branches, which needs the VM")
         shape: list[Size] = []
         for axis, sizes in enumerate(zip(*(result.shape for result in results), strict=True)):
-            if len(set(sizes)) == 1 and tracer.sizes.is_defined(sizes[0]):
+            if len(set(sizes)) == 1 and recorder.sizes.is_defined(sizes[0]):
                 shape.append(sizes[0])
             else:
                 shape.append(
-                    tracer.sizes.new(covering([a.ranges[position][axis] for a in passing]))
+                    recorder.sizes.new(covering([a.ranges[position][axis] for a in passing]))
                 )
         most = max(arm.sizes[position] for arm in passing)
         block = Block("workspace", most, made_by=results[0].block.made_by)
         shared.append(Operand(block, results[0].dtype, tuple(shape)))
     for opening, arm in zip((Control("if", condition), Control("else")), arms, strict=True):
         for step in (opening, *arm.steps):
-            tracer.emit(step)
+            recorder.emit(step)
         if arm.results:
-            assign(tracer, arm.results, shared)
-    tracer.emit(Control("end"))
+            assign(recorder, arm.results, shared)
+    recorder.emit(Control("end"))
     return shared
 
 
-def _arm(tracer: "Tracer", closure: Closure) -> _Arm:
+def _arm(recorder: Recorder, closure: Closure) -> _Arm:
     steps: list[Step] = []
-    with tracer.recording(steps):
-        results = tracer.run(closure.function, closure.captured)
-        if closure.function.attrs.get(closures.FAILS):
+    with recorder.recording(steps):
+        results = closure.trace()
+        if closure.fails:
             results = []
-        ranges = [list(map(tracer.sizes.range_of, result.shape)) for result in results]
-        return _Arm(steps, results, ranges, [tracer.most_bytes(r.shape, r.dtype) for r in results])
+        ranges = [list(map(recorder.sizes.range_of, result.shape)) for result in results]
+        return _Arm(
+            steps, results, ranges, [recorder.most_bytes(r.shape, r.dtype) for r in results]
+        )
 
 
-def assign(tracer: "Tracer", sources: Sequence[Operand], targets: Sequence[Operand]) -> None:
+def assign(recorder: Recorder, sources: Sequence[Operand], targets: Sequence[Operand]) -> None:
     """Copies all at once, as it were: a source may be one of the targets, and so may its sizes."""
     pairs = list(zip(sources, targets, strict=True))
     blocks = {target.block for target in targets}
     copies = [
-        Copy(tracer.copied(source) if source.block in blocks else source, target)
+        Copy(recorder.copied(source) if source.block in blocks else source, target)
         for source, target in pairs
         if source.block is not target.block
     ]
@@ -103,12 +102,12 @@ def assign(tracer: "Tracer", sources: Sequence[Operand], targets: Sequence[Opera
     }
     for new, old in changes.items():
         if old in changes:
-            changes[new] = kept = tracer.sizes.new(tracer.sizes.range_of(old))
-            tracer.emit(SetSize(kept, str(old)))
+            changes[new] = kept = recorder.sizes.new(recorder.sizes.range_of(old))
+            recorder.emit(SetSize(kept, str(old)))
     for copy in copies:
-        tracer.emit(copy)
+        recorder.emit(copy)
     for new, old in changes.items():
-        tracer.emit(SetSize(new, str(old)))
+        recorder.emit(SetSize(new, str(old)))
 
 
 @dataclass(frozen=True)
@@ -125,39 +124,40 @@ class _Iteration:
 
 
 def repeat(
-    tracer: "Tracer", step: Closure, progress: list[Any], shapes: Mapping[int, Sequence[dims.Dim]]
+    recorder: Recorder, step: Closure, progress: list[Any], shapes: Mapping[int, Sequence[dims.Dim]]
 ) -> list[Any]:
     """`shapes` are those of the states after the loop, whose symbols the user may have bounded."""
     flag, states, no_rows = progress
     first = [flag, *states]
-    count = tracer.bounds.of_loop(step.name, tracer.sizes, tracer.symbols)
-    tracer.loop_counts |= dict.fromkeys(tracer.bounds.counts_of(step.name), count)
+    count = recorder.bounds.of_loop(step.name, recorder.sizes, recorder.symbols)
+    recorder.loop_counts |= dict.fromkeys(recorder.bounds.counts_of(step.name), count)
     symbols = {(i + 1, axis): dim for i, dims_ in shapes.items() for axis, dim in enumerate(dims_)}
-    iteration = _settled(tracer, step, first, count, symbols)
-    assign(tracer, first, iteration.carried)
+    iteration = _settled(recorder, step, first, count, symbols)
+    assign(recorder, first, iteration.carried)
     for row in iteration.rows:
         (length,) = row.shape
         assert isinstance(length, Variable)
         most = row.block.size // row.itemsize * count if row.block.size else 0
-        tracer.sizes.set_range(
-            length, Range(0, most, frozenset(tracer.bounds.counts_of(step.name)))
+        recorder.sizes.set_range(
+            length, Range(0, most, frozenset(recorder.bounds.counts_of(step.name)))
         )
-        row.block.size = tracer.most_bytes(row.shape, row.dtype)
-        tracer.emit(SetSize(length, "0"))
+        row.block.size = recorder.most_bytes(row.shape, row.dtype)
+        row.block.rows = int(count) if row.block.size else 0
+        recorder.emit(SetSize(length, "0"))
     lengths = {row.shape[0]: row.block.size // row.itemsize for row in iteration.rows}
-    tracer.emit(Control("while", iteration.carried[0]))
+    recorder.emit(Control("while", iteration.carried[0]))
     for each in iteration.steps:
         if isinstance(each, SetSize) and each.variable in lengths:
-            tracer.emit(replace(each, most=lengths[each.variable]))
+            recorder.emit(replace(each, most=lengths[each.variable]))
         else:
-            tracer.emit(each)
-    tracer.emit(Control("end"))
+            recorder.emit(each)
+    recorder.emit(Control("end"))
     assert len(no_rows) == len(iteration.rows)
     return [iteration.carried[0], iteration.carried[1:], iteration.rows]
 
 
 def _settled(
-    tracer: "Tracer",
+    recorder: Recorder,
     step: Closure,
     first: Sequence[Operand],
     count: float,
@@ -167,19 +167,19 @@ def _settled(
     ranges: dict[Axis, Range] = {}
     final: set[Axis] = set()
     growth: dict[Axis, float] = {}
-    variable_count, trials = tracer.sizes.count, 0
+    variable_count, trials = recorder.sizes.count, 0
     while True:
-        tracer.sizes.count = variable_count
-        iteration = _iteration(tracer, step, first, ranges)
+        recorder.sizes.count = variable_count
+        iteration = _iteration(recorder, step, first, ranges)
         trials += 1
         wider = {}
         for axis, after in iteration.after.items():
-            start = tracer.sizes.range_of(first[axis[0]].shape[axis[1]])
+            start = recorder.sizes.range_of(first[axis[0]].shape[axis[1]])
             before = ranges.get(axis, start).high
             if axis in final or (axis in ranges and after.high <= before):
                 continue
             symbol, most = symbols.get(axis), max(before, after.high)
-            if not math.isinf(given := tracer.bounds.given(symbol)):
+            if not math.isinf(given := recorder.bounds.given(symbol)):
                 most = max(given, start.high)
                 final.add(axis)
             elif most - before == growth.get(axis) or trials >= min(count, _MOST_TRIAL_ITERATIONS):
@@ -196,39 +196,41 @@ def _settled(
 
 
 def _iteration(
-    tracer: "Tracer", step: Closure, first: Sequence[Operand], ranges: Mapping[Axis, Range]
+    recorder: Recorder, step: Closure, first: Sequence[Operand], ranges: Mapping[Axis, Range]
 ) -> _Iteration:
-    varying = {axis: tracer.sizes.new(span) for axis, span in ranges.items()}
+    varying = {axis: recorder.sizes.new(span) for axis, span in ranges.items()}
     carried = []
     for position, operand in enumerate(first):
         shape = [varying.get((position, axis), size) for axis, size in enumerate(operand.shape)]
         carried.append(
-            tracer.fresh(shape, operand.dtype, f"a state of the loop after {tracer.subject}")
+            recorder.fresh(shape, operand.dtype, f"a state of the loop after {recorder.subject}")
         )
     steps: list[Step] = []
-    with tracer.recording(steps):
-        flag, states, parts = tracer.run(step.function, [carried[1:], *step.captured])
-        rows = [_appended(tracer, part) for part in parts]
+    with recorder.recording(steps):
+        flag, states, parts = step.trace(carried[1:])
+        rows = [_appended(recorder, part) for part in parts]
         after = {}
         for position, (old, new) in enumerate(zip(carried, [flag, *states], strict=True)):
             for axis, size in enumerate(new.shape):
                 if size != old.shape[axis]:
-                    after[position, axis] = tracer.sizes.range_of(size)
+                    after[position, axis] = recorder.sizes.range_of(size)
         for (position, axis), span in ranges.items():
             if after.get((position, axis), span).high > span.high:
                 size = [flag, *states][position].shape[axis]
-                tracer.sizes.limit(size, span.high)
+                recorder.sizes.limit(size, span.high)
         if after.keys() <= ranges.keys():
-            assign(tracer, [flag, *states], carried)
+            assign(recorder, [flag, *states], carried)
     return _Iteration(steps, carried, rows, after)
 
 
-def _appended(tracer: "Tracer", part: Operand) -> Operand:
+def _appended(recorder: Recorder, part: Operand) -> Operand:
     """Adds a vector to those of earlier iterations. `repeat` sets how long they may get."""
-    length, start = (tracer.sizes.new(Range(0, math.inf)) for _ in range(2))
-    block = Block("workspace", tracer.most_bytes(part.shape, part.dtype), made_by=tracer.subject)
+    length, start = (recorder.sizes.new(Range(0, math.inf)) for _ in range(2))
+    block = Block(
+        "workspace", recorder.most_bytes(part.shape, part.dtype), made_by=recorder.subject
+    )
     rows = Operand(block, part.dtype, (length,))
-    tracer.emit(SetSize(start, str(length)))
-    tracer.emit(SetSize(length, f"{start} + {part.count}"))
-    tracer.emit(Copy(part, rows, start))
+    recorder.emit(SetSize(start, str(length)))
+    recorder.emit(SetSize(length, f"{start} + {part.count}"))
+    recorder.emit(Copy(part, rows, start))
     return rows

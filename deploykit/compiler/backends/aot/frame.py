@@ -19,8 +19,12 @@ class Frame:
     """Both in the library's read-only data."""
 
     @property
+    def first_buffer(self) -> int:
+        return FIRST_PORT + len(self.plan.ports) + len(self.plan.tensors)
+
+    @property
     def first_size(self) -> int:
-        return FIRST_PORT + len(self.plan.ports)
+        return self.first_buffer + self.plan.buffer_count
 
     @property
     def length(self) -> int:
@@ -38,6 +42,8 @@ class Frame:
         if block.kind in ("weight", "constant"):
             offsets = self.weight_offsets if block.kind == "weight" else self.constant_offsets
             return DATA, offsets[block.index]
+        if block.kind in ("tensor", "buffer"):
+            return (FIRST_PORT if block.kind == "tensor" else self.first_buffer) + block.index, 0
         before = {"input": 0, "output": len(plan.inputs), "state": len(plan.inputs + plan.outputs)}
         return FIRST_PORT + before[block.kind] + block.index, 0
 

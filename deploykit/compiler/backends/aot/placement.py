@@ -37,11 +37,14 @@ class _Slot:
     first: int
     last: int
 
+    def overlaps(self, other: "_Slot") -> bool:
+        return other.first <= self.last and self.first <= other.last
+
 
 def place_blocks(plan: Plan) -> None:
     _write_outputs_directly(plan)
     lives = _lives(plan.steps)
-    slots = _slots(plan, {b: life for b, life in lives.items() if b.kind == "workspace"})
+    slots = _slots(plan, lives)
     plan.peak, least = _peak(plan, slots, lives)
     best: dict[_Slot, int] = {}
     for order in _ORDERS[: None if len(slots) <= _MOST_BLOCKS_TO_RETRY else 1]:
@@ -57,6 +60,21 @@ def place_blocks(plan: Plan) -> None:
     scratch = (call.arguments[-1] for call in plan.calls if call.private)
     sizes = (plan.aligned(each.block.size) for each in scratch if isinstance(each, Operand))
     plan.thread_bytes = max(sizes, default=0)
+
+
+def shared_buffers(plan: Plan) -> list[list[Block]]:
+    """Groups of blocks that can take turns in one buffer, whatever their sizes turn out to be.
+
+    It is "greedy by size": each in turn, largest first, joins the smallest buffer that is free.
+    """
+    buffers: list[list[_Slot]] = []
+    for slot in sorted(_slots(plan, _lives(plan.steps)), key=lambda slot: -slot.size):
+        free = (each for each in reversed(buffers) if not any(map(slot.overlaps, each)))
+        if buffer := next(free, None):
+            buffer.append(slot)
+        else:
+            buffers.append([slot])
+    return [[block for slot in buffer for block in slot.blocks] for buffer in buffers]
 
 
 _ORDERS: Sequence[Callable[[_Slot], tuple[int, ...]]] = (
@@ -119,6 +137,7 @@ def _write_outputs_directly(plan: Plan) -> None:
 
 
 def _slots(plan: Plan, lives: Mapping[Block, _Life]) -> list[_Slot]:
+    lives = {block: life for block, life in lives.items() if block.kind == "workspace"}
     slots = {
         block: _Slot([block], block.size, life.first, life.last) for block, life in lives.items()
     }
@@ -146,7 +165,7 @@ def _first_fit(plan: Plan, slots: Sequence[_Slot]) -> dict[_Slot, int]:
     """Each in turn, at the lowest offset that is free for all its life."""
     offsets: dict[_Slot, int] = {}
     for slot in slots:
-        others = [o for o in offsets if o.first <= slot.last and slot.first <= o.last]
+        others = filter(slot.overlaps, offsets)
         offset = 0
         for other in sorted(others, key=offsets.__getitem__):
             if offset + slot.size <= offsets[other]:

@@ -32,7 +32,10 @@ class Variable:
 Size = int | Variable
 """As text, either is an expression of C."""
 
-BlockKind = Literal["workspace", "weight", "constant", "input", "output", "state"]
+BlockKind = Literal[
+    "workspace", "weight", "constant", "input", "output", "state", "tensor", "buffer"
+]
+"""The VM passes a tensor. A buffer is a part of the workspace that each run places anew."""
 
 
 @dataclass(eq=False)
@@ -47,6 +50,8 @@ class Block:
     """For reports: an ONNX value, or else the nodes that write it."""
     offset: int = 0
     """In the workspace."""
+    rows: int = 1
+    """If a loop collects rows in it, the most that there can be."""
 
     @property
     def is_callers(self) -> bool:
@@ -84,8 +89,12 @@ class KernelUse:
     """What it would say if it failed."""
 
     @property
+    def operands(self) -> list[Operand]:
+        return [argument for argument in self.arguments if isinstance(argument, Operand)]
+
+    @property
     def results(self) -> list[Operand]:
-        return [a for a in self.arguments[-self.result_count :] if isinstance(a, Operand)]
+        return self.operands[-self.result_count :]
 
 
 @dataclass(eq=False)
@@ -107,6 +116,20 @@ class Call:
     in_place: list[tuple[int, int]] = field(default_factory=list)
     """Those of `may_overwrite` that are."""
     symbol: str = ""
+
+    @property
+    def overwritten_inputs(self) -> dict[int, Operand]:
+        """By position, the kernel's inputs whose memory may be reused by the end of this stage."""
+        overwritten = {source for source, _ in self.in_place}
+        lasting = [each for i, each in enumerate(self.arguments) if i not in overwritten]
+        blocks = {each.block for each in lasting if isinstance(each, Operand)}
+        return {
+            position: operand
+            for position, operand in enumerate(self.kernel.arguments[: -self.kernel.result_count])
+            if isinstance(operand, Operand)
+            and operand.block.kind in ("workspace", "buffer")
+            and operand.block not in blocks
+        }
 
 
 @dataclass(frozen=True)
@@ -139,7 +162,17 @@ class ReadSize:
 
 @dataclass(frozen=True)
 class Require:
-    condition: str
+    """Ends the run unless two sizes are equal."""
+
+    found: str
+    needed: str
+    may_be_unset: bool = False
+    """Whether -1 will do as well."""
+
+    @property
+    def condition(self) -> str:
+        equal = f"{self.found} == {self.needed}"
+        return f"{self.found} == -1 || {equal}" if self.may_be_unset else equal
 
 
 @dataclass(frozen=True)
@@ -204,6 +237,9 @@ class Plan:
     inputs: list[Port] = field(default_factory=list)
     outputs: list[Port] = field(default_factory=list)
     states: list[Port] = field(default_factory=list)
+    tensors: list[Operand] = field(default_factory=list)
+    """In place of ports, if the VM runs it."""
+    buffer_count: int = 0
     constants: list[Array] = field(default_factory=list)
     variable_count: int = 0
     arena_bytes: int = 0

@@ -125,7 +125,7 @@ class Sizes:
     def require_equal(self, first: Size, second: Size) -> None:
         if first == second:
             return
-        self._require(f"{first} == {second}")
+        self._require(str(first), str(second))
         most = min(self.range_of(first).high, self.range_of(second).high)
         for size in (first, second):
             if isinstance(size, Variable):
@@ -133,10 +133,10 @@ class Sizes:
 
     def require_same_count(self, source: Sequence[Size], view: Sequence[Size]) -> None:
         """For a reshape, whose sizes the source's count then bounds."""
-        if _factors(source) == _factors(view):
+        if factored(source) == factored(view):
             return
-        self._require(f"{_product(source)} == {_product(view)}")
-        constant, variables = _factors(view)
+        self._require(saturating_product(source), saturating_product(view))
+        constant, variables = factored(view)
         if not constant or not variables or math.isinf(most := self.most_elements(source)):
             return
         most //= constant
@@ -146,7 +146,7 @@ class Sizes:
             self.limit(variable, most)
 
     def most_elements(self, shape: Sequence[Size]) -> float:
-        constant, variables = _factors(shape)
+        constant, variables = factored(shape)
         best = self._most_of(Counter(variables))
         for known, most in self._products.items():
             if Counter(known) <= Counter(variables):
@@ -159,10 +159,10 @@ class Sizes:
             most = _times(most, self._ranges[variable].high)
         return most
 
-    def _require(self, condition: str) -> None:
-        if condition not in self._computed:
-            self._computed[condition] = 1
-            self._emit(Require(condition))
+    def _require(self, found: str, needed: str) -> None:
+        if (step := Require(found, needed)).condition not in self._computed:
+            self._computed[step.condition] = 1
+            self._emit(step)
 
     def _translated(self, expr: Any, bindings: Bindings) -> tuple[str, Range]:
         if isinstance(expr, tirx.IntImm):
@@ -225,16 +225,16 @@ def _floored(dividend: float, divisor: float) -> float:
     return dividend if math.isinf(dividend) else dividend // divisor
 
 
-def _factors(shape: Sequence[Size]) -> tuple[int, tuple[Variable, ...]]:
+def factored(shape: Sequence[Size]) -> tuple[int, tuple[Variable, ...]]:
     variables = [size for size in shape if isinstance(size, Variable)]
     constant = math.prod(size for size in shape if isinstance(size, int))
     return constant, tuple(sorted(variables, key=lambda variable: variable.index))
 
 
-def _product(shape: Sequence[Size]) -> str:
+def saturating_product(shape: Sequence[Size]) -> str:
     """In C, where it saturates: sizes that the data chose may be anything."""
-    constant, variables = _factors(shape)
-    text = f"INT64_C({constant})"
+    constant, variables = factored(shape)
+    text = f"INT64_C({min(constant, dims.LARGEST_DIM + 1)})"
     for variable in variables:
         text = f"times({text}, {variable})"
     return text

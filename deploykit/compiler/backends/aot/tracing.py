@@ -1,32 +1,27 @@
 """Follows a Relax function, and writes down the steps that the VM would take."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax
 
 from deploykit.compiler.backends.aot import control
-from deploykit.compiler.backends.aot.bounds import Bounds, NeedsBound
+from deploykit.compiler.backends.aot.bounds import Bounds
 from deploykit.compiler.backends.aot.plan import (
     Block,
     Call,
-    Copy,
     KernelUse,
     Operand,
     Plan,
     ReadSize,
     Size,
-    Step,
 )
-from deploykit.compiler.backends.aot.sizes import Range, Sizes, covering
+from deploykit.compiler.backends.aot.recording import Recorder
+from deploykit.compiler.backends.aot.sizes import Range
 from deploykit.compiler.backends.aot.stages import Kernel, KernelStage, is_buffer
 from deploykit.compiler.building import closures
-from deploykit.compiler.building.emitter import MAX_TENSOR_BYTES
 from deploykit.compiler.program import LoweredProgram
 from deploykit.compiler.relax_passes import bindings_of, is_call_of, straight_functions
 from deploykit.compiler.tir import dims
@@ -41,37 +36,16 @@ class _Vector:
     operand: Operand
 
 
-class Tracer:
+class Tracer(Recorder):
     def __init__(
         self, program: LoweredProgram, kernels: Mapping[str, Kernel], bounds: Bounds, plan: Plan
     ) -> None:
-        self.bounds = bounds
-        self.sizes = Sizes(self.emit)
-        self.symbols: dict[tvm.ir.Var, Size] = {}
-        self.loop_counts: dict[str, float] = {}
-        """The bounds of the symbols that count a loop's iterations."""
-        self.nodes: tuple[str, ...] = ()
-        """Of the latest kernel."""
+        super().__init__(bounds, plan.steps)
         self._module, self._kernels, self._plan = program.module, kernels, plan
-        self._steps = plan.steps
         self._known: dict[relax.Var, Any] = {}
         self._constants: dict[tuple[str, bytes], int] = {}
         self._origins = _origins_by_binding(program)
         self._function: relax.Function | None = None
-
-    def emit(self, step: Step) -> None:
-        self._steps.append(step)
-
-    @contextmanager
-    def recording(self, steps: list[Step]) -> Iterator[None]:
-        """Steps go into that list meanwhile, and the sizes that they compute stay with them."""
-        outer, self._steps = self._steps, steps
-        symbols, self.symbols = self.symbols, dict(self.symbols)
-        try:
-            with self.sizes.scope():
-                yield
-        finally:
-            self._steps, self.symbols = outer, symbols
 
     def run(self, function: relax.Function, arguments: Sequence[Any]) -> Any:
         """Gives operands, in the tuples that the function returns."""
@@ -84,34 +58,6 @@ class Tracer:
             self._known[binding.var] = self._matched(value, binding.ty) if is_cast else value
         self._function = outer
         return self._value(function.body.body)
-
-    def fresh(self, shape: Sequence[Size], dtype: str, made_by: str = "") -> Operand:
-        block = Block("workspace", self.most_bytes(shape, dtype), made_by=made_by or self.subject)
-        return Operand(block, dtype, tuple(shape))
-
-    @property
-    def subject(self) -> str:
-        return ", ".join(self.nodes) or "an input"
-
-    def most_bytes(self, shape: Sequence[Size], dtype: str) -> int:
-        count = self.sizes.most_elements(shape)
-        if (size := count * np.dtype(dtype).itemsize) <= MAX_TENSOR_BYTES:
-            return int(size)
-        spans = list(map(self.sizes.range_of, shape))
-        if math.isinf(size):
-            spans = [span for span in spans if math.isinf(span.high)]
-            fault = f"a size at or after {self.subject} depends on the data, and nothing bounds it"
-        else:
-            fault = (
-                f"a tensor of {self.subject} may take {int(size):,} bytes, and the limit is "
-                f"{MAX_TENSOR_BYTES:,}"
-            )
-        raise NeedsBound(fault, self.bounds.values_sized_by(covering(spans).origins))
-
-    def copied(self, source: Operand) -> Operand:
-        copy = self.fresh(source.shape, source.dtype, source.block.made_by)
-        self.emit(Copy(source, copy))
-        return copy
 
     def _value(self, expr: Any, var: relax.Var | None = None) -> Any:
         if isinstance(expr, tvm.ir.Var) and expr in self._known:
@@ -131,8 +77,13 @@ class Tracer:
         if is_call_of(expr, "relax.call_tir"):
             return self._call(expr, var)
         if is_call_of(expr, "relax.make_closure"):
-            name = expr.args[0].name_hint
-            return control.Closure(name, self._module[name], self._value(expr.args[1]))
+            name, captured = expr.args[0].name_hint, self._value(expr.args[1])
+            function = self._module[name]
+            return control.Closure(
+                name,
+                trace=lambda *given: self.run(function, [*given, *captured]),
+                fails=bool(function.attrs.get(closures.FAILS)),
+            )
         if is_call_of(expr, "relax.call_pure_packed"):
             return self._built_in(
                 expr.args[0].global_symbol, [*map(self._value, expr.args[1:])], var

@@ -1,0 +1,352 @@
+/* The functions through which TVM's VM runs a static plan. They are linked into the model's
+   library, and ask the runtime only for what any of TVM's kernels may. */
+#include "vm_entry.h"
+
+#include <tvm/runtime/c_backend_api.h>
+
+#define EXPORTED __attribute__((visibility("default")))
+
+/* Whoever loads the library fills these in. */
+EXPORTED __attribute__((weak)) __typeof__(&TVMBackendParallelLaunch) __TVMBackendParallelLaunch;
+EXPORTED __attribute__((weak)) __typeof__(&TVMBackendAllocWorkspace) __TVMBackendAllocWorkspace;
+EXPORTED __attribute__((weak)) __typeof__(&TVMBackendFreeWorkspace) __TVMBackendFreeWorkspace;
+
+static const Model* const model = &deploykit_model;
+
+static int fail(const char* kind, const char* message) {
+  TVMFFIErrorSetRaisedFromCStr(kind, message);
+  return -1;
+}
+
+int too_small(void) {
+  return fail("ValueError",
+              "the inputs are too small for the model: a tensor would have a negative size");
+}
+
+int too_large(void) {
+  return fail("ValueError",
+              "a tensor would take more than 2,147,483,647 bytes, which is the limit");
+}
+
+enum { kDigits = 12 };
+
+static const char* decimal(uint32_t number, char buffer[kDigits]) {
+  char* first = &buffer[kDigits - 1];
+  *first = '\0';
+  do {
+    *--first = '0' + number % 10;
+  } while (number /= 10);
+  return first;
+}
+
+int unequal(int64_t found, int64_t needed) {
+  char buffers[2][kDigits];
+  const char* parts[] = {"inside the model, an axis has size ", decimal(found, buffers[0]),
+                         " where ", decimal(needed, buffers[1]), " is needed"};
+  TVMFFIErrorSetRaisedFromCStrParts("ValueError", parts, sizeof(parts) / sizeof(*parts));
+  return -1;
+}
+
+static int misfit(void) {
+  return fail("ValueError", "an input or a weight lacks the type or shape that the model takes");
+}
+
+static int out_of_memory(void) { return fail("MemoryError", "out of memory"); }
+
+static char* allocate(size_t bytes) {
+  return __TVMBackendAllocWorkspace(kDLCPU, 0, bytes + 1, kDLUInt, 8);
+}
+
+static void release(char* memory) {
+  if (memory) __TVMBackendFreeWorkspace(kDLCPU, 0, memory);
+}
+
+static intptr_t value_at(const Run* run, Place place) {
+  return run->frame[place.word] + place.constant;
+}
+
+static intptr_t size_of(const Run* run, const Operand* operand, int axis) {
+  return value_at(run, model->dims[operand->first_dim + axis]);
+}
+
+static size_t bytes_of(const Run* run, const Operand* operand) {
+  size_t bytes = operand->bits / 8;
+  for (int axis = 0; axis < operand->rank; ++axis) bytes *= size_of(run, operand, axis);
+  return bytes;
+}
+
+static const DLTensor* tensor_in(const TVMFFIAny* given) {
+  if (given->type_index == kTVMFFITensor) return (const DLTensor*)(given->v_obj + 1);
+  return given->type_index == kTVMFFIDLTensorPtr ? given->v_ptr : NULL;
+}
+
+static bool is_usable(const DLTensor* tensor, int rank, int type_code, int bits) {
+  return tensor && tensor->ndim == rank && tensor->dtype.code == type_code &&
+         tensor->dtype.bits == bits && tensor->device.device_type == kDLCPU &&
+         !tensor->byte_offset && !((uintptr_t)tensor->data & (model->alignment - 1));
+}
+
+/* The stages check nothing, so whatever reaches them passes here. */
+static bool suits(const Run* run, const TVMFFIAny* given, const Operand* operand) {
+  if (operand->rank < 0)
+    return given->type_index == kTVMFFIInt && given->v_int64 == value_at(run, operand->place);
+  const DLTensor* const tensor = tensor_in(given);
+  if (!is_usable(tensor, operand->rank, operand->type_code, operand->bits)) return false;
+  for (int axis = 0; axis < operand->rank; ++axis) {
+    if (tensor->shape[axis] != size_of(run, operand, axis)) return false;
+  }
+  return true;
+}
+
+/* The elements of a vector of int64 that has at least so many, or NULL. */
+static int64_t* vector_in(const TVMFFIAny* given, int64_t count) {
+  const DLTensor* const tensor = tensor_in(given);
+  return is_usable(tensor, 1, kDLInt, 64) && tensor->shape[0] >= count ? tensor->data : NULL;
+}
+
+static int lay_out(Run* run, const int64_t* dims, void* workspace) {
+  run->frame[kZero] = 0;
+  run->frame[kWorkspace] = (intptr_t)workspace;
+  if (model->lay_out(run, dims)) return -1;
+  return run->workspace_bytes > PTRDIFF_MAX ? out_of_memory() : 0;
+}
+
+static int lay_out_for(Run* run, const TVMFFIAny* inputs, void* workspace) {
+  int64_t dims[model->input_dim_count + 1], *next = dims;
+  for (uint32_t i = 0; i < model->input_count; ++i) {
+    const DLTensor* const tensor = tensor_in(&inputs[i]);
+    if (!tensor || tensor->ndim != model->operands[i].rank) return misfit();
+    for (int axis = 0; axis < tensor->ndim; ++axis) *next++ = tensor->shape[axis];
+  }
+  return lay_out(run, dims, workspace);
+}
+
+typedef struct {
+  Stage* stage;
+  const Call* call;
+  const Argument* arguments;
+  size_t scratch_bytes;
+} Job;
+
+static int run_share(int thread, TVMParallelGroupEnv* group, void* closure) {
+  const Job* const job = closure;
+  if (group->num_task == 1) return job->stage(job->arguments);
+  if (thread >= job->arguments[1].size) return 0;
+  /* The workspace has scratch for the first thread alone. */
+  char* scratch = NULL;
+  if (thread > 0 && job->call->scratch_count && !(scratch = allocate(job->scratch_bytes)))
+    return out_of_memory();
+  Argument own[job->call->count];
+  take_share(own, job->arguments, job->call, thread, group->num_task, scratch);
+  const int status = job->stage(own);
+  release(scratch);
+  return status;
+}
+
+static int run_stage(const Run* run, Stage* stage, uint32_t number) {
+  const Call* const row = &model->calls[number];
+  Argument arguments[row->count + 1];
+  fill_arguments(arguments, row->count, &model->places[row->first_place], run->frame,
+                 model->first_size);
+  if (!row->is_shared || arguments[1].size < 2) return stage(arguments);
+  Job job = {stage, row, arguments, run->thread_bytes};
+  return __TVMBackendParallelLaunch(run_share, &job, 0);
+}
+
+/* Copies the inputs that the kernel is about to overwrite, one after another. */
+static int keep_inputs(Run* run, const Operand* operands, int count) {
+  size_t total = 0;
+  for (int i = 0; i < count; ++i) total += operands[i].is_overwritten * bytes_of(run, &operands[i]);
+  release(run->kept);
+  char* next = run->kept = allocate(total);
+  if (!next) return out_of_memory();
+  for (const Operand* operand = operands; operand < operands + count; ++operand) {
+    if (!operand->is_overwritten) continue;
+    __builtin_memcpy(next, (char*)value_at(run, operand->place), bytes_of(run, operand));
+    next += bytes_of(run, operand);
+  }
+  return 0;
+}
+
+/* Calls the observer as the VM calls an instrument: with the callee, its name, whether the call is
+   still to come, its result and its arguments. */
+static int show(const Run* run, const Kernel* kernel, bool is_to_come) {
+  enum { kFirst = 4 };
+  const Operand* const operands = &model->operands[kernel->first_operand];
+  const int count = kernel->operand_count;
+  int most_axes = 1;
+  for (int i = 0; i < count; ++i) most_axes = larger(most_axes, operands[i].rank);
+  int64_t shapes[count][most_axes];
+  DLTensor tensors[count];
+  TVMFFIAny arguments[kFirst + count], result = {0};
+  __builtin_memset(arguments, 0, sizeof(arguments));
+  arguments[1].type_index = kTVMFFIRawStr;
+  arguments[1].v_c_str = kernel->name;
+  arguments[2].type_index = kTVMFFIBool;
+  arguments[2].v_int64 = is_to_come;
+  char* kept = run->kept;
+  for (int i = 0; i < count; ++i) {
+    const Operand* const operand = &operands[i];
+    TVMFFIAny* const argument = &arguments[kFirst + i];
+    if (operand->rank < 0) {
+      argument->type_index = kTVMFFIInt;
+      argument->v_int64 = value_at(run, operand->place);
+      continue;
+    }
+    for (int axis = 0; axis < operand->rank; ++axis) shapes[i][axis] = size_of(run, operand, axis);
+    tensors[i] = (DLTensor){.data = (void*)value_at(run, operand->place),
+                            .device = {kDLCPU, 0},
+                            .ndim = operand->rank,
+                            .dtype = {operand->type_code, operand->bits, 1},
+                            .shape = shapes[i]};
+    if (kept && operand->is_overwritten) {
+      tensors[i].data = kept;
+      kept += bytes_of(run, operand);
+    }
+    argument->type_index = kTVMFFIDLTensorPtr;
+    argument->v_ptr = &tensors[i];
+  }
+  return TVMFFIFunctionCall(run->observer, arguments, kFirst + count, &result);
+}
+
+static int run_observed(Run* run, Stage* stage, uint32_t number) {
+  const Kernel* const kernel = &model->kernels[model->kernel_ids[number]];
+  if (number == kernel->first_call) {
+    const Operand* const operands = &model->operands[kernel->first_operand];
+    if (run->keeps_inputs && keep_inputs(run, operands, kernel->operand_count)) return -1;
+    if (show(run, kernel, true)) return -1;
+  }
+  if (run_stage(run, stage, number)) return -1;
+  return number == kernel->last_call ? show(run, kernel, false) : 0;
+}
+
+int call(Run* run, Stage* stage, uint32_t number) {
+  return run->observer ? run_observed(run, stage, number) : run_stage(run, stage, number);
+}
+
+static int64_t in_words(int64_t bytes) { return bytes / sizeof(int64_t) + 1; }
+
+/* Takes a vector, in which it leaves every dimension of the outputs, and the inputs that tell
+   sizes. Gives the length of the workspace, as a vector of int64. */
+EXPORTED int __tvm_ffi_size_plan(void* handle, const TVMFFIAny* given, int32_t count,
+                                 TVMFFIAny* result) {
+  (void)handle;
+  if ((uint32_t)count != 1 + model->input_count) return misfit();
+  intptr_t frame[model->frame_length];
+  Run run = {.frame = frame};
+  if (lay_out_for(&run, given + 1, NULL)) return -1;
+  for (uint32_t i = model->first_output, filled = 0; i < model->tensor_count; ++i) {
+    const Operand* const output = &model->operands[i];
+    int64_t* const dims = vector_in(&given[0], filled + output->rank);
+    if (!dims) return misfit();
+    for (int axis = 0; axis < output->rank; ++axis) dims[filled++] = size_of(&run, output, axis);
+  }
+  result->type_index = kTVMFFIInt;
+  result->v_int64 = in_words(run.workspace_bytes);
+  return 0;
+}
+
+/* Takes an observer or None, whether that reads inputs, the workspace, and then the tensors. */
+EXPORTED int __tvm_ffi_run_plan(void* handle, const TVMFFIAny* given, int32_t count,
+                                TVMFFIAny* result) {
+  (void)handle, (void)result;
+  enum { kFirst = 3 };
+  if ((uint32_t)count != kFirst + model->tensor_count) return misfit();
+  intptr_t frame[model->frame_length];
+  Run run = {.frame = frame};
+  const TVMFFIAny* const tensors = given + kFirst;
+  if (lay_out_for(&run, tensors, vector_in(&given[2], 0))) return -1;
+  if (!vector_in(&given[2], in_words(run.workspace_bytes))) return misfit();
+  for (uint32_t i = 0; i < model->tensor_count; ++i) {
+    if (!suits(&run, &tensors[i], &model->operands[i])) return misfit();
+    frame[model->operands[i].place.word] = (intptr_t)tensor_in(&tensors[i])->data;
+  }
+  if (given[0].type_index == kTVMFFIFunction) {
+    run.observer = given[0].v_obj;
+    run.keeps_inputs = given[1].v_int64;
+  }
+  const int status = model->steps(&run);
+  release(run.kept);
+  return status ? -1 : 0;
+}
+
+static bool is_called(const Kernel* kernel, const char* name) {
+  const char* own = kernel->name;
+  while (*own && *own == *name) ++own, ++name;
+  return *own == *name;
+}
+
+/* The compiler would make memcmp into bcmp, which a runtime need not offer. */
+static bool are_equal(const char* first, const char* second, size_t bytes) {
+  while (bytes > 0 && *first++ == *second++) --bytes;
+  return bytes == 0;
+}
+
+static bool is_passed(const Operand* operand) {
+  return operand->place.word - model->operands[0].place.word < model->tensor_count;
+}
+
+/* Whether that call of the kernel could take these arguments. One that passes a tensor twice
+   could not, if they differ. */
+static bool takes(const Run* run, const Kernel* kernel, const TVMFFIAny* given, int count) {
+  const Operand* const operands = &model->operands[kernel->first_operand];
+  if (count != kernel->operand_count) return false;
+  for (int i = 0; i < count; ++i) {
+    if (!suits(run, &given[i], &operands[i])) return false;
+    for (int j = 0; operands[i].rank >= 0 && i < count - kernel->result_count && j < i; ++j) {
+      if (operands[j].place.word != operands[i].place.word) continue;
+      if (operands[j].place.constant != operands[i].place.constant) continue;
+      const size_t bytes = smaller(bytes_of(run, &operands[i]), bytes_of(run, &operands[j]));
+      if (!are_equal(tensor_in(&given[i])->data, tensor_in(&given[j])->data, bytes)) return false;
+    }
+  }
+  return true;
+}
+
+static int replay(Run* run, const Kernel* kernel, const TVMFFIAny* given) {
+  const Operand* const operands = &model->operands[kernel->first_operand];
+  const int count = kernel->operand_count;
+  /* Backwards, since an input may lie where a result will. */
+  for (int i = count - 1; i >= 0; --i) {
+    if (operands[i].rank < 0) continue;
+    void* const data = tensor_in(&given[i])->data;
+    if (is_passed(&operands[i])) {
+      run->frame[operands[i].place.word] = (intptr_t)data;
+    } else {
+      __builtin_memcpy((char*)value_at(run, operands[i].place), data, bytes_of(run, &operands[i]));
+    }
+  }
+  for (uint32_t number = kernel->first_call; number <= kernel->last_call; ++number) {
+    if (run_stage(run, model->stages[number], number)) return -1;
+  }
+  for (int i = count - kernel->result_count; i < count; ++i) {
+    const char* const made = (char*)value_at(run, operands[i].place);
+    __builtin_memmove(tensor_in(&given[i])->data, made, bytes_of(run, &operands[i]));
+  }
+  return 0;
+}
+
+/* Runs one kernel on other tensors, in a workspace of its own. Takes the kernel's name, a vector of
+   every dimension of the model's inputs, and then the kernel's arguments. */
+EXPORTED int __tvm_ffi_replay_kernel(void* handle, const TVMFFIAny* given, int32_t count,
+                                     TVMFFIAny* result) {
+  (void)handle, (void)result;
+  enum { kFirst = 2 };
+  if (count < kFirst || given[0].type_index != kTVMFFIRawStr) return misfit();
+  const int64_t* const dims = vector_in(&given[1], model->input_dim_count);
+  if (!dims) return misfit();
+  intptr_t frame[model->frame_length];
+  Run run = {.frame = frame};
+  if (lay_out(&run, dims, NULL)) return -1;
+  for (uint32_t i = 0; i < model->kernel_count; ++i) {
+    const Kernel* const kernel = &model->kernels[i];
+    if (!is_called(kernel, given[0].v_c_str)) continue;
+    if (!takes(&run, kernel, given + kFirst, count - kFirst)) continue;
+    char* const workspace = allocate(run.workspace_bytes);
+    if (!workspace) return out_of_memory();
+    const bool failed = lay_out(&run, dims, workspace) || replay(&run, kernel, given + kFirst);
+    release(workspace);
+    return failed ? -1 : 0;
+  }
+  return fail("ValueError", "no call of that kernel takes such arguments");
+}
