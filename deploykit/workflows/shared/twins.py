@@ -38,13 +38,19 @@ def twin_of(bundle: Bundle, library: Path, description: Description) -> Twin:
 def compile_twin(
     bundle: Bundle, scratch: Path, plan: Path | None = None, dump: Path | None = None
 ) -> Twin | None:
-    """None without the host part, or without weights that suit this release's kernels.
+    """None without the host part, or if this release cannot use its graph and weights.
 
     The static plan, if it is wanted and missing, comes from the same lowering.
     """
     if not bundle.has_host_part:
         return None
-    description = compile_again(bundle, plan, scratch / "twin.so", dump)
+    try:
+        description = compile_again(bundle, plan, scratch / "twin.so", dump)
+    except (InputError, CompilerError):
+        # Another release's graph may be beyond this one, and its own code still runs.
+        if plan or is_of_this_release(bundle.manifest):
+            raise
+        return None
     assert description
     twin = twin_of(bundle, scratch / "twin.so", description)
     if is_of_this_release(bundle.manifest) and same_weight_layout(description.transform, bundle):
