@@ -106,11 +106,11 @@ def test_the_report_names_what_got_a_generic_schedule(cli, tmp_path):
     ids=["raises", "crashes"],
 )
 def test_a_pass_that_fails_is_found_and_can_be_left_out(cli, model, monkeypatch, fault):
-    monkeypatch.setattr(relax.transform, "StaticPlanBlockMemory", fault)
+    monkeypatch.setattr(relax.transform, "CanonicalizeBindings", fault)
     outcome = cli("build", "-p", "host", model)
-    assert (outcome.status, "the pass StaticPlanBlockMemory failed" in outcome.err) == (3, True)
-    assert "It compiles with --disable-pass StaticPlanBlockMemory." in outcome.err
-    assert cli("verify", "-p", "host", model, "--disable-pass", "StaticPlanBlockMemory").status == 0
+    assert (outcome.status, "the pass CanonicalizeBindings failed" in outcome.err) == (3, True)
+    assert "It compiles with --disable-pass CanonicalizeBindings." in outcome.err
+    assert cli("verify", "-p", "host", model, "--disable-pass", "CanonicalizeBindings").status == 0
 
 
 def test_an_input_that_supplies_axes_can_be_frozen(cli, tmp_path):
