@@ -8,7 +8,8 @@ from pathlib import Path
 
 from deploykit.data.datasets import Dataset
 from deploykit.data.tensors import Tensors
-from deploykit.device.counting import NoPlugins, count_instructions
+from deploykit.device.counting import count_instructions
+from deploykit.device.emulation.plugins import NoPlugins
 from deploykit.device.selection import DeviceRequest
 from deploykit.errors import InputError
 from deploykit.frontend.foreign_files import refuse_foreign_file
@@ -109,7 +110,7 @@ def counted(bundle: Bundle, case: Case, request: DeviceRequest, notes: list[str]
             bundle.manifest.profile, program_of(bundle), case.inputs, request.timeout, request.aot
         )
     except NoPlugins as error:
-        notes.append(f"{error.message}.")
+        notes.append(f"Instructions were not counted: {error.message}.")
         return None
 
 
