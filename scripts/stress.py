@@ -186,7 +186,7 @@ def main() -> None:
         return client(*options.client)
     with tempfile.TemporaryDirectory() as folder:
         built = deploykit.build(MODEL, profile="host", output=Path(folder, "bundle"))
-        lab = Lab(built.bundle, built.agent, options.clients)
+        lab = Lab(built.bundle, deploykit.build(profile="host").agent, options.clients)
         try:
             passed = stress(lab, options.jobs)
         finally:

@@ -27,7 +27,7 @@ def our_count(model: Path, name: str, aot: bool) -> int:
     specs = deploykit.inspect(model).inputs
     shapes = {s.name: [d if isinstance(d, int) else 1 for d in s.shape] for s in specs}
     profile = load_profile(name)
-    with compiled_for_now(model, profile, {"shapes": shapes}, None) as compiled:
+    with compiled_for_now(model, profile, {"shapes": shapes}, None, aot=aot) as compiled:
         program, inputs = program_of(compiled.bundle), compiled.cases[0].inputs
         return count_instructions(profile, program, inputs, PATIENCE_SECONDS, aot)
 
