@@ -28,6 +28,7 @@ from deploykit.frontend.variables import public_outputs, variables_of
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
 from deploykit.runtime.helpers import build_helpers
+from deploykit.runtime.plan_entry import build_plan_entry
 from deploykit.support import progress
 from deploykit.support.bisection import culprits
 from deploykit.toolchain.selection import select_toolchain
@@ -107,6 +108,8 @@ def prepare_tools(job: Job) -> None:
         if wanted:
             select_toolchain(profile)
             build_helpers(profile)
+    if job.library and not job.profile.gpu:
+        build_plan_entry(job.profile)
 
 
 def compile_here(job: Job, scratch: Path) -> Description:
