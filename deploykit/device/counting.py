@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from deploykit.data.tensors import Tensors
-from deploykit.device.emulation.plugins import NoPlugins as NoPlugins
-from deploykit.device.emulation.plugins import why_plugins_fail
+from deploykit.device.emulation.plugins import NoPlugins, why_plugins_fail
 from deploykit.device.session import Program, Session
 from deploykit.device.static_session import StaticDevice
 from deploykit.device.transports.qemu import emulated_device
