@@ -95,6 +95,9 @@ def odd_scales(g):
     for exponent in (26, 31, 32, 101):
         result = "int8", 1.3 * 2.0**-exponent, 3
         g.add("MUL", [steps, g.constant([1], "int8", 1.0)], result, "Mul")
+    fine = [given(g, "int16", values, 1e-5) for values in ([1, 2, 3], [2, 2, 2])]
+    for name in ("LESS", "GREATER_EQUAL", "EQUAL"):
+        g.add(name, fine, "bool")
     wide = g.input("int16", [64], 2e-4)
     g.add("LEAKY_RELU", [wide], ("int16", 2e-4, 0), "LeakyRelu", alpha=-0.25)
     g.add("MUL", [wide, g.input("int16", [64], 1e-3)], ("int8", 0.05, 3), "Mul")
@@ -142,6 +145,11 @@ def dynamic_range(g):
     operands = rows, *filters(g, "hybrid", (3, 4), 0, rows)
     options = {"fusedActivationFunction": ACTIVATIONS.TANH}
     g.add("FULLY_CONNECTED", operands, "float32", "FullyConnected", **options)
+    # Rows that were clipped at both ends have their zero point on a tie.
+    limits = g.random.uniform(0.5, 6, (200, 1))
+    clipped = given(g, "float32", limits * [-1, 0.3, 0.61, 1])
+    operands = clipped, *filters(g, "hybrid", (3, 4), 0, clipped)
+    g.add("FULLY_CONNECTED", operands, "float32", "FullyConnected", asymmetricQuantizeInputs=True)
 
 
 def rare_types(g):
@@ -208,6 +216,17 @@ def test_slices_from_every_start_to_every_end(size, tmp_path):
     fixed = g.input("float32", [4])
     g.add("STRIDED_SLICE", [fixed, begin, [0], [1]], "float32", "StridedSlice", shrinkAxisMask=1)
     assert_translated(g, tmp_path)
+
+
+def test_sums_after_a_layer_pay_nothing_for_infinities(tmp_path):
+    g = Subgraph()
+    y = g.input("float32", (1, 4))
+    for _ in range(3):
+        operands = y, g.weights("float32", (4, 4)), None
+        hidden = g.add("FULLY_CONNECTED", operands, "float32", "FullyConnected")
+        y = g.add("ADD", [hidden, hidden], "float32", "Add")
+    nodes = prepare_model(g.save(tmp_path / "model.tflite"), {}).source.model.graph.node
+    assert [node.name for node in nodes if node.op_type == "Clip"] == ["FULLY_CONNECTED:0"]
 
 
 def test_an_output_keeps_each_of_its_names(tmp_path):

@@ -84,11 +84,14 @@ def test_they_agree_on_every_geometry(shape, tmp_path):
     assert_same(*both_ways(g, tmp_path))
 
 
-def test_a_model_verifies_and_a_wrong_translation_does_not(tmp_path, monkeypatch):
+def test_a_model_verifies(tmp_path):
     path = encoder_and_decoder().save(tmp_path / "model.tflite")
     result = deploykit.verify(path, profile="armeb")
     assert result.passed and result.reference == "LiteRT"
     assert any("built-in operators do the same" in note for note in result.notes)
+
+
+def test_the_reference_does_not_follow_a_wrong_translation(tmp_path, monkeypatch):
     right = CUSTOM["MaxUnpooling2D"]
     monkeypatch.setitem(CUSTOM, "MaxUnpooling2D", lambda call: right(call) * 1.01)
     with pytest.raises(AssertionError):

@@ -38,7 +38,8 @@ def widened(x: Value) -> Value:
 def _unquantized(call: Call, op_type: str) -> Value:
     """An integer wraps around before it meets the activation."""
     result = widened(call[0]).apply(op_type, widened(call[1])).cast(call[0].dtype)
-    return clamped(widened(result), call.activation).cast(result.dtype)
+    may_be_infinite = op_type == "Mul" or result.dtype == "float16" or not call.is_moderate
+    return clamped(widened(result), call.activation, may_be_infinite).cast(result.dtype)
 
 
 def _on_common_scale(call: Call, headroom_bits: int) -> tuple[Value, Value, float]:
@@ -198,7 +199,9 @@ def _extreme(call: Call) -> Value:
 
 
 def _compare(call: Call) -> Value:
-    if _is_quantized(call):
+    """LiteRT orders int16 as it is stored, and rescales other quantized values."""
+    is_order = _COMPARISONS[call.kind] != "Equal"
+    if _is_quantized(call) and not (is_order and call[0].dtype == "int16"):
         a, b = (
             rescale(centred(call[i], call.tensor(i)) * 256, call.tensor(i).scale) for i in (0, 1)
         )

@@ -84,9 +84,13 @@ def quantize_dynamically(x: Value, axes: list[int], is_asymmetric: bool) -> Dyna
         steps = fixed_point.rounded(x * (127 / largest), -127, 127, False)
         return DynamicallyQuantized(steps.cast("int8"), largest / 127, None)
     low = x.reduce("Min", axes).apply("Min", 0).cast("float64")
-    width = x.reduce("Max", axes).apply("Max", 0).cast("float64") - low
+    high = x.reduce("Max", axes).apply("Max", 0).cast("float64")
+    width = high - low
     scale = (width + width.equals(0).cast("float64")) / 255
-    zero_point = fixed_point.rounded(-128 - low / scale, -128, 127, False)
+    # A symmetric range puts it on a tie, so it matters from which end LiteRT counts.
+    below, above = -low / scale, high / scale
+    unrounded = (128 + below < 127 + above).select(below - 128, 127 - above)
+    zero_point = fixed_point.rounded(unrounded, -128, 127, False)
     scale = scale.cast("float32")
     steps = fixed_point.rounded(zero_point.cast("float32") + x * (1 / scale), -128, 127, False)
     return DynamicallyQuantized(steps.cast("int8"), scale, zero_point)
