@@ -44,7 +44,8 @@ class Effort:
         self._cpu = (
             _VECTORS if vector_unit(profile) else _SCALAR_FPU if has_fpu(profile) else _NO_FPU
         )
-        self._shapes = {**{name: array.shape for name, array in layers.constants.items()}, **shapes}
+        self._shapes = dict(shapes)
+        self._shapes |= {name: array.shape for name, array in layers.constants.items()}
         self._sizes = {name: math.prod(shape) for name, shape in shapes.items()}
         self._reads = [
             [name for name in graphs.names_read(node) if name in shapes] for node in layers.nodes
@@ -98,7 +99,7 @@ class Effort:
         return {each: elements * price for each, price in zip(Precision, prices, strict=True)}
 
     def _multiply_adds(self, node: onnx.NodeProto) -> int:
-        lhs, rhs = (self._shapes[name] for name in node.input[:2])
+        lhs, rhs = self._shapes[node.input[0]], self._shapes[node.input[1]]
         results = self._sizes[node.output[0]]
         if node.op_type == "Conv":
             return results * math.prod(rhs[1:])

@@ -15,6 +15,7 @@ _LONGEST_STRIDE = 3
 # A step that is free must still be worth taking.
 _LEAST_COST = 0.002
 _MOST_CANDIDATES = 24
+_PROBES_DOUBT = 1.05
 
 
 @dataclass(frozen=True)
@@ -125,9 +126,9 @@ class Search:
         return attempt
 
     def _may_pass(self, attempt: Attempt, precisions: Precisions) -> bool:
-        """Spares the judging of what the probes rule out by a wide margin."""
+        """Spares the judging of what the probes rule out."""
         return all(
-            excess * self._total(precisions, key) <= 1.5 * self._total(attempt.precisions, key)
+            excess * self._total(precisions, key) <= _PROBES_DOUBT * self._total(attempt.precisions, key)
             for key, excess in attempt.excesses.items()
         )
 
