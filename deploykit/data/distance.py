@@ -13,9 +13,8 @@ import numpy as np
 from deploykit.data.scoring import CLASS_NUMBER_TYPES
 from deploykit.data.tensors import Array, format_shape
 
-SCORE_TOLERANCE = 0.05
-"""A channel of scores that stays so near is not judged alone, however small its scores are."""
-
+# A channel of scores that stays so near is not judged alone, however small its scores are.
+_SLIGHT_SCORE_ERROR = 0.005
 # A longer axis counts positions, such as anchors, unless the output has no shorter one.
 _MOST_CHANNELS = 512
 # A channel of scores counts as holding at least so many certain ones. Without that, one doubtful
@@ -67,7 +66,7 @@ class _Channels:
     def parts(self, are_scores: Array) -> Iterator[Part]:
         """The worst channel of each kind. Those that are mostly zero are judged together."""
         signal = np.maximum(self.signal, _LEAST_SCORE_SIGNAL)
-        yield from self._worst(are_scores & (self.largest > SCORE_TOLERANCE), signal, True)
+        yield from self._worst(are_scores & (self.largest > _SLIGHT_SCORE_ERROR), signal, True)
         # Among many channels with few values each, some are small by chance.
         if self.count < 2 * math.log2(self.length):
             return

@@ -128,7 +128,8 @@ class Search:
     def _may_pass(self, attempt: Attempt, precisions: Precisions) -> bool:
         """Spares the judging of what the probes rule out."""
         return all(
-            excess * self._total(precisions, key) <= _PROBES_DOUBT * self._total(attempt.precisions, key)
+            excess * self._total(precisions, key)
+            <= _PROBES_DOUBT * self._total(attempt.precisions, key)
             for key, excess in attempt.excesses.items()
         )
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from deploykit.data.distance import SCORE_TOLERANCE, Distance, Part
+from deploykit.data.distance import Distance, Part
 from deploykit.data.scoring import Tally
 from deploykit.errors import InputError
 from deploykit.quantization import heads
@@ -22,8 +22,10 @@ _DEFAULT_DROP = 2
 # Fewer changed answers than this are chance, however few the samples.
 _LEAST_LOST_ANSWERS = 2
 _MOST_CHANGED_CLASSES = 0.05
-# The largest error among other samples may be larger than among these.
-_SCORE_MARGIN = 0.7
+# For every score to be within 0.05 on other samples too, those of the judged ones must be nearer.
+_HEAD_SCORE_ERROR = 0.035
+# Scores that are all near zero have no signal to speak of, so a small error passes too.
+_SMALL_SCORE_ERROR = 0.1
 
 
 def check_goal(has_labels: bool, max_drop: float | None, min_snr: float | None) -> None:
@@ -119,16 +121,16 @@ class Goal:
         yield _snr((name, "parts"), (part for part in parts if not part.is_scores), least_db, goal)
         error = distance.score_error or 0
         if is_head:
-            allowed = _SCORE_MARGIN * SCORE_TOLERANCE
-            words = f"a score of '{name}' is off by {error:.3g}, and {goal} is {allowed:.3g}"
-            yield Criterion((name, "scores"), (error / allowed) ** 2, error**2, words)
+            words = f"a score of '{name}' is off by {error:.3g}, and {goal} is {_HEAD_SCORE_ERROR}"
+            yield Criterion((name, "scores"), (error / _HEAD_SCORE_ERROR) ** 2, error**2, words)
             return
-        together = (part for part in parts if part.is_scores and not part.is_channel)
-        found = _snr((name, "scores"), together, least_db, goal)
-        # Scores that are all near zero have no signal to speak of.
-        yield replace(found, excess=min(found.excess, (error / (2 * SCORE_TOLERANCE)) ** 2))
-        alone = (part for part in parts if part.is_scores and part.is_channel)
-        yield _snr((name, "class"), alone, least_db - _ALLOWANCE_FOR_ONE_CLASS_DB, goal)
+        together = [part for part in parts if part.is_scores and not part.is_channel]
+        alone = [part for part in parts if part.is_scores and part.is_channel]
+        for found in (
+            _snr((name, "scores"), together, least_db, goal),
+            _snr((name, "class"), alone, least_db - _ALLOWANCE_FOR_ONE_CLASS_DB, goal),
+        ):
+            yield replace(found, excess=min(found.excess, (error / _SMALL_SCORE_ERROR) ** 2))
 
 
 def _snr(key: tuple[str, str], parts: Iterable[Part], least_db: float, goal: str) -> Criterion:
