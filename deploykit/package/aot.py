@@ -7,7 +7,6 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -41,17 +40,6 @@ class StaticModel:
     """Packed for `compiled`."""
     initial_state: Tensors = field(default_factory=dict)
     classes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
-
-    @staticmethod
-    def of_bundle(bundle: Any) -> Any:
-        return bundle
-
-
-def plan_of(bundle: Any) -> Plan:
-    from deploykit.compiler.driver import plan_only
-    from deploykit.package.recompiling import job_of
-
-    return plan_only(job_of(bundle))
 
 
 def read_plan(path: Path) -> CompiledPlan:
