@@ -10,8 +10,7 @@ import itertools
 import json
 import math
 import struct
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,7 @@ from deploykit.data.tensors import TensorSpec, is_float
 from deploykit.errors import InputError
 from deploykit.frontend import graphs
 from deploykit.frontend.functions import inline_functions
-from deploykit.frontend.translated import STATE, mark_as_added, metadata_of
+from deploykit.frontend.translated import STATE, USERS_OPERATOR, mark_as_added, metadata_of
 
 DRAWN_BY = "deploykit.drawn_by"
 """The metadata of the last node that stands for a random one, which describes that one."""
@@ -32,6 +31,9 @@ _OLDEST_OPSET = 9
 _LIMIT = 2**31
 _ROUNDS = 4
 _FLOAT = onnx.TensorProto.FLOAT
+
+_Context = Sequence[str | int]
+"""Two hashes of the seed, the run and each loop's step. One alone would soon repeat."""
 
 
 def seed_random_nodes(model: onnx.ModelProto) -> bool:
@@ -55,37 +57,42 @@ def write_out_random_numbers(model: onnx.ModelProto) -> None:
         first = next(filter(_draws, graphs.all_nodes(model)))
         raise _refusal(first, f"it needs operator set {_OLDEST_OPSET} or later")
     types, graph = _element_types(model), model.graph
-    _write_out(graph, opset, types, [])
-    final = f"{GENERATOR}/final"
-    step = f"{GENERATOR}/step"
-    for name, values in ((GENERATOR, [0, 0]), (step, [0, 1])):
-        graph.initializer.append(onnx.numpy_helper.from_array(np.array(values, np.int64), name))
-    graph.node.append(onnx.helper.make_node("Add", [GENERATOR, step], [final], final))
-    mark_as_added(graph.node[-1])
+    graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(2, np.int64), GENERATOR))
+    start = _Nodes(GENERATOR, opset, b"run")
+    final = start.emit("Add", GENERATOR, np.array([0, 1]))
+    context = start.hashed((0, 0), [start.emit("Gather", GENERATOR, index) for index in (0, 1)])
+    _write_out(graph, start.nodes, context, opset, types)
     model.ir_version = max(model.ir_version, 4)
     variables = [{"name": GENERATOR, "initial": GENERATOR, "final": final}]
     onnx.helper.set_model_props(model, {**metadata_of(model), STATE: json.dumps(variables)})
 
 
 def _write_out(
-    graph: onnx.GraphProto, opset: int, types: dict[str, int], iterations: list[str]
+    graph: onnx.GraphProto,
+    first: Sequence[onnx.NodeProto],
+    context: _Context,
+    opset: int,
+    types: dict[str, int],
 ) -> None:
-    """`iterations` names the count of each loop around the graph."""
-    nodes = []
+    """The `first` nodes go before the graph's own."""
+    nodes = list(first)
     for node in graph.node:
         if _draws(node):
-            nodes += _Draw(node, opset, types, iterations).written_out()
+            nodes += _Draw(node, opset, types, context).written_out()
             continue
         if drawing := next(filter(_draws, graphs.nested_nodes([node])), None):
-            inner = iterations
-            if node.op_type == "Loop":
-                inner = [*iterations, graphs.subgraphs(node)[0].input[0].name]
-            elif node.op_type == "Scan":
-                inner = [*iterations, _counted(node, graph)]
-            elif node.op_type != "If":
+            bodies = graphs.subgraphs(node)
+            if node.op_type == "If":
+                for branch in bodies:
+                    _write_out(branch, [], context, opset, types)
+            elif node.op_type in ("Loop", "Scan"):
+                step = bodies[0].input[0].name if node.op_type == "Loop" else _counted(node, graph)
+                start = _Nodes(f"{context[0]}:{''.join(drawing.output)}", opset, b"step")
+                # Some bodies declare their step as a list of one.
+                inner = start.hashed(context, [start.emit("Reshape", step, np.zeros(0, int))])
+                _write_out(bodies[0], start.nodes, inner, opset, types)
+            else:
                 raise _refusal(drawing, f"in a {node.op_type}, it would repeat its numbers")
-            for body in graphs.subgraphs(node):
-                _write_out(body, opset, types, inner)
         nodes.append(node)
     copies = onnx.GraphProto(node=nodes)
     del graph.node[:]
@@ -131,19 +138,67 @@ def _element_types(model: onnx.ModelProto) -> dict[str, int]:
     return types
 
 
-class _Draw:
+class _Nodes:
+    """Collects nodes whose names start alike, and hashes with keys that a seed gives."""
+
+    def __init__(self, prefix: str, opset: int, seed: bytes) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self._prefix, self._opset, self._seed = prefix, opset, seed
+        self._keys_taken = 0
+        self._constants: dict[bytes, str] = {}
+
+    def emit(self, op_type: str, *operands: Any, **attributes: Any) -> str:
+        inputs = [each if isinstance(each, str) else self.constant(each) for each in operands]
+        result = f"{self._prefix}:{len(self.nodes)}"
+        self.nodes.append(onnx.helper.make_node(op_type, inputs, [result], result, **attributes))
+        mark_as_added(self.nodes[-1])
+        return result
+
+    def constant(self, value: Any) -> str:
+        array = np.asarray(value)
+        array = array.astype(np.float32 if is_float(array.dtype.name) else np.int64)
+        tensor = onnx.numpy_helper.from_array(array)
+        if (content := tensor.SerializeToString()) not in self._constants:
+            self._constants[content] = self.emit("Constant", value=tensor)
+        return self._constants[content]
+
+    def hashed(self, context: _Context, words: Sequence[str]) -> _Context:
+        hashes = []
+        for value in context:
+            for word in words:
+                mixed = self.emit("Add", self.emit("Add", word, self.key()), value)
+                value = self.squared_plus(self.wrapped(mixed), self.key())
+            hashes.append(value)
+        return hashes
+
+    def key(self) -> int:
+        self._keys_taken += 1
+        digest = hashlib.sha256(self._seed + str(self._keys_taken).encode()).hexdigest()
+        return int(digest, 16) % _LIMIT
+
+    def squared_plus(self, value: str, key: str | int) -> str:
+        """The high half is added to the low one. A prime modulus would take a real division."""
+        square = self.emit("Add", self.emit("Mul", value, value), key)
+        return self.wrapped(self.emit("Add", square, self.emit("Div", square, _LIMIT)))
+
+    def wrapped(self, value: str) -> str:
+        if self._opset >= 10:
+            return self.emit("Mod", value, _LIMIT)
+        return self.emit("Sub", value, self.emit("Mul", self.emit("Div", value, _LIMIT), _LIMIT))
+
+
+class _Draw(_Nodes):
     """The nodes for one random node."""
 
     def __init__(
-        self, node: onnx.NodeProto, opset: int, types: dict[str, int], iterations: list[str]
+        self, node: onnx.NodeProto, opset: int, types: dict[str, int], context: _Context
     ) -> None:
-        self._node, self._opset, self._types, self._iterations = node, opset, types, iterations
+        self._node, self._types, self._context = node, types, context
         self._options = graphs.attributes(node)
-        self._nodes: list[onnx.NodeProto] = []
         if not isinstance(self._options["seed"], float | int):
             raise _refusal(node, "its seed is not a number")
-        self._seed = struct.pack("<d", self._options["seed"])
-        self._keys_taken = 0
+        prefix = f"{''.join(node.output[:1])}:{node.op_type}"
+        super().__init__(prefix, opset, struct.pack("<d", self._options["seed"]))
 
     def written_out(self) -> list[onnx.NodeProto]:
         node = self._node
@@ -154,10 +209,13 @@ class _Draw:
         usual: int = onnx.TensorProto.INT32 if node.op_type == "Multinomial" else _FLOAT
         if node.input and node.op_type != "Multinomial":
             usual = self._types.get(node.input[0]) or _FLOAT
-        self._emit("Cast", values, to=self._options.get("dtype") or usual)
-        self._nodes[-1].output[0] = node.output[0]
-        self._nodes[-1].metadata_props.add(key=DRAWN_BY, value=_described(node))
-        return self._nodes
+        self.emit("Cast", values, to=self._options.get("dtype") or usual)
+        last = self.nodes[-1]
+        last.output[0] = node.output[0]
+        last.ClearField("metadata_props")
+        last.metadata_props.add(key=USERS_OPERATOR, value=node.op_type)
+        last.metadata_props.add(key=DRAWN_BY, value=_described(node))
+        return self.nodes
 
     def uniform(self) -> str:
         low, high = self._options.get("low", 0.0), self._options.get("high", 1.0)
@@ -166,87 +224,52 @@ class _Draw:
     def normal(self) -> str:
         """By the Box-Muller transform."""
         shape = self._shape()
-        logarithms = self._emit("Log", self._fractions(shape))
-        radii = self._emit("Sqrt", self._emit("Mul", logarithms, -2.0))
-        cosines = self._emit("Cos", self._emit("Mul", self._fractions(shape), 2 * math.pi))
+        logarithms = self.emit("Log", self._fractions(shape))
+        radii = self.emit("Sqrt", self.emit("Mul", logarithms, -2.0))
+        cosines = self.emit("Cos", self.emit("Mul", self._fractions(shape), 2 * math.pi))
         options = self._options.get("scale", 1.0), self._options.get("mean", 0.0)
-        return self._scaled(self._emit("Mul", radii, cosines), *options)
+        return self._scaled(self.emit("Mul", radii, cosines), *options)
 
     def bernoulli(self) -> str:
-        chances = self._emit("Cast", self._node.input[0], to=_FLOAT)
-        return self._emit("Less", self._fractions(self._shape()), chances)
+        chances = self.emit("Cast", self._node.input[0], to=_FLOAT)
+        return self.emit("Less", self._fractions(self._shape()), chances)
 
     def multinomial(self) -> str:
         """The class whose logit is largest once Gumbel noise is added."""
-        logits = self._emit("Cast", self._node.input[0], to=_FLOAT)
-        rows = self._emit("Reshape", logits, np.array([0, 1, -1]))
+        logits = self.emit("Cast", self._node.input[0], to=_FLOAT)
+        rows = self.emit("Reshape", logits, np.array([0, 1, -1]))
         samples = np.array([1, self._options.get("sample_size", 1), 1])
-        shape = self._emit("Mul", self._emit("Shape", rows), samples)
-        noise = self._emit("Log", self._emit("Neg", self._emit("Log", self._fractions(shape))))
-        return self._emit("ArgMax", self._emit("Sub", rows, noise), axis=2, keepdims=0)
+        shape = self.emit("Mul", self.emit("Shape", rows), samples)
+        noise = self.emit("Log", self.emit("Neg", self.emit("Log", self._fractions(shape))))
+        return self.emit("ArgMax", self.emit("Sub", rows, noise), axis=2, keepdims=0)
 
     def _shape(self) -> str:
         if self._node.input:
-            return self._emit("Shape", self._node.input[0])
-        return self._constant(np.array(self._options["shape"], np.int64))
+            return self.emit("Shape", self._node.input[0])
+        return self.constant(np.array(self._options["shape"], np.int64))
 
     def _scaled(self, values: str, scale: float, shift: float) -> str:
-        return self._emit("Add", self._emit("Mul", values, float(scale)), float(shift))
+        return self.emit("Add", self.emit("Mul", values, float(scale)), float(shift))
 
     def _fractions(self, shape: str) -> str:
         """Uniform between 0 and 1, and never either. Each call gives other numbers."""
         first, second = self._context
-        state = self._folded(self._emit("Add", self._positions(shape), first))
-        for key in (second, *(self._key() for _ in range(_ROUNDS - 1))):
-            state = self._squared_plus(state, key)
+        start = self.emit("Add", self._positions(shape), self.emit("Add", first, self.key()))
+        state = self.squared_plus(self.wrapped(start), second)
+        for _ in range(_ROUNDS - 1):
+            state = self.squared_plus(state, self.key())
         # 23 bits and a half, which float32 holds exactly.
-        steps = self._emit("Cast", self._emit("Div", state, 2**8), to=_FLOAT)
-        return self._emit("Mul", self._emit("Add", steps, 0.5), 2.0**-23)
-
-    @cached_property
-    def _context(self) -> list[str]:
-        """Two hashes of the seed, the run and each loop's count. One alone would soon repeat."""
-        words = [self._emit("Gather", GENERATOR, position) for position in (0, 1)]
-        hashes = self._constant([self._key(), self._key()])
-        for word in (*words, *self._iterations):
-            mixed = self._folded(self._emit("Add", hashes, word))
-            hashes = self._squared_plus(mixed, [self._key(), self._key()])
-        return [self._emit("Gather", hashes, lane) for lane in (0, 1)]
-
-    def _key(self) -> int:
-        self._keys_taken += 1
-        digest = hashlib.sha256(self._seed + str(self._keys_taken).encode()).hexdigest()
-        return int(digest, 16) % _LIMIT
-
-    def _squared_plus(self, value: str, key: Any) -> str:
-        return self._folded(self._emit("Add", self._emit("Mul", value, value), key))
+        steps = self.emit("Cast", self.emit("Div", state, 2**8), to=_FLOAT)
+        return self.emit("Mul", self.emit("Add", steps, 0.5), 2.0**-23)
 
     def _positions(self, shape: str) -> str:
         one = onnx.numpy_helper.from_array(np.ones(1, np.float32))
-        ones = self._emit("ConstantOfShape", shape, value=one)
+        ones = self.emit("ConstantOfShape", shape, value=one)
         if self._opset >= 11:
-            flat = self._emit("Range", 0, self._emit("Size", ones), 1)
+            flat = self.emit("Range", 0, self.emit("Size", ones), 1)
         else:
-            flat = self._emit("NonZero", self._emit("Reshape", ones, np.array([-1])))
-        return self._emit("Reshape", flat, shape)
-
-    def _folded(self, value: str) -> str:
-        """Adds the high half to the low one. A prime modulus would take a real division."""
-        total = self._emit("Add", value, self._emit("Div", value, _LIMIT))
-        if self._opset >= 10:
-            return self._emit("Mod", total, _LIMIT)
-        return self._emit("Sub", total, self._emit("Mul", self._emit("Div", total, _LIMIT), _LIMIT))
-
-    def _constant(self, value: Any) -> str:
-        array = np.asarray(value)
-        array = array.astype(np.float32 if is_float(array.dtype.name) else np.int64)
-        return self._emit("Constant", value=onnx.numpy_helper.from_array(array))
-
-    def _emit(self, op_type: str, *operands: Any, **attributes: Any) -> str:
-        inputs = [each if isinstance(each, str) else self._constant(each) for each in operands]
-        result = f"{self._node.output[0]}:{self._node.op_type}:{len(self._nodes)}"
-        self._nodes.append(onnx.helper.make_node(op_type, inputs, [result], result, **attributes))
-        return result
+            flat = self.emit("NonZero", self.emit("Reshape", ones, np.array([-1])))
+        return self.emit("Reshape", flat, shape)
 
 
 _DISTRIBUTIONS: dict[str, Callable[[_Draw], str]] = {

@@ -58,7 +58,7 @@ def is_marked(node: onnx.NodeProto, mark: str) -> bool:
 
 
 def mark_as_added(node: onnx.NodeProto) -> None:
-    """For a node that only serves to carry state, and is no operator of the user's."""
+    """For a node that deploykit added, and that reports do not count among the user's operators."""
     node.metadata_props.add(key=USERS_OPERATOR, value="variable")
 
 

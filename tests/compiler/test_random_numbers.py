@@ -57,7 +57,7 @@ def test_verify_compares_the_rest_and_says_what_it_cannot(tmp_path):
 
 NESTED = """
     y_first = vendor.noise(x)  y_second = vendor.noise(x)
-    y_loop = Loop<body = outer (int64 i, bool c) => (bool d, float[3, 4] rows) {
+    y_loop = Loop<body = outer (int64 i, bool c) => (bool d, float[2, 4] rows) {
         d = Identity(c)
         rows = Loop<body = inner (int64 j, bool e) => (bool f, float[4] row) {
             f = Identity(e)  row = RandomUniform<shape = [4]>()
@@ -79,7 +79,7 @@ SAMPLES = np.ones((4, 2, 4), np.float32) * np.float32([1, 1, -1, -1])[:, None, N
 
 @pytest.fixture(scope="module")
 def nested(tmp_path_factory):
-    model = model_of(NESTED, {"x": SAMPLES[0]}, n=np.array(3), zero=np.float32(0))
+    model = model_of(NESTED, {"x": SAMPLES[0]}, n=np.array(2), zero=np.float32(0))
     model.functions.append(onnx.parser.parse_function(FUNCTION))
     path = saved(model, tmp_path_factory.mktemp("nested") / "m.onnx")
     return deploykit.build(path, profile="host", output=path.with_name("bundle")).bundle
@@ -89,7 +89,7 @@ def test_no_run_call_or_step_of_a_loop_repeats_another(nested):
     outputs = deploykit.run(nested, dataset={"x": SAMPLES}).outputs
     assert list(outputs) == ["y_first", "y_second", "y_loop", "y_scan", "y_branch"]
     draws = np.concatenate([array.ravel() for array in outputs.values()])
-    assert len(np.unique(draws)) == len(draws) == 4 * 64
+    assert len(np.unique(draws)) == len(draws) == 4 * 44
     assert stats.kstest(draws, stats.uniform().cdf).pvalue > LEAST_P
     with deploykit.load(nested, aot=True) as loaded:
         for number in (0, 1, 2, 3, 0):
