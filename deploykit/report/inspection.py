@@ -29,8 +29,7 @@ def summary(result: InspectResult) -> Rows:
     if result.macs is not None:
         rows.append(("multiply-adds", f"{result.macs:,}{_doubt('macs' in result.doubtful)}"))
     if result.sizes:
-        sizes = ", ".join(f"{name} = {size:,}" for name, size in result.sizes.items())
-        rows.append(("measured at", sizes))
+        rows.append(("measured at", _sizes(result)))
     rows += [("state", f"{name} from {output}") for name, output in result.state.items()]
     if result.variables:
         rows.append(("state", f"{result.variables:,} of the file's variables"))
@@ -97,7 +96,13 @@ def verdicts(result: InspectResult) -> list[str]:
         )
         if is_doubtful:
             lines[-1] += " That is on generated inputs, and real ones may take more: use --inputs."
+        elif name == "RAM" and result.export == "sdk" and result.sizes:
+            lines[-1] += f" That is at {_sizes(result)}, and larger inputs take more."
     return lines
+
+
+def _sizes(result: InspectResult) -> str:
+    return ", ".join(f"{name} = {size:,}" for name, size in result.sizes.items())
 
 
 def _doubt(is_doubtful: bool) -> str:
