@@ -4,16 +4,17 @@ import itertools
 from pathlib import Path
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
-from deploykit.compiler.backends.aot.codegen import stage_module
+from deploykit.compiler.backends.aot.codegen import compile_stages_for_vm
 from deploykit.compiler.backends.aot.for_vm import VmPlan
 from deploykit.compiler.backends.aot.plan import Operand
 from deploykit.compiler.backends.aot.vm_source import vm_source
-from deploykit.compiler.backends.library import link_executable
+from deploykit.compiler.backends.library import link_executable, with_a_kernel
 from deploykit.compiler.backends.vm import LOAD_SIZE, MAKE_SHAPE
 from deploykit.compiler.calls import OBSERVED_MAIN
 from deploykit.compiler.failures import compiler_step
+from deploykit.compiler.target import llvm_target
 from deploykit.compiler.tir import dims
 from deploykit.profile.schema import Profile
 from deploykit.runtime.helpers import compile_c
@@ -32,11 +33,13 @@ def write_planned_library(made: VmPlan, profile: Profile, path: Path, scratch: P
         _emit_main(builder, made, is_observed=False)
         _emit_main(builder, made, is_observed=True)
         executable = builder.get()
-        stages = stage_module(made.plan, made.kernels, profile, keeps_messages=True)
-        executable.mod.import_module(stages)
+        stages = compile_stages_for_vm(made.plan, made.kernels, profile, scratch)
+        # TVM packs the bytecode for the target of a module of code, so it needs one.
+        idle = with_a_kernel(tvm.IRModule(), profile)
+        executable.mod.import_module(tirx.build(idle, llvm_target(profile)))
         source.write_text(vm_source(made))
         compile_c(profile, source, source.with_suffix(".o"), [NATIVE])
-    objects = [build_plan_entry(profile), source.with_suffix(".o")]
+    objects = [build_plan_entry(profile), source.with_suffix(".o"), *stages]
     link_executable(executable, profile, path, scratch, objects)
 
 

@@ -4,6 +4,8 @@ The plan has checked every shape, so they take bare pointers and sizes. One that
 takes the range of its iterations.
 """
 
+import functools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,6 +20,7 @@ from deploykit.compiler.backends.aot.plan import Call, Operand, Plan
 from deploykit.compiler.backends.aot.stages import Kernel, KernelStage, is_buffer
 from deploykit.compiler.backends.cpu import pass_context
 from deploykit.compiler.backends.library import finished_object, with_a_kernel
+from deploykit.compiler.parallel import in_parallel
 from deploykit.compiler.target import llvm_target
 from deploykit.compiler.tir import dims, loops
 from deploykit.errors import InputError
@@ -28,30 +31,60 @@ from deploykit.toolchain.object_fixes import kernel_format
 _VALUE_FIELD = 15
 # The first makes the entry that is replaced here, and the others must follow that.
 _LAST_PASSES = ("MakePackedAPI", "FP8StorageLegalize", "BF16StorageLegalize")
+_STAGES_IN_AN_OBJECT = 16
+_MOST_OBJECTS = 12
 
 
 def compile_stages(
     plan: Plan, kernels: Mapping[str, Kernel], profile: Profile, scratch: Path
 ) -> Path:
-    """An object file that needs no runtime."""
-    built = stage_module(plan, kernels, profile, keeps_messages=False)
-    _check_needs_no_runtime(built.inspect_source("ll"), {call.symbol: call for call in plan.calls})
-    path = scratch / f"kernels.{kernel_format(profile)}"
-    built.write_to_file(str(path), path.suffix[1:])
+    """One object file that needs no runtime."""
+    calls = _name_stages(plan)
+    built = _module_of(calls, plan, kernels, profile, keeps_messages=False)
+    _check_needs_no_runtime(built.inspect_source("ll"), calls)
+    return _written(built, profile, scratch / "kernels")
+
+
+def compile_stages_for_vm(
+    plan: Plan, kernels: Mapping[str, Kernel], profile: Profile, scratch: Path
+) -> list[Path]:
+    """Object files, which are made side by side. Their number does not depend on the machine."""
+    calls = list(_name_stages(plan).items())
+    count = min(math.ceil(len(calls) / _STAGES_IN_AN_OBJECT), _MOST_OBJECTS)
+
+    def compile_share(number: int) -> Path:
+        built = _module_of(dict(calls[number::count]), plan, kernels, profile, keeps_messages=True)
+        return _written(built, profile, scratch / f"kernels{number}")
+
+    tasks = [functools.partial(compile_share, number) for number in range(count)]
+    return in_parallel(f"generating code for {profile.name}", tasks)
+
+
+def _written(built: tvm.runtime.Module, profile: Profile, stem: Path) -> Path:
+    path = stem.with_suffix(f".{kernel_format(profile)}")
+    built.write_to_file(str(path), kernel_format(profile))
     return finished_object(path, profile)
 
 
-def stage_module(
-    plan: Plan, kernels: Mapping[str, Kernel], profile: Profile, keeps_messages: bool
-) -> tvm.runtime.Module:
-    """Gives each call its symbol, and returns a module of LLVM's that defines them."""
+def _name_stages(plan: Plan) -> dict[str, Call]:
+    """Gives each call its symbol, and returns the first call of each symbol."""
     first_calls: dict[object, Call] = {}
     for call in plan.calls:
         key = call.kernel.name, call.stage, tuple(call.in_place), _unaligned(call)
         if key not in first_calls:
             call.symbol = f"stage{len(first_calls)}_{call.kernel.name[:48]}"
         call.symbol = first_calls.setdefault(key, call).symbol
-    calls = {call.symbol: call for call in first_calls.values()}
+    return {call.symbol: call for call in first_calls.values()}
+
+
+def _module_of(
+    calls: Mapping[str, Call],
+    plan: Plan,
+    kernels: Mapping[str, Kernel],
+    profile: Profile,
+    keeps_messages: bool,
+) -> tvm.runtime.Module:
+    """A module of LLVM's that defines those symbols."""
     functions = {name: _function(call, kernels[call.kernel.name]) for name, call in calls.items()}
     target = llvm_target(profile)
     pipeline, finish, _ = tirx.get_tir_pipeline("default")
