@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import tempfile
-import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -70,26 +69,6 @@ def started(command: Command, **streams: Any) -> Iterator[Child]:
                     with suppress(ProcessLookupError):
                         os.killpg(process.pid, signal.SIGKILL)
                     process.kill()
-
-
-@contextmanager
-def interrupts_deferred() -> Iterator[None]:
-    """Python's handlers wait until the block ends."""
-    arrived: list[int] = []
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [
-        n
-        for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        if is_main and callable(signal.getsignal(n))
-    ]
-    handlers = [signal.signal(number, lambda n, _: arrived.append(n)) for number in numbers]
-    try:
-        yield
-    finally:
-        for number, handler in zip(numbers, handlers, strict=True):
-            signal.signal(number, handler)
-        for waiting in arrived:
-            signal.raise_signal(waiting)
 
 
 def usable_cores() -> int:

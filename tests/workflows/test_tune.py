@@ -17,10 +17,18 @@ from deploykit.compiler.kernels.epilogue import Epilogue
 from deploykit.compiler.kernels.gemm.schedule import GemmLoops
 from deploykit.compiler.pipeline import lower
 from deploykit.compiler.tuning.choices import VALUES
-from deploykit.compiler.tuning.records import SiteRecord, new_records, read_records, write_records
+from deploykit.compiler.tuning.records import (
+    SiteRecord,
+    Trial,
+    new_records,
+    read_records,
+    write_records,
+)
 from deploykit.frontend.preparation import prepare_model
 from deploykit.profile.lookup import load_profile
 from deploykit.workflows.tuning import campaign, finals, trials
+from deploykit.workflows.tuning.search import candidates
+from deploykit.workflows.tuning.tasks import Task
 
 BODY = """
     [wide] a = Conv<pads=[1,1,1,1]>(x, w) b = Relu(a)
@@ -140,22 +148,32 @@ def test_fast_but_wrong_candidates_are_never_kept(model, tmp_path, rounds, monke
         is_default = self.parameters == type(self.parameters)()
         return real(self, epilogue if is_default else Halving(**vars(epilogue)))
 
+    def without_winograd(task, history, count):
+        """A change of method alone leaves the parameters, and so the planted fault, as they are."""
+        return [c for c in candidates(task, history, count + 1) if "winograd" not in c]
+
     monkeypatch.setattr(GemmLoops, "build", build)
+    monkeypatch.setattr(trials, "candidates", without_winograd)
     rounds(1)
     with pytest.raises(deploykit.DeviceError, match=r"all 4 trials failed.*other values"):
         deploykit.tune(model, profile="armeb", records=tmp_path / "r")
     assert not read_records(tmp_path / "r", load_profile("armeb")).chosen
 
 
+@pytest.fixture(scope="module")
+def site_keys(model):
+    lowered = lower(prepare_model(model, {}).graph, load_profile("host"))
+    return [site.key for site in lowered.description.sites.values()]
+
+
 @settings(max_examples=6)
 @given(st.fixed_dictionaries({knob: st.sampled_from(values) for knob, values in VALUES.items()}))
-def test_any_choices_compute_the_same(model, tmp_path_factory, choices):
+def test_any_choices_compute_the_same(model, site_keys, tmp_path_factory, choices):
     records, path = (
         new_records(load_profile("host"), 1, "seconds"),
         tmp_path_factory.mktemp("r") / "r",
     )
-    for site in lower(prepare_model(model, {}).graph, records.profile).description.sites.values():
-        records.sites[site.key] = SiteRecord(choices=choices)
+    records.sites = {key: SiteRecord(choices=choices) for key in site_keys}
     write_records(path, records)
     assert deploykit.verify(model, profile="host", records=path).passed
 
@@ -170,7 +188,7 @@ def test_a_file_that_is_no_records_is_left_alone(model, cli, tmp_path, content):
 def test_a_winner_that_loses_in_the_whole_model_is_not_kept(model, tmp_path, rounds, monkeypatch):
     """Every trial is reported as a gain, and every candidate is really a loss."""
     monkeypatch.setattr(trials, "layer_ratio", lambda *_, **__: 0.5)
-    monkeypatch.setattr(trials.Search, "candidates", lambda *_: [{"height": 1, "vectors": 1}])
+    monkeypatch.setattr(trials, "candidates", lambda *_: [{"height": 1, "vectors": 1}])
     rounds(1)
     result = deploykit.tune(model, profile="armeb", records=tmp_path / "r")
     assert result.tuned == result.default
@@ -193,3 +211,14 @@ def test_a_long_budget_compares_runners_up_within_the_whole_model(
     ratios = [entry.ratio for entries in evaluated for entry in entries]
     assert len(ratios) > 1
     assert result.tuned / result.default == pytest.approx(min(ratios))
+
+
+def test_the_search_learns_repeats_nothing_and_ends():
+    task = Task("site", (), 1, ("vectors", "unroll", "prefetch"), False, None, {})
+    made = []
+    while batch := candidates(task, made, 4):
+        for choices in batch:
+            distance = abs(choices.get("vectors", 0) - 5) + abs(choices.get("unroll", 0) - 3)
+            made.append(Trial(choices=choices, ratio=(2 + distance) / 10))
+    assert len({frozenset(trial.choices.items()) for trial in made}) == len(made) > 90
+    assert min(trial.ratio for trial in made[:24]) == 0.2

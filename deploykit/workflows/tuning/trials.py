@@ -8,11 +8,10 @@ from deploykit.compiler.tuning.choices import EVERY_SITE
 from deploykit.compiler.tuning.records import Records, SiteRecord, Trial
 from deploykit.errors import DeviceError
 from deploykit.support.files import sha256
-from deploykit.support.processes import interrupts_deferred
 from deploykit.workflows.tuning.builds import Build, Builder
 from deploykit.workflows.tuning.farm import Farm
 from deploykit.workflows.tuning.measuring import MeasureOptions, layer_ratio
-from deploykit.workflows.tuning.search import Search
+from deploykit.workflows.tuning.search import candidates
 from deploykit.workflows.tuning.tasks import Task
 
 _TRIAL_SECONDS, _CONFIRMING_SECONDS = 0.12, 0.3
@@ -51,7 +50,6 @@ class Trials:
         self._builder = builder
         self._farm = farm
         self._options = options
-        self._searches: dict[Task, Search] = {}
         self._defaults: dict[Task, Build | Exception] = {}
         self._drawn: dict[Task, list[dict[str, int]]] = {task: [] for task in tasks}
         self._by_code: dict[tuple[Task, str], Trial] = {}
@@ -86,11 +84,7 @@ class Trials:
 
     def _draw(self, task: Task) -> list[dict[str, int]]:
         """The next choices to try: what won at another site, and then the search's own."""
-        # An interrupt that is raised inside one of TVM's callbacks crashes the process.
-        with interrupts_deferred():
-            if task not in self._searches:
-                self._searches[task] = Search(task, self.history(task))
-            searched = self._searches[task].candidates(_CANDIDATES_A_DRAW)
+        searched = candidates(task, self.history(task), _CANDIDATES_A_DRAW)
         transferred = self._best_from_other_sites(task)
         if transferred is not None and transferred not in searched:
             return [transferred, *searched]
