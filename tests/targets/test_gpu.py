@@ -123,9 +123,8 @@ def test_without_the_extra_nvcc_compiles_and_takes_no_fast_math(no_extra, monkey
     assert b"slowpath" in compilers.find_compiler("sm_87").cubin(source, "sm_87")
 
 
-def test_no_kernel_uses_fast_math(functions, tmp_path, monkeypatch):
-    built = deploykit.build(functions, profile="x86-64-cuda", output=tmp_path / "b")
-    assert re.search(rb"div_rn\w*_slowpath", cubin_of(built.bundle))
+def test_no_kernel_uses_fast_math(functions, bundle, tmp_path, monkeypatch):
+    assert re.search(rb"div_rn\w*_slowpath", cubin_of(bundle))
     monkeypatch.setattr(imports, "_compiled", lambda module, _: module)
     as_source = deploykit.build(functions, profile="x86-64-cuda", output=tmp_path / "s").bundle
     called = set(re.findall(rb"\b(\w+f)\(", (as_source / "model.so").read_bytes()))
@@ -161,20 +160,25 @@ def outputs_on_host(module, lowered, path, tmp_path):
         return session.load(Program(library, params, None, list(INPUTS), ["y"])).run(INPUTS)["y"]
 
 
-def test_the_host_twin_is_right(model, tmp_path):
-    lowered = lower(prepare_model(model, {}).graph, load_profile("jetson-orin"))
+@pytest.fixture(scope="module")
+def lowered(model):
+    return lower(prepare_model(model, {}).graph, load_profile("jetson-orin"))
+
+
+def test_the_host_twin_is_right(model, lowered, tmp_path):
     actual = outputs_on_host(lowered.for_twin(lowered.module), lowered, model, tmp_path)
     np.testing.assert_allclose(actual, Reference(model, ["y"]).run(INPUTS)["y"], 1e-4, 1e-6)
 
 
-def test_the_gpu_s_schedules_are_right_with_their_threads_run_in_turn(model, tmp_path, monkeypatch):
+def test_the_gpu_s_schedules_are_right_with_their_threads_run_in_turn(
+    model, lowered, tmp_path, monkeypatch
+):
     def serial(loop):
         return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
 
     def without_trap(statement):
         return tirx.Evaluate(0) if "__trap" in str(statement.value) else statement
 
-    lowered = lower(prepare_model(model, {}).graph, load_profile("jetson-orin"))
     module = lowered.module.clone()
     for name in lowered.unportable:
         body = tvm_ffi.structural_map(module[name].body, (tirx.For, serial))
@@ -202,9 +206,9 @@ def test_tuning_candidates_come_from_the_profile_alone(model, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def bundle(tmp_path_factory):
+def bundle(functions, tmp_path_factory):
     return deploykit.build(
-        DIGITS, profile="x86-64-cuda", output=tmp_path_factory.mktemp("gpu") / "b"
+        functions, profile="x86-64-cuda", output=tmp_path_factory.mktemp("gpu") / "b"
     ).bundle
 
 
