@@ -11,7 +11,7 @@ from typing import Unpack
 import numpy as np
 
 from deploykit.compiler.backends.cuda.compilers import find_compiler
-from deploykit.device.emulation.plugins import why_alignment_is_unchecked
+from deploykit.device.emulation.plugins import why_alignment_is_unchecked, why_plugins_fail
 from deploykit.device.emulation.qemu import find_emulator
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.device.transports.gpu.cuda import choose_dl_device
@@ -114,6 +114,9 @@ def _zig() -> str:
 def _emulator(profile: Profile) -> str:
     emulator = find_emulator(profile)
     found = f"{emulator.version()}, as {emulator.cpu}"
+    if obstacle := why_plugins_fail(emulator):
+        lost = "instructions are not counted, and unaligned accesses are not looked for"
+        return f"{found}; {lost}: {obstacle}"
     if obstacle := why_alignment_is_unchecked(emulator, select_toolchain(profile)):
         return f"{found}; unaligned accesses are not looked for: {obstacle}"
     return found
