@@ -165,6 +165,7 @@ def _diagnosis_lines(diagnosis: Diagnosis) -> list[str]:
         rows.append(("way forward", f"It passes with {d.workaround}"))
     if d.command:
         rows.append(("reproducer", f"cd {shlex.quote(str(d.reproducer))} && {d.command}"))
+        rows.append(("", "It holds those nodes' weights, and the values that reached them."))
     return layout.table(rows)
 
 

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import onnx
 
 from deploykit.compiler.driver import GRAPHS, IR
 from deploykit.compiler.tuning.records import SiteRecord, new_records, write_records
 from deploykit.data.array_files import write_npz
-from deploykit.data.tensors import Tensors, is_float
+from deploykit.data.tensors import Tensors
 from deploykit.frontend.pieces import Cutter, Piece, specs_of
 from deploykit.profile.writing import profile_yaml
 from deploykit.support.files import check_replaceable, replacing, write_script
@@ -52,19 +51,9 @@ def dump_step(folder: Path, number: int, step: Step) -> None:
 
 
 def write_reproducer(setup: Setup, piece: Piece, inputs: Tensors, folder: Path) -> str:
-    """Returns the command, which runs in `folder`. A bundle's has seeded stand-ins for weights."""
-    random, manifest = np.random.default_rng(0), setup.bundle.manifest
-    weights = (
-        setup.model.weights
-        if setup.model
-        else {
-            w.name: (
-                random.uniform(0.05, 0.95, shape) if is_float(w.dtype) else np.ones(shape)
-            ).astype(w.dtype)
-            for w in setup.graph.weights
-            if w.name in piece.stored and (shape := tuple(map(int, w.shape)))
-        }
-    )
+    """Returns the command, which runs in `folder`. Unlike the compiler's, it holds real weights."""
+    manifest = setup.bundle.manifest
+    weights = setup.model.weights if setup.model else setup.bundle.source_weights()
     words = ["deploykit", "verify", "model.onnx", "--profile", "profile.yaml"]
     if inputs:
         words += ["--inputs", "test_data_set_0"]
