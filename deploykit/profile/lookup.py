@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from deploykit.errors import InputError, suggest
 from deploykit.profile import cpus, host
 from deploykit.profile.schema import (
     FORMAT_VERSION,
     NATIVE,
-    CacheSection,
     EmulatorSection,
     GpuSection,
     Profile,
@@ -48,15 +48,15 @@ def load_profile(name_or_path: PathLike | None) -> Profile:
     layers, triple_layer = _layers_of_one_architecture(layers)
     triple = _triple_of(triple_layer)
     cpu, features = parse_triple(triple).architecture.default_cpu, dict[str, str]()
-    program, emulated_cpu, caches = None, None, dict[str, int]()
+    program, emulated_cpu, board = None, None, dict[str, Any]()
     for layer in reversed(layers):
         file = layer.file
         if file.cpu is not None:
             with _blaming(layer, "cpu"):
                 new_cpu, hidden = _resolve_cpu(triple, file.cpu.lower())
             if new_cpu != cpu:
-                # Both described the CPU that is being replaced.
-                features, emulated_cpu, caches = {}, None, {}
+                # These described the CPU that is being replaced.
+                features, emulated_cpu, board = {}, None, {}
             cpu = new_cpu
             features |= {feature[1:]: feature for feature in hidden}
         for index, feature in enumerate(file.features):
@@ -65,7 +65,7 @@ def load_profile(name_or_path: PathLike | None) -> Profile:
             # LLVM applies the list in order, so a repeated name moves to the end.
             features.pop(feature[1:], None)
             features[feature[1:]] = feature
-        caches |= file.caches.model_dump(exclude_none=True)
+        board = _with_board_of(file, board)
         program = _program_at(layer, file.emulator.program) or program
         emulated_cpu = file.emulator.cpu or emulated_cpu
 
@@ -77,8 +77,8 @@ def load_profile(name_or_path: PathLike | None) -> Profile:
         features=tuple(features.values()),
         toolchain=_toolchain_of(layers),
         emulator=EmulatorSection(program=program, cpu=emulated_cpu),
-        caches=CacheSection(**caches),
         gpu=_gpu_of(layers),
+        **board,
     )
     needed = profile.architecture.needed_feature
     if needed and needed not in cpus.enabled_features(profile):
@@ -158,6 +158,14 @@ def _resolve_cpu(triple: str, cpu: str) -> tuple[str, tuple[str, ...]]:
     if parse_triple(triple).architecture != parse_triple(host.native_triple()).architecture:
         raise InputError(f"'native' is this machine's CPU, which cannot run {triple}")
     return host.native_cpu()
+
+
+def _with_board_of(file: ProfileFile, inherited: dict[str, Any]) -> dict[str, Any]:
+    """The clock, cores, caches and memory. Each figure that the file gives overrides one."""
+    board = inherited | file.model_dump(include={"clock_mhz", "cores"}, exclude_none=True)
+    for key, section in (("caches", file.caches), ("memory", file.memory)):
+        board[key] = inherited.get(key, {}) | section.model_dump(exclude_none=True)
+    return board
 
 
 def _toolchain_of(layers: list[_Layer]) -> ToolchainSection:

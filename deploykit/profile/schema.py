@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 from deploykit.errors import InputError
 from deploykit.profile.architectures import Abi, Architecture
 from deploykit.profile.triples import Triple, parse_triple
-from deploykit.support.documents import section_or
+from deploykit.support.documents import NO_SWITCH, section_or
 
 FORMAT_VERSION = 1
 NATIVE = "native"
@@ -18,6 +18,10 @@ Name = Annotated[str, Field(pattern=r"^[\w.+-]+$")]
 
 
 _GpuArch = Annotated[str, Field(pattern=r"^sm_\d{2,3}$"), BeforeValidator(lambda v: str(v).lower())]
+
+# The bounds refuse a clock that is written in GHz, or in kHz as cpufreq has it.
+_Megahertz = Annotated[float, Field(ge=10, le=10_000)]
+_Cores = Annotated[int, Field(ge=1, le=1024), NO_SWITCH]
 
 
 class _Section(BaseModel):
@@ -63,10 +67,20 @@ class EmulatorSection(_Section):
 
 
 class CacheSection(_Section):
-    """Data caches, for one core. They steer how loops are blocked."""
+    """Data caches, as one thread can use them. They steer how loops are blocked, and estimates."""
 
     l1_kb: Annotated[int, Field(ge=4, le=1024)] | None = None
     l2_kb: Annotated[int, Field(ge=16, le=65536)] | None = None
+    l3_kb: Annotated[int, Field(ge=16, le=2**20)] | None = None
+
+
+class MemorySection(_Section):
+    """The board's RAM, as one thread finds it. Only estimates use it."""
+
+    latency_ns: Annotated[float, Field(ge=10, le=10_000)] | None = None
+    """Of a random read that misses every cache."""
+    bandwidth_mb_s: Annotated[float, Field(ge=30, le=1_000_000)] | None = None
+    """Bytes read plus bytes written, so twice the rate of a copy."""
 
 
 class GpuSection(_Section):
@@ -106,7 +120,10 @@ class ProfileFile(_Section):
     features: Annotated[tuple[Name, ...], BeforeValidator(_signed_features)] = ()
     toolchain: Annotated[ToolchainSection, section_or("kind")] = ToolchainSection()
     emulator: Annotated[EmulatorSection, section_or("program")] = EmulatorSection()
+    clock_mhz: _Megahertz | None = None
+    cores: _Cores | None = None
     caches: CacheSection = CacheSection()
+    memory: MemorySection = MemorySection()
     gpu: Annotated[_GpuKeys | None, section_or("arch", keep_null=True)] = None
     """Given as null, it takes away an inherited one."""
 
@@ -121,7 +138,10 @@ class Profile(_Section):
     features: tuple[Name, ...]
     toolchain: ToolchainSection
     emulator: EmulatorSection
+    clock_mhz: _Megahertz | None = None
+    cores: _Cores | None = None
     caches: CacheSection = CacheSection()
+    memory: MemorySection = MemorySection()
     gpu: GpuSection | None = None
 
     @property

@@ -1,5 +1,7 @@
 """Writes profiles as YAML: a resolved one, or one for a machine that was probed."""
 
+from typing import Any
+
 import yaml
 
 from deploykit.errors import InputError
@@ -18,10 +20,19 @@ from deploykit.profile.schema import (
 
 def profile_yaml(profile: Profile) -> str:
     fields = profile.model_dump(mode="json", exclude={"name"})
-    for section in ("toolchain", "emulator", "caches"):
-        fields[section] = {key: value for key, value in fields[section].items() if value}
-    fields = {"version": FORMAT_VERSION, **{key: value for key, value in fields.items() if value}}
+    for section in ("toolchain", "emulator", "caches", "memory"):
+        fields[section] = _stated(fields[section])
+    fields = {"version": FORMAT_VERSION, **_stated(fields)}
     return yaml.safe_dump(fields, sort_keys=False, allow_unicode=True, width=1000)
+
+
+def _stated(fields: dict[str, Any]) -> dict[str, Any]:
+    """Those that are not empty, with 1400.0 as 1400."""
+    return {
+        key: int(value) if isinstance(value, float) and value.is_integer() else value
+        for key, value in fields.items()
+        if value
+    }
 
 
 def profile_from_facts(facts: Facts, name: str, device: str) -> Profile:

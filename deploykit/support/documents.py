@@ -83,6 +83,16 @@ def _cause(fault: Mapping[str, Any]) -> str:
     return cause
 
 
+def _no_switch(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+NO_SWITCH = pydantic.BeforeValidator(_no_switch)
+"""For a number: pydantic would take YAML's `no` and `off` for 0, and `yes` for 1."""
+
+
 def section_or(key: str, keep_null: bool = False) -> pydantic.BeforeValidator:
     """Lets `section: text` stand for `section: {key: text}`."""
     return pydantic.BeforeValidator(

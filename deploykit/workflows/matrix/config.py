@@ -4,27 +4,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from deploykit.data.labels import LABEL_SUFFIXES
 from deploykit.errors import InputError
 from deploykit.profile.lookup import load_profile
-from deploykit.support.documents import Document, read_document, section_or
+from deploykit.support.documents import NO_SWITCH, Document, read_document, section_or
 from deploykit.support.sizes import parse_size
 
 FORMAT_VERSION = 1
 DEFAULT_FILES = ("deploykit-ci.yaml", "configs/big-endian.yaml")
 
-
-def _no_switch(value: object) -> object:
-    """pydantic would take YAML's `no` and `off` for 0, and `yes` for 1."""
-    if isinstance(value, bool):
-        raise ValueError("it should be a number")
-    return value
-
-
-_NUMBER = BeforeValidator(_no_switch)
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), _NUMBER]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), NO_SWITCH]
 
 
 class _Section(BaseModel):
@@ -55,11 +46,11 @@ class _Model(_Section):
     constants: dict[str, str] = Field({}, validation_alias=AliasChoices("constants", "const"))
     params: str | None = None
     records: str | None = None
-    opt_level: Annotated[int, _NUMBER] | None = None
+    opt_level: Annotated[int, NO_SWITCH] | None = None
     disabled_passes: list[str] = Field(
         [], validation_alias=AliasChoices("disabled_passes", "disable_pass")
     )
-    threads: Annotated[int, Field(ge=1), _NUMBER] | None = None
+    threads: Annotated[int, Field(ge=1), NO_SWITCH] | None = None
     dump: str | None = None
     latency: bool | None = None
     state: dict[str, str] = {}
@@ -85,7 +76,7 @@ class _File(_Section):
     max_drop: Amount = 0.5
     latency: bool = False
     latency_percent: Amount | None = None
-    timeout: Annotated[float, Field(gt=0, lt=1e8), _NUMBER] | None = None
+    timeout: Annotated[float, Field(gt=0, lt=1e8), NO_SWITCH] | None = None
 
 
 @dataclass(frozen=True)
