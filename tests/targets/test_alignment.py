@@ -15,9 +15,10 @@ from deploykit.errors import DeviceError
 from deploykit.profile import cpus
 from deploykit.profile.lookup import load_profile
 from deploykit.reference.onnx_runtimes import Reference
+from deploykit.runtime.c_programs import link_c_program
 from deploykit.support.processes import run_commands
 from deploykit.toolchain.selection import select_toolchain
-from deploykit.toolchain.zig import Zig, zig_command
+from deploykit.toolchain.zig import Zig
 from deploykit.workflows.shared.compilation import compile_model
 
 # Each puts the address of `data` in a register, runs the instructions, and exits.
@@ -198,9 +199,9 @@ def test_an_aot_export_is_aligned(byte_model, target, tmp_path):
     (path, inputs), profile = byte_model, load_profile(target)
     compile_model(path, profile, {}, None, tmp_path / "bundle")
     export = deploykit.export(tmp_path / "bundle", output=tmp_path / "out", aot=True)
-    sources = [export.folder / "example/example.c", export.library, f"-I{export.folder}/include"]
-    linking = ["cc", *Zig(profile).target_flags, "-Os", "-no-pie", *sources, "-o", tmp_path / "p"]
-    run_commands([zig_command("building the example", linking)])
+    # With only the parts of libc that it needs, since zig would build all of it for each target.
+    inputs_of_link = [export.folder / "example/example.c", export.library]
+    link_c_program(Zig(profile), inputs_of_link, tmp_path / "p", [export.folder / "include"])
     done = emulated(profile, tmp_path / "p")
     assert done.returncode == 0, done.stderr
     printed = dict(line.split(":") for line in done.stdout.splitlines())
