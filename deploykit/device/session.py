@@ -6,6 +6,7 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,11 @@ class Session:
         if "fact" not in self.extensions:
             return [b""] * len(names)
         return self.client.call_each("deploykit.fact", [(name,) for name in names])
+
+    def full_facts(self) -> Facts:
+        """With the files that describe its cores, which are too many to read for every session."""
+        (files,) = self.read_facts("cpu_files")
+        return replace(self.facts, cpu_files=files.decode(errors="replace"))
 
     def check_memory(self, size: int, what: str) -> None:
         (meminfo,) = self.read_facts("meminfo")

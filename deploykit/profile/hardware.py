@@ -35,6 +35,8 @@ class Facts:
     """That program's auxiliary vector."""
     emulator: str = ""
     mounts: str = ""
+    cpu_files: str = ""
+    """A line for each of `sysfs.FILES`: its path, a colon and its text."""
 
     @staticmethod
     def from_raw(raw: Mapping[str, bytes]) -> "Facts":

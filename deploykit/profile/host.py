@@ -4,9 +4,10 @@ import functools
 import os
 import platform
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from deploykit.profile import cpus
+from deploykit.profile import cpus, sysfs
 from deploykit.profile.hardware import Facts
 from deploykit.profile.schema import Profile
 from deploykit.profile.triples import parse_triple
@@ -30,6 +31,16 @@ def why_host_cannot_run(profile: Profile) -> str | None:
         return f"this machine is {host_facts().machine}"
     absent = host_facts().absent(profile.architecture, cpus.enabled_features(profile))
     return f"this machine's CPU lacks {', '.join(absent)}" if absent else None
+
+
+def host_cpu_files() -> str:
+    """As `Facts.cpu_files` has them."""
+    folder, lines = Path(sysfs.FOLDER), []
+    for pattern in sysfs.FILES:
+        for file in folder.glob(pattern):
+            with suppress(OSError):
+                lines.append(f"{file.relative_to(folder)}:{file.read_text().strip()}")
+    return "\n".join(lines)
 
 
 @functools.cache

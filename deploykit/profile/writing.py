@@ -1,5 +1,6 @@
 """Writes profiles as YAML: a resolved one, or one for a machine that was probed."""
 
+import re
 from typing import Any
 
 import yaml
@@ -16,6 +17,10 @@ from deploykit.profile.schema import (
     Profile,
     ToolchainSection,
 )
+from deploykit.profile.sysfs import board_figures
+
+# Their code is that of a generic CPU, so estimates know them by the emulated one.
+_CORES_ONLY_QEMU_NAMES = (("24Kf", r"MIPS (24|34|1004)K"), ("e500v2", r"cpu\s*: e500v2"))
 
 
 def profile_yaml(profile: Profile) -> str:
@@ -55,7 +60,6 @@ def profile_from_facts(facts: Facts, name: str, device: str) -> Profile:
             features = [*features, SOFT_FLOAT]
     if (requested := arch.on_request.get(cpu)) and _has_fpu(facts, arch, triple, cpu, features):
         features.append(f"+{requested}")
-    options = [text for feature, text in arch.qemu_options.items() if f"+{feature}" in features]
     return Profile(
         name=name,
         description=f"{facts.machine}, Linux {facts.kernel}, {facts.cores} core(s)",
@@ -63,8 +67,17 @@ def profile_from_facts(facts: Facts, name: str, device: str) -> Profile:
         cpu=cpu,
         features=tuple(features),
         toolchain=ToolchainSection(),
-        emulator=EmulatorSection(cpu=",".join([arch.qemu_cpu, *options]) if options else None),
+        emulator=EmulatorSection(cpu=_emulated_cpu(facts, arch, features)),
+        **board_figures(facts, cpu),
     )
+
+
+def _emulated_cpu(facts: Facts, arch: Architecture, features: list[str]) -> str | None:
+    options = [text for feature, text in arch.qemu_options.items() if f"+{feature}" in features]
+    if options:
+        return ",".join([arch.qemu_cpu, *options])
+    named = (cpu for cpu, sign in _CORES_ONLY_QEMU_NAMES if re.search(sign, facts.own_cpuinfo))
+    return next(named, None)
 
 
 def _has_fpu(facts: Facts, arch: Architecture, triple: str, cpu: str, features: list[str]) -> bool:

@@ -196,8 +196,14 @@ def probe_text(result: ProbeResult) -> str:
         ("kernel", result.kernel),
     ]
     ending = f"Wrote {result.saved_to}" if result.saved_to else f"\n{result.profile.rstrip()}"
+    notes = list(result.notes)
+    if result.left_out:
+        notes.append(
+            "The device does not tell these keys, so they are left out: "
+            f"{', '.join(result.left_out)}. Estimates use them; see docs/targets.md."
+        )
     return layout.lines(
-        f"Probed {result.device}.", *layout.table(rows), *layout.notes(result.notes), ending
+        f"Probed {result.device}.", *layout.table(rows), *layout.notes(notes), ending
     )
 
 

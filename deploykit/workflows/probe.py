@@ -10,9 +10,10 @@ from deploykit.errors import DeviceError, InputError
 from deploykit.profile.cpus import enabled_features
 from deploykit.profile.hardware import Facts
 from deploykit.profile.schema import Profile
+from deploykit.profile.sysfs import has_other_cores
 from deploykit.profile.writing import profile_from_facts, profile_yaml
 from deploykit.support.files import PathLike, replacing
-from deploykit.workflows.options import DeviceOptions
+from deploykit.workflows.options import DeviceOptions, refuse_unused
 from deploykit.workflows.results.machines import ProbeResult
 from deploykit.workflows.shared.subjects import profile_for
 
@@ -42,6 +43,8 @@ def probe(
         notes.append(f"{name} has no /proc, so the profile assumes the least that its kind has.")
     if found.architecture.name == "arm" and "v8" in enabled_features(found):
         notes.append(_aarch64_note(found, facts))
+    if has_other_cores(facts, found.cpu):
+        notes.append(f"Not all of its cores are a {found.cpu}. The figures are of those that are.")
     try:
         check_device_fits(found, facts, name)
     except InputError as error:
@@ -65,7 +68,19 @@ def probe(
         profile=profile_yaml(found),
         saved_to=saved_to,
         notes=tuple(notes),
+        left_out=_left_out(found),
     )
+
+
+def _left_out(found: Profile) -> tuple[str, ...]:
+    """The memory's speed always is: it would have to be measured."""
+    figures = {
+        "clock_mhz": found.clock_mhz,
+        "cores": found.cores,
+        "caches": found.caches.model_dump(exclude_none=True),
+        "memory": found.memory.model_dump(exclude_none=True),
+    }
+    return tuple(key for key, value in figures.items() if not value)
 
 
 def _aarch64_note(found: Profile, facts: Facts) -> str:
@@ -86,6 +101,7 @@ def _collect(request: DeviceRequest, profile: PathLike | None) -> Facts:
     assert destination is not None
     facts = transport_of(destination).read_facts(destination, request.timeout)
     if facts is not None:
+        refuse_unused(f"starts an emulator, and {destination.name} is not one", profile=profile)
         return facts
     with reached(profile_for(profile, request), request) as device, device.open() as session:
-        return session.facts
+        return session.full_facts()

@@ -3,11 +3,12 @@
 import re
 
 from deploykit.device.shell.base import Shell
+from deploykit.profile import sysfs
 from deploykit.profile.hardware import Facts
 
-_SCRIPT = """
+_SCRIPT = f"""
     exec 2>/dev/null
-    s() { echo; echo "@@fact $1"; }
+    s() {{ echo; echo "@@fact $1"; }}
     s machine; uname -m
     s kernel; uname -r
     s cpuinfo; cat /proc/cpuinfo
@@ -16,6 +17,7 @@ _SCRIPT = """
     s elf_header; dd if=/proc/self/exe bs=64 count=1 || dd if=/bin/sh bs=64 count=1
     s auxv; cat /proc/self/auxv
     s libc; ls /lib/ld* /lib64/ld*; ldd --version 2>&1
+    s cpu_files; (cd {sysfs.FOLDER} && grep . /dev/null {" ".join(sysfs.FILES)})
     s end
 """
 

@@ -12,7 +12,7 @@ from deploykit.device.rpc.handshake import greet
 from deploykit.device.transports.base import Destination, Device, Starter, Traits, Usage
 from deploykit.errors import InputError
 from deploykit.profile.hardware import Facts
-from deploykit.profile.host import host_facts, why_host_cannot_run
+from deploykit.profile.host import host_cpu_files, host_facts, why_host_cannot_run
 from deploykit.profile.schema import Profile
 from deploykit.runtime.agent import build_agent
 from deploykit.support.cache import cache_folder
@@ -35,7 +35,7 @@ def make_device(destination: Destination, profile: Profile, usage: Usage) -> Dev
 
 
 def read_facts(destination: Destination, timeout: float) -> Facts:
-    return host_facts()
+    return replace(host_facts(), cpu_files=host_cpu_files())
 
 
 @dataclass

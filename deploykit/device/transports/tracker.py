@@ -29,7 +29,7 @@ def make_device(destination: Destination, profile: Profile | None, usage: Usage)
 
 def read_facts(destination: Destination, timeout: float) -> Facts:
     with make_device(destination, None, Usage(timeout)).open() as session:
-        return session.facts
+        return session.full_facts()
 
 
 @dataclass

@@ -52,6 +52,8 @@ class ProbeResult:
     """As YAML."""
     saved_to: Path | None
     notes: tuple[str, ...]
+    left_out: tuple[str, ...] = ()
+    """The profile's keys for estimates whose figures the device does not tell."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@
 #include <string>
 #include <utility>
 
+#include "system/thread_pool.h"
+
 extern "C" {
 #include "core/machine.h"
 }
@@ -50,11 +52,15 @@ void Measure(ffi::PackedArgs call, ffi::Any* result) {
   measured += meter() - start;
 }
 
+void UseCounter(bool counts) {
+  meter = counts ? instructions : nanoseconds;
+  RunTasksInTurn(counts ? announce_task : nullptr);
+}
+
 TVM_FFI_STATIC_INIT_BLOCK() {
   ffi::reflection::GlobalDef()
       .def("deploykit.can_count", [] { return instructions() >= 0; })
-      .def("deploykit.use_counter",
-           [](bool counts) { meter = counts ? instructions : nanoseconds; })
+      .def("deploykit.use_counter", UseCounter)
       .def_packed("deploykit.measure", Measure)
       .def("deploykit.take_measured", [] { return std::exchange(measured, 0); })
       .def("deploykit.tracer", [] { return ffi::Function::FromPacked(Record); })

@@ -2,6 +2,9 @@
 
 #include <pthread.h>
 
+#include "aot/machine.h"
+#include "core/machine.h"
+
 // Checks before a thread sleeps. The stages of one run follow each other sooner than it would wake.
 enum { kSpins = 20000, kStackBytes = 512 * 1024 };
 
@@ -40,7 +43,19 @@ static void* work(void* argument) {
   return NULL;
 }
 
+// QEMU's meters follow one thread, so under them the caller runs the tasks one after another.
+static bool runs_in_turn(void) { return meter == instructions; }
+
+static void run_in_turn(Task* task, void* closure, int count) {
+  for (int index = 0; index < count; ++index) {
+    announce_task(true);
+    task(closure, index);
+  }
+  announce_task(false);
+}
+
 int start_threads(int count) {
+  if (runs_in_turn()) return count;
   pthread_attr_t attributes;
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, kStackBytes);
@@ -52,6 +67,10 @@ int start_threads(int count) {
 
 void share_among_threads(void* pool, Task* task, void* closure, int count) {
   (void)pool;
+  if (runs_in_turn()) {
+    run_in_turn(task, closure, count);
+    return;
+  }
   pthread_mutex_lock(&lock);
   const unsigned before = finished;
   job.task = task;

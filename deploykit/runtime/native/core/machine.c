@@ -28,6 +28,38 @@ static const char* const kFactFiles[][2] = {
     {"throttles", "/sys/devices/system/cpu/cpu0/thermal_throttle/core_throttle_count"},
 };
 
+// Appends a line with the file's path below the folder of CPUs, and its text. False without one.
+static bool read_cpu_file(int cpu, int cache, const char* name, Buffer* fact) {
+  Text path = {0};
+  add_text(&path, "/sys/devices/system/cpu/");
+  const size_t start = path.size;
+  add_text(&path, "cpu");
+  add_number(&path, cpu);
+  if (cache >= 0) {
+    add_text(&path, "/cache/index");
+    add_number(&path, cache);
+  }
+  add_text(&path, name);
+  const int file = open(path.characters, O_RDONLY);
+  if (file < 0) return false;
+  add_text(&path, ":");
+  extend(fact, path.characters + start, path.size - start);
+  read_to_end(file, fact);
+  return extend(fact, "\n", 1);
+}
+
+// Those that profile/sysfs.py lists. Opening a processor's own folder tells whether it exists.
+static void read_cpu_files(Buffer* fact) {
+  for (int cpu = 0; read_cpu_file(cpu, -1, "", fact); ++cpu) {
+    read_cpu_file(cpu, -1, "/cpufreq/cpuinfo_max_freq", fact);
+    read_cpu_file(cpu, -1, "/topology/thread_siblings_list", fact);
+    for (int cache = 0; read_cpu_file(cpu, cache, "/level", fact); ++cache) {
+      read_cpu_file(cpu, cache, "/type", fact);
+      read_cpu_file(cpu, cache, "/size", fact);
+    }
+  }
+}
+
 void read_fact(const char* name, Buffer* fact) {
   const char* const emulator = getenv("DEPLOYKIT_EMULATOR");
   const unsigned long capabilities[] = {AT_HWCAP, getauxval(AT_HWCAP)};
@@ -39,6 +71,7 @@ void read_fact(const char* name, Buffer* fact) {
   if (!strcmp(name, "elf_header")) extend(fact, __ehdr_start, header_size);
   if (!strcmp(name, "auxv")) extend(fact, capabilities, sizeof(capabilities));
   if (!strcmp(name, "emulator") && emulator) extend(fact, emulator, strlen(emulator));
+  if (!strcmp(name, "cpu_files")) read_cpu_files(fact);
   for (size_t i = 0; i < COUNT_OF(kFactFiles); ++i) {
     if (!strcmp(name, kFactFiles[i][0])) read_to_end(open(kFactFiles[i][1], O_RDONLY), fact);
   }
@@ -65,4 +98,9 @@ int64_t instructions(void) {
     count += (next - count) & -(int64_t)(i < length);
   }
   return count;
+}
+
+void announce_task(bool is_another) {
+  enum { kMarker = 0x7fffd0d1 };
+  syscall(SYS_close, kMarker, (long)is_another);
 }

@@ -29,6 +29,7 @@ constexpr int64_t kSpinWithinRunNanoseconds = 2'000'000, kSpinAfterRunNanosecond
 constexpr int kFutexWaitPrivate = 128, kFutexWakePrivate = 129;
 
 std::atomic<int> chosen_count, runs_in_progress;
+void (*announce_turn)(bool);
 
 int64_t MonotonicNanoseconds() {
   timespec now;
@@ -214,6 +215,18 @@ void ReturnTeam(std::unique_ptr<Team> team) {
   }
 }
 
+int RunInTurn(FTVMParallelLambda function, void* closure, int tasks) {
+  // No kernel of ours waits at a barrier.
+  TVMParallelGroupEnv group = {nullptr, tasks};
+  int status = 0;
+  for (int task = 0; task < tasks && status == 0; ++task) {
+    announce_turn(true);
+    status = function(task, &group, closure);
+  }
+  announce_turn(false);
+  return status;
+}
+
 }  // namespace
 
 int ThreadCount() {
@@ -224,6 +237,8 @@ int ThreadCount() {
 }
 
 void SetThreadCount(int count) { chosen_count = std::clamp(count, 0, kMaxThreads); }
+
+void RunTasksInTurn(void (*announce)(bool)) { announce_turn = announce; }
 
 void StopWorkers() {
   for (auto& place : idle_teams) delete place.exchange(nullptr);
@@ -245,6 +260,7 @@ int TVMBackendParallelLaunch(FTVMParallelLambda function, void* closure, int tas
       TVMParallelGroupEnv group = {&barrier, 1};
       return function(0, &group, closure);
     }
+    if (announce_turn) return RunInTurn(function, closure, count);
     std::unique_ptr<Team> team = BorrowTeam(count);
     const int status = team->Run(function, closure, tasks > 0 ? tasks : count);
     ReturnTeam(std::move(team));

@@ -12,6 +12,11 @@ int ThreadCount();
 // 0 goes back to the default.
 void SetThreadCount(int count);
 
+// From now on the calling thread runs each kernel's tasks one after another, and announces each of
+// them and their end. That is for QEMU's meters, which follow one thread. Null goes back to
+// workers.
+void RunTasksInTurn(void (*announce)(bool is_another));
+
 // Ends the workers that no kernel is using. A later kernel starts new ones.
 void StopWorkers();
 
