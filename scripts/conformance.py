@@ -25,7 +25,7 @@ from onnx.backend.test.case.node import collect_testcases
 import deploykit
 from deploykit.data.tensors import NARROW_BITS
 from deploykit.support.processes import usable_cores
-from deploykit.workflows.verification.comparison import Tolerance
+from deploykit.workflows.judging.comparison import Tolerance
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))

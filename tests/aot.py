@@ -7,8 +7,8 @@ from helpers import saved
 
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.reference.onnx_runtimes import Reference
-from deploykit.workflows.shared.compilation import compiled_for_now
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.bundles.compilation import temporary_bundle
+from deploykit.workflows.shared.programs import program_of
 
 
 def outputs_ahead_of_time(profile, model, inputs, emulated=True, **options):
@@ -16,7 +16,7 @@ def outputs_ahead_of_time(profile, model, inputs, emulated=True, **options):
     with tempfile.TemporaryDirectory() as scratch:
         path = saved(model, Path(scratch, "m.onnx"))
         with (
-            compiled_for_now(path, profile, options, inputs, aot=True) as compiled,
+            temporary_bundle(path, profile, options, inputs, aot=True) as compiled,
             reached(profile, request) as device,
             device.open() as session,
         ):

@@ -20,8 +20,8 @@ from deploykit.profile.lookup import load_profile
 from deploykit.reference.onnx_runtimes import Reference
 from deploykit.support.processes import Command, run_commands, started
 from deploykit.toolchain.zig import Zig
-from deploykit.workflows.shared.compilation import compiled_for_now
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.bundles.compilation import temporary_bundle
+from deploykit.workflows.shared.programs import program_of
 
 ROOT = Path(__file__).parents[1]
 DIGITS = ROOT / "examples/digits.onnx"
@@ -76,7 +76,7 @@ def run_model(profile, model, *input_sets, threads=None):
     with tempfile.TemporaryDirectory() as folder:
         path = saved(model, Path(folder) / "model.onnx")
         with (
-            compiled_for_now(path, load_profile(profile), {}, input_sets[0]) as compiled,
+            temporary_bundle(path, load_profile(profile), {}, input_sets[0]) as compiled,
             open_session(profile) as session,
         ):
             session.use_threads(threads)

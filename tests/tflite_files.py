@@ -13,8 +13,8 @@ from deploykit.frontend.tflite.schema import packed
 from deploykit.profile.lookup import load_profile
 from deploykit.reference.interpreter import Interpreter
 from deploykit.support.isolation import isolated
-from deploykit.workflows.shared.compilation import compiled_for_now
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.bundles.compilation import temporary_bundle
+from deploykit.workflows.shared.programs import program_of
 
 SAME, VALID = schema.Padding.SAME, schema.Padding.VALID
 ACTIVATIONS = schema.ActivationFunctionType
@@ -212,7 +212,7 @@ def assert_translated(graph, folder):
 def assert_on_device(graph, profile, folder):
     path = graph.save(folder / "model.tflite")
     with (
-        compiled_for_now(path, load_profile(profile), {}, graph.feeds) as compiled,
+        temporary_bundle(path, load_profile(profile), {}, graph.feeds) as compiled,
         open_session(profile) as session,
     ):
         outputs = session.load(program_of(compiled.bundle)).run(graph.feeds)

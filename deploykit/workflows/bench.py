@@ -19,16 +19,18 @@ from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
 from deploykit.support import progress
 from deploykit.support.files import PathLike
+from deploykit.workflows.bundles.subjects import check_threads, resolve_subject
 from deploykit.workflows.options import Options, named_devices
 from deploykit.workflows.results.bench import BenchResult, BenchTable
-from deploykit.workflows.shared.cases import Case, Inputs, given_cases, recorded_case
-from deploykit.workflows.shared.generated_work import asking_for_inputs, dependence_of_recorded_case
-from deploykit.workflows.shared.subjects import (
-    check_threads,
+from deploykit.workflows.shared.cases import (
+    Case,
+    Inputs,
     describe_tensors,
-    program_of,
-    resolve_subject,
+    given_cases,
+    recorded_case,
 )
+from deploykit.workflows.shared.programs import program_of
+from deploykit.workflows.suites.generated_work import asking_for_inputs, dependence_of_recorded_case
 from deploykit.workflows.timing import baselines, noise, sampling
 from deploykit.workflows.timing.kernels import kernel_times
 

@@ -45,7 +45,7 @@ def build(
 
     # Imported here, so that building the agent alone does not wait for ONNX and TVM.
     from deploykit.package.bundle.folder import check_replaceable
-    from deploykit.workflows.shared.compilation import compile_model
+    from deploykit.workflows.bundles.compilation import compile_model
 
     bundle = Path(f"{Path(model).stem}-{target.name}" if output is None else output)
     check_replaceable(bundle)
@@ -62,10 +62,10 @@ def _with_new_weights(
 ) -> BuildResult:
     from deploykit.device.selection import DeviceRequest
     from deploykit.package.bundle.folder import check_replaceable
-    from deploykit.workflows.shared.other_releases import check_if_of_another_release
-    from deploykit.workflows.shared.reweighting import reweight
-    from deploykit.workflows.shared.subjects import check_options_suit_bundle, open_bundle_for
-    from deploykit.workflows.shared.upgrading import should_upgrade, upgrade
+    from deploykit.workflows.bundles.other_releases import check_if_of_another_release
+    from deploykit.workflows.bundles.reweighting import reweight
+    from deploykit.workflows.bundles.subjects import check_options_suit_bundle, open_bundle_for
+    from deploykit.workflows.bundles.upgrading import should_upgrade, upgrade
 
     refuse_foreign_file(path)
     check_options_suit_bundle(path, options)

@@ -23,15 +23,15 @@ from deploykit.profile.schema import Profile
 from deploykit.runtime.sdk import build_runner
 from deploykit.support.files import PathLike
 from deploykit.toolchain.base import Toolchain
+from deploykit.workflows.bundles.other_releases import check_if_of_another_release
+from deploykit.workflows.bundles.subjects import open_bundle_for, profile_for
 from deploykit.workflows.deployment.interfaces import interface_of
 from deploykit.workflows.deployment.release_tests import static_test_files, untested_release
 from deploykit.workflows.deployment.releases import RUNNER, UNTOUCHED, Release, Releases
 from deploykit.workflows.deployment.switching import install, roll_back
+from deploykit.workflows.judging.comparison import Tolerance
 from deploykit.workflows.options import DeviceOptions, named_devices, refuse_unused
 from deploykit.workflows.results.shipping import DeployResult, DeployTable
-from deploykit.workflows.shared.other_releases import check_if_of_another_release
-from deploykit.workflows.shared.subjects import open_bundle_for, profile_for
-from deploykit.workflows.verification.comparison import Tolerance
 
 _DEFAULT_KEEP = 3
 

@@ -19,11 +19,12 @@ from deploykit.package.bundle.folder import Bundle
 from deploykit.package.bundle.manifest import Manifest
 from deploykit.support import progress
 from deploykit.support.files import PathLike, check_readable
+from deploykit.workflows.bundles.subjects import Subject, check_threads, resolve_subject
 from deploykit.workflows.evaluation.other_model import OtherModel
 from deploykit.workflows.options import Options
 from deploykit.workflows.shared.cases import samples_for
+from deploykit.workflows.shared.programs import program_of
 from deploykit.workflows.shared.streaming import take_step
-from deploykit.workflows.shared.subjects import Subject, check_threads, program_of, resolve_subject
 from deploykit.workflows.verification.streams import stream_notes
 
 MOST_CLASSES_IN_MATRIX = 256

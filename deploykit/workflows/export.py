@@ -70,6 +70,6 @@ def _check_bundle(bundle: Bundle, aot: bool) -> None:
     if not is_of_this_release(bundle.manifest):
         # Imported here, so that other exports do not wait for the transports.
         from deploykit.device.selection import DeviceRequest
-        from deploykit.workflows.shared.other_releases import check_if_of_another_release
+        from deploykit.workflows.bundles.other_releases import check_if_of_another_release
 
         check_if_of_another_release(bundle, DeviceRequest(aot=aot))

@@ -14,15 +14,15 @@ from deploykit.package.bundle.folder import Bundle
 from deploykit.support.defaults import DEFAULT_TIMEOUT
 from deploykit.support.files import PathLike, check_readable
 from deploykit.support.sizes import parse_size
+from deploykit.workflows.bundles.compilation import temporary_bundle
+from deploykit.workflows.bundles.subjects import resolve_subject
 from deploykit.workflows.inspection.description import describe_bundle, describe_file, doubting
 from deploykit.workflows.inspection.footprints import aot_footprint, sdk_footprint
 from deploykit.workflows.inspection.results import InspectResult
 from deploykit.workflows.options import CompileOptions, refuse_unused, split_options
 from deploykit.workflows.results.build import Tensor
 from deploykit.workflows.shared.cases import Inputs, given_cases, recorded_case
-from deploykit.workflows.shared.compilation import compiled_for_now
-from deploykit.workflows.shared.generated_work import dependence_of_recorded_case
-from deploykit.workflows.shared.subjects import resolve_subject
+from deploykit.workflows.suites.generated_work import dependence_of_recorded_case
 
 
 def inspect(
@@ -65,7 +65,7 @@ def inspect(
             result = _measured(described, bundle, case, aot, timeout)
     else:
         arguments = path, subject.profile, subject.compile_options, inputs
-        with compiled_for_now(*arguments, purpose="keep", aot=bool(aot)) as compiled:
+        with temporary_bundle(*arguments, purpose="keep", aot=bool(aot)) as compiled:
             case, dependence = _inputs_for(compiled.bundle, inputs)
             described = describe_file(path, subject.compile_options, case, dependence)
             result = _measured(described, compiled.bundle, case, aot, timeout)

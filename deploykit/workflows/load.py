@@ -11,10 +11,11 @@ from deploykit.device.session import Session
 from deploykit.errors import InputError
 from deploykit.package.bundle.folder import Bundle
 from deploykit.support.files import PathLike
+from deploykit.workflows.bundles.subjects import check_threads, resolve_subject
 from deploykit.workflows.options import Options
 from deploykit.workflows.results.build import Tensor
 from deploykit.workflows.shared.cases import input_rules
-from deploykit.workflows.shared.subjects import check_threads, program_of, resolve_subject
+from deploykit.workflows.shared.programs import program_of
 
 
 class LoadedModel:

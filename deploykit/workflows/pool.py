@@ -15,9 +15,9 @@ from deploykit.device.selection import DeviceRequest, reached
 from deploykit.errors import InputError
 from deploykit.support.defaults import TRACKER_PORT
 from deploykit.support.files import PathLike
+from deploykit.workflows.bundles.subjects import profile_for
 from deploykit.workflows.options import DeviceOptions
 from deploykit.workflows.results.machines import PoolEntry, PoolStatus, Service
-from deploykit.workflows.shared.subjects import profile_for
 
 _STOP_SECONDS = 5.0
 

@@ -13,9 +13,9 @@ from deploykit.profile.schema import Profile
 from deploykit.profile.sysfs import has_other_cores
 from deploykit.profile.writing import profile_from_facts, profile_yaml
 from deploykit.support.files import PathLike, replacing
+from deploykit.workflows.bundles.subjects import profile_for
 from deploykit.workflows.options import DeviceOptions, refuse_unused
 from deploykit.workflows.results.machines import ProbeResult
-from deploykit.workflows.shared.subjects import profile_for
 
 
 def probe(

@@ -12,11 +12,12 @@ from deploykit.device.transports.base import Device
 from deploykit.profile.lookup import load_profile
 from deploykit.support.cache import running_command
 from deploykit.support.files import PathLike
+from deploykit.workflows.bundles.subjects import resolve_subject
 from deploykit.workflows.load import LoadedModel, loaded_in
 from deploykit.workflows.options import CompileOptions
 from deploykit.workflows.results.verify import VerifyResult
 from deploykit.workflows.shared.cases import Inputs, given_cases
-from deploykit.workflows.shared.subjects import program_of, resolve_subject
+from deploykit.workflows.shared.programs import program_of
 
 
 class ProfileSession:

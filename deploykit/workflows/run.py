@@ -14,10 +14,11 @@ from deploykit.errors import InputError
 from deploykit.package.bundle.folder import Bundle, open_bundle
 from deploykit.support import progress
 from deploykit.support.files import PathLike
+from deploykit.workflows.bundles.subjects import Subject, check_threads, resolve_subject
 from deploykit.workflows.options import DeviceOptions, refuse_unused
 from deploykit.workflows.shared.cases import Inputs, given_cases, samples_for
+from deploykit.workflows.shared.programs import program_of
 from deploykit.workflows.shared.streaming import take_step
-from deploykit.workflows.shared.subjects import Subject, check_threads, program_of, resolve_subject
 
 
 @dataclass(frozen=True)

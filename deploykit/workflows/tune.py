@@ -8,10 +8,10 @@ from typing import Unpack
 
 from deploykit.errors import InputError, ToolError
 from deploykit.support.files import PathLike
+from deploykit.workflows.bundles.subjects import check_threads, resolve_subject
 from deploykit.workflows.options import Options
 from deploykit.workflows.results.tune import TuneResult
 from deploykit.workflows.shared.cases import Inputs
-from deploykit.workflows.shared.subjects import check_threads, resolve_subject
 
 _UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 

@@ -14,25 +14,25 @@ from deploykit.frontend.preparation import Graph
 from deploykit.package.bundle import folder
 from deploykit.package.release import is_of_this_release
 from deploykit.support.files import PathLike
+from deploykit.workflows.bundles.other_releases import remember_pass
+from deploykit.workflows.bundles.subjects import check_threads, counted, resolve_subject
 from deploykit.workflows.diagnosis import evidence
 from deploykit.workflows.diagnosis.causes import has_nan
 from deploykit.workflows.diagnosis.conclusion import diagnose
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.diagnosis.survey import survey
+from deploykit.workflows.judging.comparison import Tolerance
+from deploykit.workflows.judging.verdict import failed_pairs
 from deploykit.workflows.options import Options
 from deploykit.workflows.results.verify import Diagnosis, VerifyResult
 from deploykit.workflows.shared.cases import Inputs, samples_for
-from deploykit.workflows.shared.other_releases import remember_pass
 from deploykit.workflows.shared.programs import program_of
-from deploykit.workflows.shared.subjects import check_threads, counted, resolve_subject
 from deploykit.workflows.verification import wording
 from deploykit.workflows.verification.candidates import Candidate, candidate_of
 from deploykit.workflows.verification.checking import Checker
-from deploykit.workflows.verification.comparison import Tolerance
 from deploykit.workflows.verification.findings import Findings, examine
 from deploykit.workflows.verification.running import Side, asking_for_inputs
 from deploykit.workflows.verification.streams import streams_for
-from deploykit.workflows.verification.verdict import failed_pairs
 
 
 def verify(

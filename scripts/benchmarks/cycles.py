@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from deploykit.profile.lookup import load_profile
-from deploykit.workflows.shared.compilation import compiled_for_now
+from deploykit.workflows.bundles.compilation import temporary_bundle
 
 CPUS = {
     "cortex-a9": "armhf",
@@ -77,7 +77,7 @@ def main() -> None:
                 board.write_text(f"{{extends: {parent}, cpu: {cpu}}}")
                 onnx.save(layer(*shape), path)
                 profile = load_profile(board)
-                with compiled_for_now(path, profile, {}, None) as compiled:
+                with temporary_bundle(path, profile, {}, None) as compiled:
                     loop = inner_loop(compiled.bundle.path / "model.so", [f"--mcpu={cpu}"])
             triple = "aarch64" if profile.architecture.bits == 64 else "armv7"
             flags = [f"--mtriple={triple}", f"--mcpu={cpu}", "--mattr=+neon"]

@@ -20,7 +20,7 @@ import deploykit
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.package.bundle.folder import Bundle, open_bundle
 from deploykit.reference.onnx_runtimes import import_onnx_runtime
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.shared.programs import program_of
 
 RUNS_PER_TURN = 300
 TRIVIAL = """

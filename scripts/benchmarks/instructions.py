@@ -17,7 +17,7 @@ from deploykit.package.bundle.folder import open_bundle
 from deploykit.support.processes import run_commands
 from deploykit.toolchain.selection import select_toolchain
 from deploykit.workflows.shared.cases import recorded_case
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.shared.programs import program_of
 
 PATIENCE_SECONDS = 3600
 

@@ -14,8 +14,8 @@ from peers import PEERS, Peer
 import deploykit
 from deploykit.device.counting import count_instructions
 from deploykit.profile.lookup import load_profile
-from deploykit.workflows.shared.compilation import compiled_for_now
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.bundles.compilation import temporary_bundle
+from deploykit.workflows.shared.programs import program_of
 
 SCALAR_TWINS = {"riscv64-v": "riscv64", "s390x-z14": "s390x", "powerpc64le": "powerpc64"}
 PROFILES = [*PEERS, "mips", "armeb-v5", "powerpc", *SCALAR_TWINS]
@@ -27,7 +27,7 @@ def our_count(model: Path, name: str, aot: bool) -> int:
     specs = deploykit.inspect(model).inputs
     shapes = {s.name: [d if isinstance(d, int) else 1 for d in s.shape] for s in specs}
     profile = load_profile(name)
-    with compiled_for_now(model, profile, {"shapes": shapes}, None, aot=aot) as compiled:
+    with temporary_bundle(model, profile, {"shapes": shapes}, None, aot=aot) as compiled:
         program, inputs = program_of(compiled.bundle), compiled.cases[0].inputs
         return count_instructions(profile, program, inputs, PATIENCE_SECONDS, aot)
 

@@ -18,7 +18,7 @@ from deploykit.data.params import read_params
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.package.bundle.folder import open_bundle
 from deploykit.workflows.shared.cases import recorded_case
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.shared.programs import program_of
 
 TURNS = 100
 # For each byte that it reads, it runs twice and prints how long the second run took.

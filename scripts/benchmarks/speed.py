@@ -20,7 +20,7 @@ from deploykit.package.bundle.folder import Bundle, open_bundle
 from deploykit.reference.onnx_runtimes import import_onnx_runtime
 from deploykit.support.processes import usable_cores
 from deploykit.workflows.shared.cases import recorded_case
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.shared.programs import program_of
 
 TOKENS = 128
 RUNS_PER_TURN = 3

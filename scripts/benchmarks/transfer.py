@@ -18,7 +18,7 @@ from tvm import rpc
 import deploykit
 from deploykit.package.bundle.folder import PARAMS, open_bundle
 from deploykit.workflows.shared.cases import recorded_case
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.shared.programs import program_of
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 from boards import running_board

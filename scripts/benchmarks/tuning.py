@@ -14,7 +14,7 @@ from deploykit.device.selection import DeviceRequest, reached
 from deploykit.package.bundle.folder import open_bundle
 from deploykit.support.processes import usable_cores
 from deploykit.workflows.shared.cases import recorded_case
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.shared.programs import program_of
 
 TURNS = 100
 

@@ -10,8 +10,9 @@ from deploykit.device.transports import local
 from deploykit.errors import DeviceError
 from deploykit.runtime.agent import build_agent
 from deploykit.runtime.patches import PATCHES
+from deploykit.workflows.bundles.subjects import open_bundle_for
 from deploykit.workflows.shared.cases import recorded_case
-from deploykit.workflows.shared.subjects import open_bundle_for, program_of
+from deploykit.workflows.shared.programs import program_of
 
 
 @pytest.fixture

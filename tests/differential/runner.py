@@ -11,7 +11,7 @@ from deploykit.data.input_rules import check_inputs
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.frontend.preparation import prepare_model
 from deploykit.profile.lookup import load_profile
-from deploykit.workflows.shared.compilation import scratch_program
+from deploykit.workflows.bundles.compilation import scratch_program
 
 _SECONDS = 300
 

@@ -17,7 +17,7 @@ from deploykit.frontend import graphs
 from deploykit.package import recompiling
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
-from deploykit.workflows.shared import twins
+from deploykit.workflows.bundles import twins
 from mutation.damage import MUTATIONS, Damage
 from mutation.oracle import Oracle
 

@@ -11,8 +11,8 @@ from deploykit.errors import DeviceError
 from deploykit.frontend import graphs
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
-from deploykit.workflows.shared.subjects import program_of
-from deploykit.workflows.verification.comparison import Tolerance, compare, compare_within_noise
+from deploykit.workflows.judging.comparison import Tolerance, compare, compare_within_noise
+from deploykit.workflows.shared.programs import program_of
 
 _TIMEOUT_SECONDS = 30
 

@@ -28,7 +28,7 @@ from deploykit.runtime.static_runner import build_bare_runner
 from deploykit.support.isolation import isolated
 from deploykit.support.processes import Command
 from deploykit.toolchain.selection import select_toolchain
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.shared.programs import program_of
 
 OTHER_USER = 65534
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can be a second user")

@@ -15,8 +15,8 @@ from deploykit.package.bundle.folder import open_bundle
 from deploykit.profile.lookup import load_profile
 from deploykit.reference.onnx_runtimes import Reference
 from deploykit.toolchain.selection import select_toolchain
-from deploykit.workflows.shared.compilation import compile_model
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.bundles.compilation import compile_model
+from deploykit.workflows.shared.programs import program_of
 
 PROGRAMS = Path(__file__).with_name("programs")
 ROWS = (np.arange(1000 * 256, dtype=np.float32) % 17 / 16).reshape(1000, 256)

@@ -12,7 +12,7 @@ from helpers import DIGITS, listening_addresses, model_of, normal, open_session,
 import deploykit
 from deploykit import DeviceError
 from deploykit.package.bundle.folder import open_bundle
-from deploykit.workflows.shared.subjects import program_of
+from deploykit.workflows.shared.programs import program_of
 
 pytestmark = pytest.mark.usefixtures("home")
 X = {"x": normal(1, 1024)}

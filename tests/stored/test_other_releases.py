@@ -16,8 +16,8 @@ from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import open_bundle
 from deploykit.package.release import is_of_this_release
 from deploykit.reference.onnx_runtimes import Reference
+from deploykit.workflows.bundles import replaying
 from deploykit.workflows.profile_session import profile_session
-from deploykit.workflows.shared import replaying
 
 X = {"x": normal(3, 4)}
 MODEL = model_of("m = MatMul(x, w)  y = Tanh(m)", X, w=normal(4, 5))

@@ -19,7 +19,7 @@ from deploykit.runtime.c_programs import link_c_program
 from deploykit.support.processes import run_commands
 from deploykit.toolchain.selection import select_toolchain
 from deploykit.toolchain.zig import Zig
-from deploykit.workflows.shared.compilation import compile_model
+from deploykit.workflows.bundles.compilation import compile_model
 
 # Each puts the address of `data` in a register, runs the instructions, and exits.
 ARM = "ldr r4, =data; mov r5, #1; {}; mov r0, #0; mov r7, #1; svc 0"

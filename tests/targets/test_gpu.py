@@ -34,7 +34,8 @@ from deploykit.profile.lookup import load_profile
 from deploykit.reference.onnx_runtimes import Reference
 from deploykit.support.packages import package_folder
 from deploykit.toolchain.elf import read_identity
-from deploykit.workflows.shared.subjects import open_bundle_for, program_of
+from deploykit.workflows.bundles.subjects import open_bundle_for
+from deploykit.workflows.shared.programs import program_of
 from deploykit.workflows.tuning.builds import Builder
 from deploykit.workflows.tuning.tasks import make_tasks
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from deploykit.data.noise import ChannelNoise
-from deploykit.workflows.verification.comparison import (
+from deploykit.workflows.judging.comparison import (
     Tolerance,
     compare,
     compare_within_noise,

@@ -8,7 +8,7 @@ from deploykit.frontend.analysis import index_limits
 from deploykit.frontend.preparation import split_model
 from deploykit.package.bundle.manifest import Manifest
 from deploykit.workflows.shared.cases import Case
-from deploykit.workflows.verification.planning import plan
+from deploykit.workflows.suites.planning import plan
 
 X = {"x": normal(4, 16)}
 INTEGERS = {"n": np.array(1), "m": np.array(1)}

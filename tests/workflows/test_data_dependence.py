@@ -11,7 +11,7 @@ from deploykit.frontend.data_dependence import DataDependence
 from deploykit.frontend.preparation import split_model
 from deploykit.package.bundle import folder
 from deploykit.report.inspection import inspect_text
-from deploykit.workflows.shared.generated_work import dependence_of_recorded_case
+from deploykit.workflows.suites.generated_work import dependence_of_recorded_case
 
 MARK = "(on generated inputs; depends on the data)"
 INPUTS = {"x": normal(1, 4), "count": np.array([300])}

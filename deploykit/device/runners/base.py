@@ -4,16 +4,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from deploykit.data.state import State
 from deploykit.data.tensors import Array, Tensors
+from deploykit.device.connection import Connection
 from deploykit.errors import DeviceError
 from deploykit.package.static_library import StaticLibrary
 from deploykit.profile.schema import Profile
-
-if TYPE_CHECKING:
-    from deploykit.device.session import Session
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class PausedCall(Protocol):
 class LoadedModel(ABC):
     """A program on a device, with its weights."""
 
-    session: "Session"
+    session: Connection
     """That of the process in which it runs."""
     load_seconds: float
     """What getting ready took on the device."""

@@ -3,21 +3,19 @@
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from deploykit.compiler.backends.aot.plan import Operand, Port, Status
 from deploykit.data.tensors import Array, Tensors, format_shape
+from deploykit.device.connection import Connection
 from deploykit.device.rpc.client import RemoteError, Request
 from deploykit.device.runners.base import LoadedModel, PausedCall, Program
 from deploykit.device.runners.static_memory import RunnerMemory
 from deploykit.device.runners.static_pausing import PausedKernel
 from deploykit.errors import DeviceError, InputError
 from deploykit.package.static_library import StaticRunner
-
-if TYPE_CHECKING:
-    from deploykit.device.session import Session
 
 _DATA, _SHAPE = False, True
 _BOUND_HINT = "Raise its bound with --max-shape."
@@ -26,7 +24,7 @@ _BOUND_HINT = "Raise its bound with --max-shape."
 class RunnerModel(LoadedModel):
     def __init__(
         self,
-        session: "Session",
+        session: Connection,
         program: Program,
         runner: StaticRunner,
         threads: int,

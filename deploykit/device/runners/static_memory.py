@@ -1,16 +1,14 @@
 """Copies arrays to and from the memory of a static runner, in its own byte order."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from deploykit.data.plausibility import swapped
 from deploykit.data.tensors import Array, little_endian, raw_bytes
+from deploykit.device.connection import Connection
 from deploykit.device.rpc.client import Request
-
-if TYPE_CHECKING:
-    from deploykit.device.session import Session
 
 _PIECE_BYTES = 2**16
 
@@ -18,7 +16,7 @@ _PIECE_BYTES = 2**16
 class RunnerMemory:
     """A place is a function of the runner's, and the arguments that come before an offset."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: Connection) -> None:
         self._client = session.client
         architecture = session.facts.architecture
         assert architecture

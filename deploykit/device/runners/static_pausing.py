@@ -2,21 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from deploykit.compiler.backends.aot.frame import Frame
 from deploykit.compiler.backends.aot.plan import Call, Operand
 from deploykit.data.tensors import Array
+from deploykit.device.connection import Connection
 from deploykit.device.runners.static_memory import RunnerMemory
-
-if TYPE_CHECKING:
-    from deploykit.device.session import Session
 
 
 class PausedKernel:
     """Make it before the kernel's first stage, and use it after its last."""
 
-    def __init__(self, session: "Session", frame: Frame, stages: Sequence[Call]) -> None:
+    def __init__(self, session: Connection, frame: Frame, stages: Sequence[Call]) -> None:
         use = stages[0].kernel
         self.kernel = use.name
         self._client, self._memory, self._frame = session.client, RunnerMemory(session), frame

@@ -5,7 +5,6 @@ import math
 import struct
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,15 +12,13 @@ from deploykit.compiler.calls import OBSERVED_MAIN
 from deploykit.data.params import read_params
 from deploykit.data.tensors import Array, Tensors
 from deploykit.device.call_order import is_kernel
+from deploykit.device.connection import Connection
 from deploykit.device.rpc.client import RpcClient
 from deploykit.device.rpc.values import CPU, DLDevice, RemoteObject, RemoteTensor, TensorView
 from deploykit.device.rpc.weights import bind_weights
 from deploykit.device.runners.base import LoadedModel, PausedCall, Program
 from deploykit.device.runners.vm_errors import explaining
 from deploykit.device.runners.vm_stream import VmCalls, VmStream
-
-if TYPE_CHECKING:
-    from deploykit.device.session import Session
 
 _ENTRY = "main"
 _REPLAY = "replay_kernel"
@@ -34,7 +31,7 @@ class VmModel(LoadedModel):
 
     def __init__(
         self,
-        session: "Session",
+        session: Connection,
         program: Program,
         library: RemoteObject,
         dl_device: DLDevice,

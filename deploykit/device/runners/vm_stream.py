@@ -3,15 +3,12 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from deploykit.data.tensors import Array, Tensors, little_endian
+from deploykit.device.connection import Connection
 from deploykit.device.rpc.client import CHUNK_BYTES, Request
 from deploykit.device.rpc.values import DLDevice, RemoteTensor
 from deploykit.device.runners.base import Program
-
-if TYPE_CHECKING:
-    from deploykit.device.session import Session
 
 
 @dataclass(frozen=True)
@@ -23,7 +20,7 @@ class VmCalls:
 
 class VmStream:
     def __init__(
-        self, session: "Session", program: Program, dl_device: DLDevice, calls: VmCalls
+        self, session: Connection, program: Program, dl_device: DLDevice, calls: VmCalls
     ) -> None:
         self._session = session
         self._client = session.client

@@ -11,8 +11,8 @@ from deploykit.errors import InputError
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
 from deploykit.workflows.deployment.releases import Limits, Release
+from deploykit.workflows.judging.comparison import LARGEST_MARGIN, RMS_MARGIN, Tolerance
 from deploykit.workflows.shared.cases import Case, recorded_case
-from deploykit.workflows.verification.comparison import LARGEST_MARGIN, RMS_MARGIN, Tolerance
 
 _LIMITS = "test/limits.params"
 _STREAM_LIMITS = "test/stream-limits.params"
@@ -31,7 +31,7 @@ def untested_release(bundle: Bundle, tolerance: Tolerance) -> Release:
     steps = []
     if bundle.manifest.stream_steps:
         # Imported here, so that a bundle with no stream does not wait for ONNX.
-        from deploykit.workflows.verification.stream_recording import recorded_stream
+        from deploykit.workflows.suites.stream_recording import recorded_stream
 
         steps = recorded_stream(bundle)
     return Release(

@@ -15,10 +15,10 @@ from deploykit.workflows.diagnosis.evidence import REPRODUCER, write_reproducer
 from deploykit.workflows.diagnosis.judges import largest_share
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.diagnosis.survey import Site, Survey, survey
+from deploykit.workflows.judging.verdict import DEVICE, HOST, REFERENCE, Outcome, failed_pairs
 from deploykit.workflows.results.build import Kernel
 from deploykit.workflows.results.verify import Diagnosis
 from deploykit.workflows.shared.cases import Case
-from deploykit.workflows.verification.verdict import DEVICE, HOST, REFERENCE, Outcome, failed_pairs
 
 Side = Literal["device", "compiler", "model"]
 # Leaving passes out may move a rounding error under the tolerance, but only by luck.

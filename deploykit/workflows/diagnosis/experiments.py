@@ -18,10 +18,10 @@ from deploykit.frontend.preparation import Model, prepare_model
 from deploykit.package.recompiling import job_of
 from deploykit.support import progress
 from deploykit.support.bisection import culprits
+from deploykit.workflows.bundles.compilation import scratch_program
 from deploykit.workflows.diagnosis.setup import Setup
+from deploykit.workflows.judging.verdict import check_case, failed_pairs
 from deploykit.workflows.shared.cases import Case
-from deploykit.workflows.shared.compilation import scratch_program
-from deploykit.workflows.verification.verdict import check_case, failed_pairs
 
 _ABI_PROBE = """
     <ir_version: 8, opset_import: ["": 18]>

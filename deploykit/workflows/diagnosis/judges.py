@@ -17,7 +17,7 @@ from deploykit.reference.onnx_runtimes import Reference
 from deploykit.reference.rounding import rounding_noise
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.diagnosis.walk import Step
-from deploykit.workflows.verification.comparison import (
+from deploykit.workflows.judging.comparison import (
     Tolerance,
     compare_within_noise,
     excess,

@@ -6,7 +6,7 @@ from deploykit.compiler.program import Description
 from deploykit.device.session import Program, Session
 from deploykit.frontend.preparation import Graph, Model
 from deploykit.package.bundle.folder import Bundle
-from deploykit.workflows.verification.comparison import Tolerance
+from deploykit.workflows.judging.comparison import Tolerance
 
 
 @dataclass(frozen=True)

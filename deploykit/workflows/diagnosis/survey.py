@@ -12,8 +12,8 @@ from deploykit.workflows.diagnosis.evidence import dump_step
 from deploykit.workflows.diagnosis.judges import ReferenceJudge, TwinJudge, Values
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.diagnosis.walk import steps
+from deploykit.workflows.judging.comparison import ROUNDING_ROOM
 from deploykit.workflows.results.verify import Layer
-from deploykit.workflows.verification.comparison import ROUNDING_ROOM
 
 # The first kernel past this multiple of the tolerance is blamed or, if there is none, the worst.
 _CLEAR_FAULT = 10

@@ -14,11 +14,12 @@ from deploykit.package.bundle.folder import Bundle
 from deploykit.package.recompiling import job_of
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
+from deploykit.workflows.bundles.compilation import temporary_bundle
+from deploykit.workflows.bundles.subjects import counted
 from deploykit.workflows.options import CompileOptions
 from deploykit.workflows.results.quantize import Figures
 from deploykit.workflows.shared.cases import Case
-from deploykit.workflows.shared.compilation import compiled_for_now
-from deploykit.workflows.shared.subjects import counted, program_of
+from deploykit.workflows.shared.programs import program_of
 
 _SAMPLES, _SAMPLE_SECONDS = 5, 0.005
 _NOTABLY_MORE = 1.1
@@ -45,7 +46,7 @@ def costs_of(
         path = Path(scratch, name)
         path.write_bytes(model.SerializeToString())
         try:
-            with compiled_for_now(path, profile or load_profile("host"), options, first) as made:
+            with temporary_bundle(path, profile or load_profile("host"), options, first) as made:
                 if profile:
                     instructions = counted(made.bundle, made.cases[0], DeviceRequest(), notes)
                 else:

@@ -18,14 +18,14 @@ from deploykit.frontend.state_pairs import likely_pairs
 from deploykit.frontend.variables import variables_of
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
+from deploykit.workflows.bundles.compilation import prepared
 from deploykit.workflows.inspection.layers import count_layers
 from deploykit.workflows.inspection.results import InspectResult
 from deploykit.workflows.options import CompileOptions
 from deploykit.workflows.results.build import Tensor
 from deploykit.workflows.shared.cases import Inputs, cases_by_rules
-from deploykit.workflows.shared.compilation import prepared
-from deploykit.workflows.shared.generated_work import asking_for_inputs
 from deploykit.workflows.shared.host_model import rules_of
+from deploykit.workflows.suites.generated_work import asking_for_inputs
 
 
 def describe_file(

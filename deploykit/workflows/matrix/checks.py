@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from deploykit.workflows.matrix.config import Task
 from deploykit.workflows.results.ci import Cell
-from deploykit.workflows.shared.generated_work import asking_for_inputs
+from deploykit.workflows.suites.generated_work import asking_for_inputs
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""What several verbs are made of: their subject, its cases, and compiling it."""
+"""What several verbs are made of: cases, streams, and the program of a bundle."""

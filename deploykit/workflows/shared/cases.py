@@ -21,6 +21,7 @@ from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
 from deploykit.package.bundle.manifest import Manifest
 from deploykit.support.files import PathLike
+from deploykit.workflows.results.build import Tensor
 
 Inputs = PathLike | Mapping[str, Array]
 
@@ -146,3 +147,7 @@ def _generated_case(manifest: Manifest, reference: Runner | None, number: int) -
     if isinstance(best, ReferenceFailure):
         raise best
     return best
+
+
+def describe_tensors(tensors: Tensors) -> tuple[Tensor, ...]:
+    return tuple(Tensor(name, array.dtype.name, array.shape) for name, array in tensors.items())

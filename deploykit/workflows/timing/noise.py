@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from deploykit.device.session import Session
+from deploykit.device.connection import Connection
 from deploykit.workflows.results.bench import Latency
 
 State = Mapping[str, str]
@@ -14,7 +14,7 @@ _STOLEN_SHARE = 0.02
 _HOT_MILLIDEGREES = 85_000
 
 
-def read_state(session: Session) -> State:
+def read_state(session: Connection) -> State:
     values = session.read_facts(*_FACTS.split())
     return {
         n: v.decode(errors="replace").strip() for n, v in zip(_FACTS.split(), values, strict=True)

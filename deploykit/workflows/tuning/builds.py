@@ -16,7 +16,7 @@ from deploykit.frontend.preparation import Model
 from deploykit.profile.schema import Profile
 from deploykit.support.isolation import forked
 from deploykit.support.processes import usable_cores
-from deploykit.workflows.shared.compilation import scratch_program
+from deploykit.workflows.bundles.compilation import scratch_program
 
 ChoicesBySite = Mapping[str, Mapping[str, int]]
 

@@ -25,10 +25,10 @@ from deploykit.frontend.runner import ReferenceFailure
 from deploykit.support import progress
 from deploykit.support.files import sha256
 from deploykit.support.processes import usable_cores
+from deploykit.workflows.bundles.compilation import describe, prepared
+from deploykit.workflows.bundles.subjects import Subject
 from deploykit.workflows.results.tune import TunedLayer, TuneResult
 from deploykit.workflows.shared.cases import Inputs, generated_cases, given_cases
-from deploykit.workflows.shared.compilation import describe, prepared
-from deploykit.workflows.shared.subjects import Subject
 from deploykit.workflows.tuning.builds import Build, Builder
 from deploykit.workflows.tuning.farm import Farm
 from deploykit.workflows.tuning.finals import ModelEvaluator, choose

@@ -10,10 +10,10 @@ from deploykit.device.rpc import RemoteError
 from deploykit.device.session import LoadedModel, Session
 from deploykit.device.tracing import Trace, can_trace, traced_runs
 from deploykit.errors import DeviceError
+from deploykit.workflows.judging.comparison import ROUNDING_ROOM, severity
 from deploykit.workflows.timing.kernels import lengths_by_kernel
 from deploykit.workflows.tuning.builds import Build
 from deploykit.workflows.tuning.farm import Lease
-from deploykit.workflows.verification.comparison import ROUNDING_ROOM, severity
 
 _FEWEST_TURNS, _MOST_TURNS = 3, 60
 _SAMPLES_A_TURN = 3

@@ -1,1 +1,1 @@
-"""The parts of verify: choosing its cases, recording them in a bundle, and checking them."""
+"""The parts of `verify`: running its cases, judging them, and wording that."""

@@ -11,13 +11,13 @@ from deploykit.frontend.preparation import Model
 from deploykit.package.bundle.folder import Bundle
 from deploykit.package.kept_libraries import check_can_compile, plan_path, with_static_library
 from deploykit.package.release import is_of_this_release
+from deploykit.workflows.bundles.compilation import temporary_bundle
+from deploykit.workflows.bundles.replaying import refuse_unscaled_state
+from deploykit.workflows.bundles.subjects import Subject
+from deploykit.workflows.bundles.twins import Twin, compile_twin, twin_of
 from deploykit.workflows.shared.cases import Inputs, given_cases
-from deploykit.workflows.shared.compilation import compiled_for_now
-from deploykit.workflows.shared.replaying import refuse_unscaled_state
-from deploykit.workflows.shared.subjects import Subject
-from deploykit.workflows.shared.twins import Twin, compile_twin, twin_of
-from deploykit.workflows.verification.recording import recorded_suite
-from deploykit.workflows.verification.suite import Suite
+from deploykit.workflows.suites.recording import recorded_suite
+from deploykit.workflows.suites.suite import Suite
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def candidate_of(
         if not isinstance(subject.source, Bundle):
             library = Path(scratch, "twin.so")
             arguments = subject.source, subject.profile, subject.compile_options, inputs
-            with compiled_for_now(*arguments, library, dump, purpose="verify", aot=aot) as made:
+            with temporary_bundle(*arguments, library, dump, purpose="verify", aot=aot) as made:
                 twin = twin_of(made.bundle, library, made.description)
                 yield Candidate(made.bundle, made.model, twin, made.suite, made.notes)
             return

@@ -10,11 +10,8 @@ from deploykit.package.bundle.manifest import Manifest
 from deploykit.reference.coverage.gaps import output_gap
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.diagnosis.survey import survey
-from deploykit.workflows.results.verify import OutputCheck
-from deploykit.workflows.shared.cases import Case
-from deploykit.workflows.verification.comparison import Tolerance, compare, is_swamped
-from deploykit.workflows.verification.suite import Suite
-from deploykit.workflows.verification.verdict import (
+from deploykit.workflows.judging.comparison import Tolerance, compare, is_swamped
+from deploykit.workflows.judging.verdict import (
     DEVICE,
     FLOAT64,
     HOST,
@@ -23,6 +20,9 @@ from deploykit.workflows.verification.verdict import (
     failed_pairs,
     without_swamped,
 )
+from deploykit.workflows.results.verify import OutputCheck
+from deploykit.workflows.shared.cases import Case
+from deploykit.workflows.suites.suite import Suite
 
 _REASONS = {
     "reference": "The reference is the less exact side.",

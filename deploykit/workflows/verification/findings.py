@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from deploykit.data.tensors import Tensors
 from deploykit.package.bundle.folder import Bundle
 from deploykit.reference.coverage.selection import has_discrete_output
+from deploykit.workflows.judging.comparison import Tolerance
+from deploykit.workflows.judging.verdict import Outcome, failed_pairs, judge
 from deploykit.workflows.results.verify import Fault, OutputCheck
+from deploykit.workflows.suites.suite import Suite
 from deploykit.workflows.verification.checking import Checker
-from deploykit.workflows.verification.comparison import Tolerance
 from deploykit.workflows.verification.inside import Inspection, inspect
 from deploykit.workflows.verification.running import Side, run_streams
 from deploykit.workflows.verification.stream_checking import Expectation, StreamOutcome
-from deploykit.workflows.verification.suite import Suite
-from deploykit.workflows.verification.verdict import Outcome, failed_pairs, judge
 
 
 @dataclass(frozen=True)

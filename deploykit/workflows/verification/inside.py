@@ -16,14 +16,14 @@ from deploykit.device.watching import can_pause, paused_calls
 from deploykit.package.bundle.folder import Bundle
 from deploykit.reference.inner_values import sample
 from deploykit.support import progress
+from deploykit.workflows.bundles.twins import compile_exposed_twin
 from deploykit.workflows.diagnosis.setup import Setup
+from deploykit.workflows.judging.comparison import ROUNDING_ROOM, Tolerance
+from deploykit.workflows.judging.verdict import check_case, failed_pairs
 from deploykit.workflows.results.verify import OutputCheck
 from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.shared.programs import program_of
-from deploykit.workflows.shared.twins import compile_exposed_twin
-from deploykit.workflows.verification.comparison import ROUNDING_ROOM, Tolerance
-from deploykit.workflows.verification.suite import InnerValue, Suite
-from deploykit.workflows.verification.verdict import check_case, failed_pairs
+from deploykit.workflows.suites.suite import InnerValue, Suite
 
 
 @dataclass(frozen=True)

@@ -10,14 +10,14 @@ from deploykit.device.session import Program, Session
 from deploykit.errors import InputError
 from deploykit.package.bundle.manifest import Manifest
 from deploykit.support import progress
+from deploykit.workflows.judging.comparison import Tolerance
 from deploykit.workflows.shared.cases import Case
-from deploykit.workflows.verification.comparison import Tolerance
+from deploykit.workflows.suites.suite import Suite
 from deploykit.workflows.verification.stream_checking import (
     Expectation,
     StreamChecker,
     StreamOutcome,
 )
-from deploykit.workflows.verification.suite import Suite
 
 
 @dataclass(frozen=True)

@@ -11,18 +11,18 @@ from deploykit.package.bundle.manifest import Manifest
 from deploykit.reference.coverage.gaps import output_gap
 from deploykit.reference.streams import Stream
 from deploykit.support import progress
-from deploykit.workflows.results.verify import OutputCheck, StreamCheck
-from deploykit.workflows.shared.cases import Case
-from deploykit.workflows.shared.streaming import take_step
-from deploykit.workflows.verification.comparison import Tolerance
-from deploykit.workflows.verification.stream_rounding import StreamJudge
-from deploykit.workflows.verification.verdict import (
+from deploykit.workflows.judging.comparison import Tolerance
+from deploykit.workflows.judging.verdict import (
     DEVICE,
     HOST,
     check_case,
     failed_pairs,
     without_swamped,
 )
+from deploykit.workflows.results.verify import OutputCheck, StreamCheck
+from deploykit.workflows.shared.cases import Case
+from deploykit.workflows.shared.streaming import take_step
+from deploykit.workflows.suites.stream_rounding import StreamJudge
 
 _MOST_POINTS = 1000
 # Judging a sample takes up to seven slow evaluations, and after so many failures changes nothing.

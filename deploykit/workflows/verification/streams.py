@@ -15,10 +15,10 @@ from deploykit.reference.streams import ListedStream, Stream, reference_outputs
 from deploykit.workflows.results.verify import StreamCheck
 from deploykit.workflows.shared.cases import input_rules
 from deploykit.workflows.shared.streaming import answers_to
+from deploykit.workflows.suites.stream_recording import recorded_stream, short_stream
+from deploykit.workflows.suites.stream_rounding import StreamJudge
+from deploykit.workflows.suites.suite import Suite
 from deploykit.workflows.verification.stream_checking import Expectation, StreamOutcome
-from deploykit.workflows.verification.stream_recording import recorded_stream, short_stream
-from deploykit.workflows.verification.stream_rounding import StreamJudge
-from deploykit.workflows.verification.suite import Suite
 
 
 def streams_for(

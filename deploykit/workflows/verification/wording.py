@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from deploykit.data.datasets import Samples
+from deploykit.workflows.judging.verdict import HOST
 from deploykit.workflows.results.verify import OutputCheck
 from deploykit.workflows.verification.checking import Checker, notes_on_outputs
 from deploykit.workflows.verification.findings import Findings
 from deploykit.workflows.verification.streams import stream_gaps, stream_notes, stream_sentence
-from deploykit.workflows.verification.verdict import HOST
 
 
 def summary_of(findings: Findings) -> str:

@@ -17,11 +17,11 @@ from deploykit.package.bundle.manifest import Manifest
 from deploykit.package.recompiling import job_of, same_weight_layout
 from deploykit.package.release import is_of_this_release
 from deploykit.support.files import check_readable
+from deploykit.workflows.bundles.compilation import Compilation, compile_prepared, prepared
+from deploykit.workflows.bundles.other_releases import check_if_of_another_release
 from deploykit.workflows.options import CompileOptions
 from deploykit.workflows.shared.cases import Case, Inputs
-from deploykit.workflows.shared.compilation import Compilation, compile_prepared, prepared
-from deploykit.workflows.shared.other_releases import check_if_of_another_release
-from deploykit.workflows.verification.recording import recorded_suite
+from deploykit.workflows.suites.recording import recorded_suite
 
 _TFLITE_SUFFIXES = (".tflite", ".lite")
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from deploykit.workflows.judging.exactness import Float64Judge
 from deploykit.workflows.shared.cases import Case
-from deploykit.workflows.verification.exactness import Float64Judge
 
 
 @dataclass(frozen=True)

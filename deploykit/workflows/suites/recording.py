@@ -19,16 +19,16 @@ from deploykit.frontend.preparation import Graph
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
 from deploykit.package.bundle.manifest import REBUILD_HINT, Manifest
-from deploykit.workflows.shared.cases import Case, recorded_case
-from deploykit.workflows.verification.comparison import (
+from deploykit.workflows.judging.comparison import (
     LARGEST_MARGIN,
     RMS_MARGIN,
     Tolerance,
     is_swamped,
     limits_of,
 )
-from deploykit.workflows.verification.planning import unmeasured_gaps
-from deploykit.workflows.verification.suite import InnerValue, Suite
+from deploykit.workflows.shared.cases import Case, recorded_case
+from deploykit.workflows.suites.planning import unmeasured_gaps
+from deploykit.workflows.suites.suite import InnerValue, Suite
 
 MOST_RECORDED = 8
 """Of the cases that a user gives."""

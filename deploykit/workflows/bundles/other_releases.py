@@ -18,7 +18,7 @@ from deploykit.support.cache import mark_used
 from deploykit.support.files import sha256
 
 if TYPE_CHECKING:
-    from deploykit.workflows.verification.comparison import Tolerance
+    from deploykit.workflows.judging.comparison import Tolerance
 
 
 def check_if_of_another_release(
@@ -31,7 +31,7 @@ def check_if_of_another_release(
         mark_used(mark)
         return
     # Imported here, so that a bundle that has passed does not wait for ONNX.
-    from deploykit.workflows.shared.replaying import replay_recorded_cases
+    from deploykit.workflows.bundles.replaying import replay_recorded_cases
 
     replay_recorded_cases(bundle, request, tolerance)
     remember_pass(bundle, request.aot, tolerance)

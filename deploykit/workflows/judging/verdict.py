@@ -7,15 +7,14 @@ import numpy as np
 
 from deploykit.data.noise import Exact
 from deploykit.data.tensors import Array, Tensors
-from deploykit.workflows.results.verify import Comparison, Fault, OutputCheck
-from deploykit.workflows.shared.cases import Case
-from deploykit.workflows.shared.subjects import describe_tensors
-from deploykit.workflows.verification.comparison import (
+from deploykit.workflows.judging.comparison import (
     Tolerance,
     compare,
     compare_within_noise,
     is_swamped,
 )
+from deploykit.workflows.results.verify import Comparison, Fault, OutputCheck
+from deploykit.workflows.shared.cases import Case, describe_tensors
 
 DEVICE, HOST, REFERENCE, PUBLISHED = "device", "host", "reference", "published"
 FLOAT64 = "float64"

@@ -15,7 +15,7 @@ def dependence_of_recorded_case(bundle: Bundle) -> tuple[str, ...]:
     # Imported here, so that a bundle whose manifest says it does not wait for ONNX.
     from deploykit.frontend.data_dependence import DataDependence
     from deploykit.frontend.preparation import Graph
-    from deploykit.workflows.verification.recording import recorded_suite
+    from deploykit.workflows.suites.recording import recorded_suite
 
     causes = tuple(DataDependence(Graph(bundle.read_onnx(folder.GRAPH))).causes)
     if causes and folder.CASES in bundle.manifest.files and not recorded_suite(bundle).generated:

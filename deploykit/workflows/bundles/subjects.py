@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deploykit.data.datasets import Dataset
-from deploykit.data.tensors import Tensors
 from deploykit.device.counting import count_instructions
 from deploykit.device.emulation.plugins import NoPlugins
 from deploykit.device.selection import DeviceRequest
@@ -19,11 +18,10 @@ from deploykit.package.kept_libraries import with_static_library
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
 from deploykit.support.files import PathLike, check_readable
+from deploykit.workflows.bundles.other_releases import check_if_of_another_release
 from deploykit.workflows.options import CompileOptions, split_options
-from deploykit.workflows.results.build import Tensor
 from deploykit.workflows.shared.cases import Case, Inputs
-from deploykit.workflows.shared.other_releases import check_if_of_another_release
-from deploykit.workflows.shared.programs import program_of as program_of
+from deploykit.workflows.shared.programs import program_of
 
 
 @dataclass(frozen=True)
@@ -38,10 +36,10 @@ class Subject:
         """Ready to run as the request says. One of another release has passed its check."""
         if not isinstance(self.source, Bundle):
             # Imported here, so that a bundle does not wait for ONNX and TVM.
-            from deploykit.workflows.shared.compilation import compiled_for_now
+            from deploykit.workflows.bundles.compilation import temporary_bundle
 
             arguments = self.source, self.profile, self.compile_options, inputs
-            with compiled_for_now(*arguments, aot=self.request.aot) as compiled:
+            with temporary_bundle(*arguments, aot=self.request.aot) as compiled:
                 yield compiled.bundle
             return
         check_if_of_another_release(self.source, self.request)
@@ -55,7 +53,7 @@ class Subject:
         if not (params := self.compile_options.get("params")):
             yield self.source, None
             return
-        from deploykit.workflows.shared.reweighting import reweight
+        from deploykit.workflows.bundles.reweighting import reweight
 
         with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
             output = Path(scratch, "bundle")
@@ -112,10 +110,6 @@ def counted(bundle: Bundle, case: Case, request: DeviceRequest, notes: list[str]
     except NoPlugins as error:
         notes.append(f"Instructions were not counted: {error.message}.")
         return None
-
-
-def describe_tensors(tensors: Tensors) -> tuple[Tensor, ...]:
-    return tuple(Tensor(name, array.dtype.name, array.shape) for name, array in tensors.items())
 
 
 def check_threads(threads: int | None) -> None:

@@ -25,10 +25,10 @@ from deploykit.reference.inner_values import run_watching, sample
 from deploykit.reference.interpreter import Interpreter
 from deploykit.reference.onnx_runtimes import Reference
 from deploykit.reference.rounding import local_noise, rounding_noise
+from deploykit.workflows.judging.exactness import Float64Judge
 from deploykit.workflows.shared.cases import Case, answered, generated_cases
-from deploykit.workflows.verification.exactness import Float64Judge
-from deploykit.workflows.verification.suite import InnerValue, Suite
-from deploykit.workflows.verification.vouching import Departures, TranslationInFloat64, vouch
+from deploykit.workflows.suites.suite import InnerValue, Suite
+from deploykit.workflows.suites.vouching import Departures, TranslationInFloat64, vouch
 
 # What may be spent on cases beyond the necessary, in multiplications: seconds under QEMU.
 _SPARE_WORK = 5 * 10**8

@@ -17,7 +17,7 @@ from deploykit.reference.rounding import noise_of
 from deploykit.reference.sensitivity import roundings, spread_of
 from deploykit.reference.streams import Evaluations, Replay, Stream
 from deploykit.workflows.shared.cases import Case
-from deploykit.workflows.verification.vouching import TranslationInFloat64
+from deploykit.workflows.suites.vouching import TranslationInFloat64
 
 
 class StreamJudge:

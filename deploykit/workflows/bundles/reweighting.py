@@ -19,10 +19,10 @@ from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
 from deploykit.package.bundle.manifest import FORMAT_VERSION
 from deploykit.workflows.shared.cases import Case, Inputs, given_cases
-from deploykit.workflows.verification.planning import plan
-from deploykit.workflows.verification.recording import MOST_RECORDED, record_all, recorded_suite
-from deploykit.workflows.verification.stream_recording import record_state
-from deploykit.workflows.verification.suite import Suite
+from deploykit.workflows.suites.planning import plan
+from deploykit.workflows.suites.recording import MOST_RECORDED, record_all, recorded_suite
+from deploykit.workflows.suites.stream_recording import record_state
+from deploykit.workflows.suites.suite import Suite
 
 
 def reweight(

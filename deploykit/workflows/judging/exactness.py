@@ -14,8 +14,8 @@ from deploykit.reference.float64 import Float64Reference
 from deploykit.reference.inner_values import run_watching
 from deploykit.reference.interpreter import Compute
 from deploykit.reference.sensitivity import Key, allowances
+from deploykit.workflows.judging.comparison import Tolerance, compare, limits_of
 from deploykit.workflows.shared.cases import Case
-from deploykit.workflows.verification.comparison import Tolerance, compare, limits_of
 
 Values = Mapping[Key, Array]
 """By 'output' or 'inner', and name."""

@@ -19,9 +19,9 @@ from deploykit.package.bundle.folder import Bundle
 from deploykit.package.bundle.manifest import Manifest
 from deploykit.reference.streams import ListedStream, reference_outputs, varied_stream
 from deploykit.workflows.shared.cases import Case, input_rules
-from deploykit.workflows.verification.recording import as_self_test
-from deploykit.workflows.verification.stream_rounding import StreamJudge, largest_noise
-from deploykit.workflows.verification.suite import Suite
+from deploykit.workflows.suites.recording import as_self_test
+from deploykit.workflows.suites.stream_rounding import StreamJudge, largest_noise
+from deploykit.workflows.suites.suite import Suite
 
 _MOST_STEPS, _FEWEST_STEPS = 8, 3
 # Of inputs and outputs together, which go to the device with every release.

@@ -17,13 +17,13 @@ from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
 from deploykit.package.kept_libraries import with_static_library
 from deploykit.support import progress
+from deploykit.workflows.judging.comparison import Tolerance
+from deploykit.workflows.judging.verdict import check_case, judge, without_swamped
 from deploykit.workflows.results.verify import OutputCheck
 from deploykit.workflows.shared.cases import Case, input_rules
 from deploykit.workflows.shared.programs import program_of
-from deploykit.workflows.verification.comparison import Tolerance
-from deploykit.workflows.verification.recording import recorded_suite
-from deploykit.workflows.verification.stream_recording import recorded_stream
-from deploykit.workflows.verification.verdict import check_case, judge, without_swamped
+from deploykit.workflows.suites.recording import recorded_suite
+from deploykit.workflows.suites.stream_recording import recorded_stream
 
 
 def replay_recorded_cases(
@@ -98,7 +98,7 @@ def _fault_in(checks: Sequence[OutputCheck]) -> str | None:
 def _answered_by_twin(bundle: Bundle, cases: Sequence[Case], timeout: float) -> list[Case]:
     """This release's own code stands in for the reference. Empty if it cannot."""
     # Imported here, so that a bundle with recorded outputs does not wait for TVM.
-    from deploykit.workflows.shared.twins import compile_twin
+    from deploykit.workflows.bundles.twins import compile_twin
 
     with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
         if not (twin := compile_twin(bundle, Path(scratch))):

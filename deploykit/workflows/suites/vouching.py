@@ -20,7 +20,7 @@ from deploykit.reference.inner_values import run_watching
 from deploykit.reference.interpreter import Compute, Operands, Step
 from deploykit.reference.rounding import local_noise
 from deploykit.reference.sensitivity import Key, allowances
-from deploykit.workflows.verification.comparison import (
+from deploykit.workflows.judging.comparison import (
     ROUNDING_ROOM,
     Tolerance,
     compare,

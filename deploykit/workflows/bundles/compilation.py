@@ -34,10 +34,10 @@ from deploykit.profile.schema import Profile
 from deploykit.support import progress
 from deploykit.workflows.options import CompileOptions
 from deploykit.workflows.shared.cases import Case, Inputs, given_cases
-from deploykit.workflows.verification.planning import plan, single_case
-from deploykit.workflows.verification.recording import MOST_RECORDED, record_all, record_first
-from deploykit.workflows.verification.stream_recording import record_state
-from deploykit.workflows.verification.suite import InnerValue, Suite
+from deploykit.workflows.suites.planning import plan, single_case
+from deploykit.workflows.suites.recording import MOST_RECORDED, record_all, record_first
+from deploykit.workflows.suites.stream_recording import record_state
+from deploykit.workflows.suites.suite import InnerValue, Suite
 
 _PACKAGES = ("deploykit", "apache-tvm", "apache-tvm-ffi", "ziglang", "onnx", "onnxruntime")
 
@@ -201,7 +201,7 @@ def _coverage(records: Records, found: Description) -> list[str]:
 
 
 @contextmanager
-def compiled_for_now(
+def temporary_bundle(
     path: Path,
     profile: Profile,
     options: CompileOptions,
