@@ -33,8 +33,9 @@ Hits = dict[Goal, Array]
 """For each goal, which channels reached it."""
 
 _MOST_ELEMENTS = 2**27
-# In multiplications, for each further time that a loop runs a node, however small it is.
-_REPEAT_COST = 20_000
+# In multiplications, for each further time that a loop runs a node, however small it is. A case
+# takes the interpreter about eight runs, at 30 microseconds a node.
+_REPEAT_COST = 40_000
 # The operand from which each of these takes the size of its result.
 _SIZE_OPERANDS = {"ConstantOfShape": 0, "Expand": 1, "OneHot": 1, "Range": 1, "Tile": 1}
 _UNDERFLOWS = ("Exp", "Sigmoid", "Softmax", "Softplus")
