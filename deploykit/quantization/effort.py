@@ -18,6 +18,13 @@ _Prices = tuple[float, float, float]
 
 # A doubling of the RAM counts as much as this share of the time.
 _WORTH_OF_RAM = 0.25
+# What a product holds in memory of each element of its operand, and of its result.
+_PRODUCT_BITS = {
+    Precision.INT8: (0, 0),
+    Precision.INT16: (32, 64),
+    Precision.INT16_WEIGHTS: (64, 64),
+    Precision.FLOAT: (32, 32),
+}
 
 
 @dataclass(frozen=True)
@@ -25,15 +32,17 @@ class _Cpu:
     """Rough instructions for one element."""
 
     multiply_add: _Prices
+    long_multiply_add: float
+    """Of two int16, whose sum takes 64 bits."""
     arithmetic: _Prices
     transcendental: _Prices
     quantize: float
     dequantize: float
 
 
-_NO_FPU = _Cpu((3.5, 9, 70), (25, 35, 80), (6, 8, 1300), quantize=650, dequantize=110)
-_SCALAR_FPU = _Cpu((3.5, 9, 4), (20, 30, 5), (6, 8, 60), quantize=20, dequantize=5)
-_VECTORS = _Cpu((0.3, 2, 0.5), (3, 25, 3), (4, 4, 20), quantize=12, dequantize=3)
+_NO_FPU = _Cpu((3.5, 9, 60), 27, (25, 35, 80), (6, 8, 1300), quantize=650, dequantize=110)
+_SCALAR_FPU = _Cpu((3.5, 9, 4), 27, (20, 30, 5), (6, 8, 60), quantize=20, dequantize=5)
+_VECTORS = _Cpu((0.3, 2, 0.5), 5, (3, 25, 3), (4, 4, 20), quantize=12, dequantize=3)
 
 
 class Effort:
@@ -51,18 +60,25 @@ class Effort:
             [name for name in graphs.names_read(node) if name in shapes] for node in layers.nodes
         ]
         self._prices = {i: self._prices_of(layers.nodes[i]) for i in layers.layers}
-        int8 = layers.assign(dict.fromkeys(layers.layers, Precision.INT8))
-        self._int8 = self._instructions(int8) or 1, self._peak_bytes(int8) or 1
+        int8, floats = (dict.fromkeys(layers.layers, p) for p in (Precision.INT8, Precision.FLOAT))
+        self._int8_time = self._instructions(int8, layers.assign(int8)) or 1
+        self._int8_bytes = max(self._bytes(int8, layers.assign(int8))) or 1
+        self._float_bytes = max(self._bytes(floats, layers.assign(floats)))
 
     def __call__(self, precisions: Precisions) -> float:
         """Time and RAM in one figure, which is near 1 for int8 throughout."""
         assignment = self._layers.assign(precisions)
-        time, ram = self._instructions(assignment), self._peak_bytes(assignment)
-        return time / self._int8[0] + _WORTH_OF_RAM * ram / self._int8[1]
+        time, sizes = (
+            self._instructions(precisions, assignment),
+            self._bytes(precisions, assignment),
+        )
+        # Each layer that needs more than the float model does counts again, though only one peaks.
+        ram = max(sizes) + sum(max(size - self._float_bytes, 0) for size in sizes)
+        return time / self._int8_time + _WORTH_OF_RAM * ram / self._int8_bytes
 
-    def _instructions(self, assignment: Assignment) -> float:
+    def _instructions(self, precisions: Precisions, assignment: Assignment) -> float:
         """Of the layers, and of the conversions between them."""
-        total = sum(prices[assignment.nodes[i]] for i, prices in self._prices.items())
+        total = sum(prices[precisions[i]] for i, prices in self._prices.items())
         made_at, converted = dict[str, Precision](), set[tuple[str, bool]]()
         for position, node in enumerate(self._layers.nodes):
             precision = assignment.nodes[position]
@@ -75,16 +91,21 @@ class Effort:
             total += self._sizes[name] * (self._cpu.dequantize if to_float else self._cpu.quantize)
         return total
 
-    def _peak_bytes(self, assignment: Assignment) -> int:
-        """The most that one layer reads and writes."""
+    def _bytes(self, precisions: Precisions, assignment: Assignment) -> list[int]:
+        """What each layer reads and writes."""
 
-        def size(name: str) -> int:
+        def size(name: str, least_bits: int) -> int:
             bits = assignment.values.get(name, Precision.FLOAT)
             is_callers = name in self._layers.outputs or name not in self._layers.makers
-            return 0 if is_callers else self._sizes.get(name, 0) * bits // 8
+            return self._sizes.get(name, 0) * max(0 if is_callers else bits, least_bits) // 8
 
-        nodes = self._layers.nodes
-        return max(sum(map(size, [*self._reads[i], *nodes[i].output])) for i in self._prices)
+        found = []
+        for layer, precision in precisions.items():
+            node = self._layers.nodes[layer]
+            read, written = _PRODUCT_BITS[precision] if node.op_type in PRODUCTS else (0, 0)
+            reads = sum(size(name, read) for name in self._reads[layer])
+            found.append(reads + size(node.output[0], written))
+        return found
 
     def _prices_of(self, node: onnx.NodeProto) -> dict[Precision, float]:
         elements = max(self._sizes.get(name, 0) for name in (node.input[0], node.output[0]))
@@ -96,7 +117,11 @@ class Effort:
         elif node.op_type in FUNCTIONS:
             # In integers, any function of one value is a table.
             prices = (*self._cpu.transcendental[:2], prices[2])
-        return {each: elements * price for each, price in zip(Precision, prices, strict=True)}
+        by_precision = dict(
+            zip((Precision.INT8, Precision.INT16, Precision.FLOAT), prices, strict=True)
+        )
+        by_precision[Precision.INT16_WEIGHTS] = self._cpu.long_multiply_add
+        return {precision: elements * price for precision, price in by_precision.items()}
 
     def _multiply_adds(self, node: onnx.NodeProto) -> int:
         lhs, rhs = self._shapes[node.input[0]], self._shapes[node.input[1]]

@@ -34,7 +34,13 @@ class Precision(IntEnum):
     INT8 = 8
     INT16 = 16
     """Of activations. Weights keep 8 bits."""
+    INT16_WEIGHTS = 24
+    """Of a product's weights as well as its activations."""
     FLOAT = 32
+
+    @property
+    def of_values(self) -> "Precision":
+        return Precision.INT16 if self == Precision.INT16_WEIGHTS else self
 
 
 Precisions = Mapping[int, Precision]
@@ -97,6 +103,11 @@ class Layers:
         """The layers that multiply by weights or, if there are none, all."""
         return [i for i in self.layers if self.nodes[i].op_type in PRODUCTS] or self.layers
 
+    def choices(self, layer: int) -> list[Precision]:
+        node = self.nodes[layer]
+        has_weights = node.op_type in PRODUCTS and node.input[1] in self.constants
+        return [each for each in Precision if has_weights or each != Precision.INT16_WEIGHTS]
+
     def left_in_float(self) -> list[onnx.NodeProto]:
         """The nodes that compute on data, and have no integer form or feed one that has none."""
         return [
@@ -113,7 +124,7 @@ class Layers:
         values |= {name: self._made_at(name, precisions) for name in self.rounded}
         settled = self.rounded.difference(self.outputs)
         for position, node in reversed(list(enumerate(self.nodes))):
-            precision = precisions.get(position, Precision.FLOAT)
+            precision = precisions.get(position, Precision.FLOAT).of_values
             if position in self._moves:
                 read = [values[name] for name in node.output if name in values]
                 precision = max(read, default=Precision.FLOAT)
@@ -263,7 +274,7 @@ class Layers:
                 if value == name:
                     return Precision.FLOAT
             elif (position := self.makers[value]) not in self._moves:
-                widest = max(widest, precisions.get(position, Precision.FLOAT))
+                widest = max(widest, precisions.get(position, Precision.FLOAT).of_values)
             elif position not in seen:
                 seen.add(position)
                 waiting += self.operands(self.nodes[position])

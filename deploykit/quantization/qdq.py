@@ -12,8 +12,6 @@ from deploykit.quantization.calibration import Range
 from deploykit.quantization.layers import Layers, Precision, Precisions, range_of
 from deploykit.quantization.simplification import INT16_OPSET, at_opset
 
-# Without -128, two products fit 16 bits, as some dot-product instructions need.
-_LARGEST_WEIGHT = 127
 # This leaves half of an accumulator to the products.
 _LARGEST_BIAS = 2**30
 _LEAST_SCALE = 2.0**-60
@@ -44,7 +42,7 @@ def parameters(bounds: Range, precision: Precision) -> tuple[Array, Array]:
 
 def in_qdq_form(layers: Layers, precisions: Precisions) -> onnx.ModelProto:
     """Inputs and outputs stay float."""
-    if Precision.INT16 not in precisions.values():
+    if all(each.of_values != Precision.INT16 for each in precisions.values()):
         return _Writer(layers, precisions).model()
     # The conversion knows nothing of 16-bit types, and leaves these two operators as they are.
     return at_opset(_Writer(layers, precisions).model(), INT16_OPSET)
@@ -52,7 +50,7 @@ def in_qdq_form(layers: Layers, precisions: Precisions) -> onnx.ModelProto:
 
 class _Writer:
     def __init__(self, layers: Layers, precisions: Precisions) -> None:
-        self._layers = layers
+        self._layers, self._precisions = layers, precisions
         self._assignment = layers.assign(precisions)
         self._nodes: list[onnx.NodeProto] = []
         self._stored: dict[str, Array] = dict(layers.constants)
@@ -66,7 +64,9 @@ class _Writer:
     def model(self) -> onnx.ModelProto:
         source = self._layers.model
         for position, node in enumerate(self._layers.nodes):
-            self._write(node, self._assignment.nodes[position])
+            has_wide_weights = self._precisions.get(position) == Precision.INT16_WEIGHTS
+            weights = np.dtype(np.int16 if has_wide_weights else np.int8)
+            self._write(node, self._assignment.nodes[position], weights)
         used = {name for node in self._nodes for name in graphs.names_read(node)}
         stored = [
             onnx.numpy_helper.from_array(array, name)
@@ -84,13 +84,13 @@ class _Writer:
             graph=graph,
         )
 
-    def _write(self, original: onnx.NodeProto, precision: Precision) -> None:
+    def _write(self, original: onnx.NodeProto, precision: Precision, weights: np.dtype) -> None:
         node = onnx.NodeProto.FromString(original.SerializeToString())
         is_fused = self._layers.is_fused_activation(node)
         if node.op_type in READS_ONLY_SHAPE and self._kept_at(node.input[0]) != Precision.FLOAT:
             node.input[0] = self._integers(node.input[0], self._kept_at(node.input[0])).integers
         elif precision != Precision.FLOAT and not is_fused:
-            self._read_integers(node, precision)
+            self._read_integers(node, precision, weights)
         if is_fused and precision == Precision.INT8:
             # Its result's range starts at zero, so to quantize is to clip.
             self._floats[node.output[0]] = node.input[0]
@@ -108,12 +108,12 @@ class _Writer:
             return Precision.FLOAT
         return self._assignment.values.get(name, Precision.FLOAT)
 
-    def _read_integers(self, node: onnx.NodeProto, precision: Precision) -> None:
+    def _read_integers(self, node: onnx.NodeProto, precision: Precision, weights: np.dtype) -> None:
         operands = self._layers.operands(node)
         read: list[_Quantized] = []
         for index, name in enumerate(operands):
             if index == 1 and node.op_type in PRODUCTS and name in self._layers.constants:
-                read += self._weight_and_bias(node, self._stored[read[0].scale])
+                read += self._weight_and_bias(node, self._stored[read[0].scale], weights)
             else:
                 read.append(self._integers(name, precision))
         for index, quantized in enumerate(read):
@@ -140,23 +140,26 @@ class _Writer:
         self._quantized[name, precision] = found
         return found
 
-    def _weight_and_bias(self, node: onnx.NodeProto, input_scale: Array) -> list[_Quantized]:
+    def _weight_and_bias(
+        self, node: onnx.NodeProto, input_scale: Array, dtype: np.dtype
+    ) -> list[_Quantized]:
         """Symmetric weights with a scale for each channel, and an int32 bias if it has one."""
         weight = self._layers.constants[node.input[1]].astype(np.float64)
         axis = _channel_axis(node, weight.ndim)
         others = tuple(other for other in range(weight.ndim) if other != axis)
         largest = np.abs(weight).max(others, initial=0)
         fallback = largest.max(initial=0) or 1
-        scale = np.where(largest > _LEAST_SCALE, largest, fallback) / _LARGEST_WEIGHT
+        # Without -128, two products fit 16 bits, as some dot-product instructions need.
+        scale = np.where(largest > _LEAST_SCALE, largest, fallback) / np.iinfo(dtype).max
         bias = self._bias_of(node, scale.size if axis is not None else None)
         if bias is not None:
             # A channel with tiny weights gets a coarser scale, so that its bias fits.
             needed = np.abs(bias) / (float(input_scale) * _LARGEST_BIAS)
             scale = np.maximum(scale, needed if axis is not None else needed.max())
         scale = np.asarray(scale, np.float32)
-        found = [self._declare(node.input[1], scale, np.zeros(scale.shape, np.int8), axis)]
+        found = [self._declare(node.input[1], scale, np.zeros(scale.shape, dtype), axis)]
         steps = np.rint(weight / np.expand_dims(scale, others))
-        self._stored[found[0].integers] = steps.astype(np.int8)
+        self._stored[found[0].integers] = steps.astype(dtype)
         if bias is not None:
             scale = np.asarray(scale * input_scale)
             zero_point = np.zeros(scale.shape, np.int32)

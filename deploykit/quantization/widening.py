@@ -49,7 +49,7 @@ class Search:
         self._noises: dict[tuple[int, Precision], Noises] = {}
         with progress.step("Measuring what each layer loses", len(layers.layers)) as advance:
             for layer in layers.layers:
-                for precision in (Precision.INT8, Precision.INT16):
+                for precision in layers.choices(layer)[:-1]:
                     self._noises[layer, precision] = probe({**self._floats, layer: precision})
                 advance(1)
 
@@ -84,7 +84,7 @@ class Search:
         gains = {
             (layer, wider): self._share(layer, present, totals) - self._share(layer, wider, totals)
             for layer, present in precisions.items()
-            for wider in Precision
+            for wider in self._layers.choices(layer)
             if wider > present
         }
         cost = self._cost_of(precisions)
@@ -102,22 +102,24 @@ class Search:
     def _widest(self, attempt: Attempt) -> Precisions:
         """Only the quietest layer with weights is in integers."""
         totals = self._totals(attempt)
-        kept = min(self._layers.weighted, key=lambda i: self._share(i, Precision.INT16, totals))
-        return {**self._floats, kept: Precision.INT16}
+        steps = [(layer, self._layers.choices(layer)[-2]) for layer in self._layers.weighted]
+        layer, precision = min(steps, key=lambda step: self._share(*step, totals))
+        return {**self._floats, layer: precision}
 
     def _narrowed(self, attempt: Attempt) -> Attempt:
-        """Takes back each widening that later ones made needless, from the dearest on."""
+        """Takes back each widening that later ones made needless, or swaps it for a cheaper one."""
 
         def cost_without(layer: int) -> float:
             return self._cost_of({**attempt.precisions, layer: Precision.INT8})
 
         widened = [layer for layer, found in attempt.precisions.items() if found != Precision.INT8]
         for layer in sorted(widened, key=cost_without):
-            cost = self._cost_of(attempt.precisions)
-            narrower = [each for each in Precision if each < attempt.precisions[layer]]
-            changes = [{**attempt.precisions, layer: each} for each in narrower]
+            cost, present = self._cost_of(attempt.precisions), attempt.precisions[layer]
+            others = [each for each in self._layers.choices(layer) if each != present]
+            changes = [{**attempt.precisions, layer: each} for each in others]
             for precisions in sorted(changes, key=self._cost_of):
-                is_dearer = self._cost_of(precisions) > cost + _LEAST_COST
+                slack = _LEAST_COST if precisions[layer] < present else -_LEAST_COST
+                is_dearer = self._cost_of(precisions) > cost + slack
                 if is_dearer or not self._may_pass(attempt, precisions):
                     continue
                 if (tried := self._judge(precisions)).passes:

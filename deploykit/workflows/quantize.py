@@ -27,7 +27,7 @@ from deploykit.workflows.evaluation.costs import costs_of, dearer_than_float
 from deploykit.workflows.evaluation.goals import Goal, check_goal
 from deploykit.workflows.evaluation.meeting import meet
 from deploykit.workflows.evaluation.trials import Trials
-from deploykit.workflows.results.quantize import Figures, QuantizeResult, WidenedLayer
+from deploykit.workflows.results.quantize import Figures, QuantizeResult, WidenedLayer, Widening
 from deploykit.workflows.shared.cases import suggesting_state
 from deploykit.workflows.shared.host_model import rules_of
 
@@ -35,6 +35,11 @@ __all__ = ["QuantizeResult", "quantize"]
 
 # The pass that splits fused layers writes that operator.
 _CAST_LIKE_OPSET = 15
+_PRECISION_NAMES: dict[Precision, Widening] = {
+    Precision.INT16: "int16",
+    Precision.INT16_WEIGHTS: "int16 with its weights",
+    Precision.FLOAT: "float",
+}
 
 
 def quantize(
@@ -181,7 +186,7 @@ def _widened(layers: Layers, precisions: Precisions) -> tuple[WidenedLayer, ...]
         WidenedLayer(
             layers.nodes[position].name,
             layers.nodes[position].op_type,
-            "int16" if precision == Precision.INT16 else "float",
+            _PRECISION_NAMES[precision],
         )
         for position, precision in precisions.items()
         if precision != Precision.INT8

@@ -74,7 +74,11 @@ def suffering(tmp_path, kind):
 
 @pytest.mark.parametrize(
     ("kind", "widened"),
-    [("activations", [("second", "int16")]), ("weights", [("second", "float")]), ("none", [])],
+    [
+        ("activations", [("second", "int16")]),
+        ("weights", [("second", "int16 with its weights")]),
+        ("none", []),
+    ],
 )
 def test_only_the_layer_that_suffers_is_widened(tmp_path, without_costs, kind, widened):
     path, output = suffering(tmp_path, kind), tmp_path / "q.onnx"
@@ -83,6 +87,10 @@ def test_only_the_layer_that_suffers_is_widened(tmp_path, without_costs, kind, w
     assert deploykit.quantize(path, **options).drop <= 2
     result = deploykit.quantize(path, max_drop=4, profile="mips", **options)
     assert [(layer.name, layer.precision) for layer in result.widened] == widened
+    if kind == "weights":
+        # With an FPU, float is the cheaper.
+        (layer,) = deploykit.quantize(path, max_drop=4, profile="armeb", **options).widened
+        assert (layer.name, layer.precision) == ("second", "float")
     answers = Reference(output, ["y"]).run({"x": X})["y"].argmax(1)
     assert result.passed
     assert (answers == np.load(tmp_path / "d.npz")["labels"]).mean() >= 0.95
@@ -90,14 +98,14 @@ def test_only_the_layer_that_suffers_is_widened(tmp_path, without_costs, kind, w
 
 def test_a_goal_out_of_reach_says_how_near_it_came(cli, tmp_path, without_costs):
     # The classes differ by less than a step of their weights.
-    w, x = normal(12, 1) + normal(12, 5) / 1000, X
+    w, x = normal(12, 1) + normal(12, 5) / 1e6, X
     saved(model_of("y = MatMul(x, w)", {"x": X[:1]}, w=w), tmp_path / "m.onnx")
     np.savez("d.npz", x=x, labels=(x @ w).argmax(1))
     (tmp_path / "q.onnx").write_text("earlier")
     flags = ["quantize", "m.onnx", "--dataset", "d.npz", "-o", "q.onnx"]
     outcome = cli(*flags, "--labels", "labels", "--max-drop", "1")
     assert (outcome.status, "At best the accuracy drops by" in outcome.out) == (1, True)
-    outcome = cli(*flags, "--min-snr", "70")
+    outcome = cli(*flags, "--min-snr", "120")
     assert (outcome.status, "At best the signal to noise is" in outcome.out) == (1, True)
     outcome = cli(*flags, "--labels", "labels")
     assert (outcome.status, "the default goal is 2. Nothing was written" in outcome.out) == (

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+Widening = Literal["int16", "int16 with its weights", "float"]
+
 
 @dataclass(frozen=True)
 class Figures:
@@ -24,7 +26,7 @@ class Figures:
 class WidenedLayer:
     name: str
     operator: str
-    precision: Literal["int16", "float"]
+    precision: Widening
 
 
 @dataclass(frozen=True)
