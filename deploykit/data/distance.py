@@ -21,6 +21,7 @@ _MOST_CHANNELS = 512
 # sample would decide the figure of a class that the dataset hardly has.
 _LEAST_SCORE_SIGNAL = 4
 _FEWEST_VALUES = 16
+_WIDE_RATIO = 10
 _QUIET_SHARE = 0.9
 
 
@@ -75,6 +76,12 @@ class _Channels:
         if self.nonzero[are_sparse].sum() >= _FEWEST_VALUES:
             name = f"the channels of axis {self.axis} that are mostly zero"
             yield Part(name, float(self.signal @ are_sparse), float(self.noise @ are_sparse))
+
+    @property
+    def unevenness(self) -> float:
+        """The largest channel's RMS over the smallest one's size."""
+        least = self._varying_signal().min()
+        return math.sqrt(self.signal.max() / least) if least > 0 else math.inf
 
     def _varying_signal(self) -> Array:
         """Values that lie close around an offset, as 300 K does, are as large as their spread."""
@@ -181,7 +188,7 @@ class Distance:
             chosen = axis.are_in_unit_range
             signal, noise = float(axis.signal[chosen].sum()), float(axis.noise[chosen].sum())
             parts.append(Part("the scores", signal, noise, is_scores=True))
-        for channels in self._axes or ():
+        for channels in self._channel_axes():
             parts += channels.parts(channels.are_in_unit_range & self.has_scores)
         if not self._is_all_scores and 2 * self._nonzero > self.count and len(self.samples) > 1:
             quiet = sorted(self.samples)[: int(_QUIET_SHARE * len(self.samples))]
@@ -193,6 +200,14 @@ class Distance:
     @property
     def _is_all_scores(self) -> bool:
         return self.has_scores and self._is_in_unit_range and not self.is_class_numbers
+
+    def _channel_axes(self) -> list[_Channels]:
+        """That along which sizes differ most, and any along which they differ widely.
+
+        The others count places, such as the rows of a picture, of which some fare worse by chance.
+        """
+        widest = max((each.unevenness for each in self._axes or ()), default=0)
+        return [each for each in self._axes or () if each.unevenness >= min(widest, _WIDE_RATIO)]
 
     def _axis_of_scores(self) -> _Channels | None:
         """The one along which the most scores lie apart from other values."""

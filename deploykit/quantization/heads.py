@@ -44,14 +44,33 @@ def downstream(model: onnx.ModelProto, names: Iterable[str]) -> set[str]:
 
 def score_makers(makers: Makers, name: str) -> list[onnx.NodeProto]:
     """The nodes whose probabilities a value holds, perhaps as products of two."""
+    return list(filter(_makes_scores, _sources(makers, name)))
+
+
+def detections(model: onnx.ModelProto) -> list[str]:
+    """The judged values that hold a Sigmoid's scores, if the model gives other floats beside."""
+    makers, floats = makers_of(model), set(float_values(model))
+    sources = {name: _sources(makers, name) for name in judged_values(model)}
+    nodes = [node for found in sources.values() for node in found if node.output[0] in floats]
+    if all(map(_makes_scores, nodes)):
+        return []
+    return [name for name, found in sources.items() if any(n.op_type == "Sigmoid" for n in found)]
+
+
+def _sources(makers: Makers, name: str) -> list[onnx.NodeProto]:
+    """The nodes whose results are moved into a value, or multiplied as scores are."""
 
     def keeps_scores(node: onnx.NodeProto) -> bool:
         if node.op_type == "Mul":
             return all(score_makers(makers, operand) for operand in node.input)
         return node.op_type in _KEEP_SCORES
 
-    sources = [makers[each] for each in upstream(makers, [name], keeps_scores) if each in makers]
-    return [node for node in sources if node.op_type.endswith((*SQUASHES, "Classifier"))]
+    nodes = (makers[each] for each in upstream(makers, [name], keeps_scores) if each in makers)
+    return [node for node in nodes if not keeps_scores(node)]
+
+
+def _makes_scores(node: onnx.NodeProto) -> bool:
+    return node.op_type.endswith((*SQUASHES, "Classifier"))
 
 
 def depth(model: onnx.ModelProto) -> int:

@@ -82,7 +82,7 @@ def quantize(
     calibration = Calibration(plain, trials)
     _check_has_layers(path, calibration.layers)
     before = trials.float_tally()
-    goal = Goal.of(plain, max_drop, min_snr, scored, before)
+    goal = Goal.of(plain, max_drop, min_snr, scored, before, has_state=bool(rules.states))
     int8, best = meet(goal, calibration, trials, target or load_profile("host"))
 
     notes = [*samples.notes(known.arrays_used if known else ()), *calibration.notes()]

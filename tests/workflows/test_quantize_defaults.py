@@ -103,6 +103,16 @@ def test_a_yolov8_head_keeps_every_score(tmp_path, ending, bias):
     ]
 
 
+def test_so_does_one_whose_boxes_lie_within_0_and_1_as_scores_do(tmp_path):
+    body, weights = yolov8()
+    body += "near_half = Add(boxes, half) y = Concat<axis=1>(near_half, scores)"
+    weights |= {"stride": np.float32(1 / 80), "half": np.float32(0.3)}
+    x = normal(40, 8, 8, 8)
+    ours, theirs = quantized(tmp_path, body, x, weights)[1](x)
+    assert 0 <= theirs.min() <= theirs.max() <= 1
+    assert np.abs(ours - theirs).max() < 0.05
+
+
 def test_a_yolov5_head_has_its_parts_on_the_last_axis(tmp_path):
     body = """
         c = Conv(x, w, bias) r = Reshape(c, to_anchors) t = Transpose<perm=[0,1,3,2]>(r)

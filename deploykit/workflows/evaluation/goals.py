@@ -58,7 +58,7 @@ class Goal:
     before: Tally | None
     default_snr_db: float
     detections: Collection[str]
-    """The outputs of a shallow model whose Sigmoid's scores may be those of a detector's head."""
+    """The outputs that hold the scores of a detector's head."""
 
     @classmethod
     def of(
@@ -68,29 +68,24 @@ class Goal:
         min_snr: float | None,
         scores: str,
         before: Tally | None,
+        has_state: bool,
     ) -> "Goal":
-        depth, makers = max(heads.depth(model), 1), heads.makers_of(model)
+        depth = max(heads.depth(model), 1)
         snr_db = max(round(_SNR_DB_OF_ONE_PRODUCT - 10 * math.log10(depth)), _LEAST_SNR_DB)
-        detections = [
-            name
-            for name in heads.judged_values(model)
-            if any(node.op_type == "Sigmoid" for node in heads.score_makers(makers, name))
-        ]
-        return cls(
-            max_drop, min_snr, scores, before, snr_db, detections if depth <= _DEEPEST_HEAD else ()
-        )
+        is_head = depth <= _DEEPEST_HEAD and not has_state
+        detections = heads.detections(model) if is_head else ()
+        return cls(max_drop, min_snr, scores, before, snr_db, detections)
 
     def criteria(self, judgement: Judgement) -> list[Criterion]:
         """`--min-snr` replaces the default goal, and `--max-drop` what that asks of the scores."""
         found = []
-        has_boxes = not all(each.whole.is_scores for each in judgement.distances.values())
         if self.before and judgement.tally and self.min_snr is None:
             found.append(self._accuracy(self.before, judgement.tally, judgement))
         for name, distance in judgement.distances.items():
             if self.min_snr is not None:
                 found.append(_snr((name, "parts"), distance.parts(), self.min_snr, "--min-snr"))
             elif name != self.scores or self.max_drop is None:
-                found += self._by_default(name, distance, has_boxes and name in self.detections)
+                found += self._by_default(name, distance, name in self.detections)
         return found
 
     def _accuracy(self, before: Tally, after: Tally, judgement: Judgement) -> Criterion:
