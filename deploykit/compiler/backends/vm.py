@@ -25,8 +25,8 @@ _LOWERING = (
     *("VMShapeLower", "AttachGlobalSymbol"),
 )
 # Its arguments are the heap, the rank, and for each size a code and a number.
-MAKE_SHAPE = "vm.builtin.make_shape"
-LOAD_SIZE = 1
+_MAKE_SHAPE = "vm.builtin.make_shape"
+_LOAD = 1
 
 
 def lower_for_vm(
@@ -118,12 +118,10 @@ def _with_sizes_checked(module: tvm.IRModule) -> tvm.IRModule:
 
 def _slots_of_shape(call: relax.Call) -> list[int]:
     """If it makes a shape, where in the VM's heap of sizes that reads."""
-    if not isinstance(call.op, relax.ExternFunc) or call.op.global_symbol != MAKE_SHAPE:
+    if not isinstance(call.op, relax.ExternFunc) or call.op.global_symbol != _MAKE_SHAPE:
         return []
     numbers = [int(argument) for argument in list(call.args)[2:]]
-    return [
-        slot for code, slot in zip(numbers[::2], numbers[1::2], strict=True) if code == LOAD_SIZE
-    ]
+    return [slot for code, slot in zip(numbers[::2], numbers[1::2], strict=True) if code == _LOAD]
 
 
 def _checking(function: tirx.PrimFunc, slots: set[int]) -> tirx.PrimFunc:

@@ -62,10 +62,13 @@ def in_tasks(
     extents: list[dims.Dim], stage: Stage, body: Callable[[list[Expr]], loops.Stmt]
 ) -> loops.Stmt:
     """Gives threads as few of the outer axes as keep them all busy."""
-    enough = (
-        i for i in range(len(extents)) if dims.provably(dims.product(extents[:i]) >= _LEAST_TASKS)
-    )
-    split = next(enough, len(extents))
+
+    def are_enough(outer: list[dims.Dim]) -> bool:
+        # A symbolic size counts as 1, since with 0 there is nothing to share.
+        fixed = dims.product(filter(dims.is_static, outer))
+        return bool(fixed >= _LEAST_TASKS) or dims.provably(dims.product(outer) >= _LEAST_TASKS)
+
+    split = next((i for i in range(len(extents)) if are_enough(extents[:i])), len(extents))
     return loops.tasks(
         extents[:split],
         stage.work,

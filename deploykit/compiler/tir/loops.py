@@ -109,8 +109,9 @@ def let(values: Sequence[Expr], body: Callable[[list[Expr]], Stmt]) -> Stmt:
 
 def unflatten(position: Expr, extents: Sequence[dims.Dim]) -> list[Expr]:
     """Divides in 32 bits: on a 32-bit CPU, a 64-bit division is a long library call."""
-    # TVM moves a cast inside a symbolic size, which may have a negative term.
-    dtype = "uint32" if dims.is_static(*extents) else "int32"
+    # TVM moves a cast inside a symbolic size, which may have a negative term. Nothing is divided by
+    # the first.
+    dtype = "uint32" if dims.is_static(*extents[1:]) else "int32"
     index = []
     for axis in reversed(range(len(extents))):
         if dims.is_value(extents[axis], 1):

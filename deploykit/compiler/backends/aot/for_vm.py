@@ -1,7 +1,7 @@
 """A static plan for the VM to run in one call, where every size follows from those of the inputs.
 
-The VM passes main's arguments, the constants and the outputs. Sizes need no bounds: each run first
-computes them all, and from them the workspace that it needs.
+Its tensors are main's arguments, the constants and the outputs. Sizes need no bounds: each run
+first computes them all, and from them the workspace that it needs.
 """
 
 import math

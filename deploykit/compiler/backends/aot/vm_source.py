@@ -48,6 +48,7 @@ def vm_source(made: VmPlan) -> str:
         "input_dim_count": sum(len(tensor.shape) for tensor in plan.tensors[: made.input_count]),
         "first_output": len(plan.tensors) - len(made.outputs),
         "tensor_count": len(plan.tensors),
+        "first_buffer": frame.first_buffer,
         "first_size": frame.first_size,
         "frame_length": frame.length,
         "alignment": plan.alignment,
@@ -77,8 +78,7 @@ def _layout(made: VmPlan, frame: Frame) -> Iterator[str]:
     for index, needs in enumerate(made.buffers):
         yield from _most_of(needs)
         yield f"value = (value + {mask}) & ~{mask};"
-        place = f"run->frame[{frame.first_buffer + index}]"
-        yield f"{place} = (uintptr_t)run->frame[kWorkspace] + run->workspace_bytes;"
+        yield f"run->frame[{frame.first_buffer + index}] = run->workspace_bytes;"
         yield "run->workspace_bytes += value;"
         if index >= len(made.buffers) - made.private_count:
             yield "run->thread_bytes += value;"

@@ -1,8 +1,8 @@
 """The loops of a quantized matmul or convolution.
 
 A block of rows is staged, and then multiplied by each panel of weights, a tile at a time. The last
-panel moves back to overlap its neighbour. So does the last tile, unless the number of rows is
-symbolic: then those that are left, as all are in a batch of one, are multiplied one by one.
+panel moves back to overlap its neighbour. So does the last tile, unless the rows may be too few
+for that: then those that are left, as all are in a batch of one, are multiplied one by one.
 """
 
 from collections.abc import Sequence
@@ -29,6 +29,8 @@ _WEIGHTS_PER_STAGED_BYTE = 6
 _LEAST_TASKS = 8
 # Tasks that share rows each stage them, which so many columns repay.
 _LEAST_TASK_COLUMNS = 128
+# With so many, the rows that the last tile repeats cost less than a test in each.
+_LEAST_OVERLAPPED_TILES = 16
 # A product of bytes takes a fraction of the time of one of floats.
 _PRODUCTS_PER_OPERATION = 16
 
@@ -62,7 +64,8 @@ class _Rows:
     first: Expr
     lhs: Operand
     sums: Operand | None
-    is_single: bool = False
+    single: Expr | None = None
+    """If it is only one of them, which."""
 
     def only(self, offset: Expr) -> "_Rows":
         """One of them, however many rows an instruction takes."""
@@ -71,7 +74,7 @@ class _Rows:
             return Operand(operand.buffer, operand.start + offset * operand.stride)
 
         sums = repeated(self.sums) if self.sums else None
-        return _Rows(self.first + offset, repeated(self.lhs), sums, is_single=True)
+        return _Rows(self.first + offset, repeated(self.lhs), sums, single=offset)
 
 
 class _Loops:
@@ -88,6 +91,14 @@ class _Loops:
         self.depth = dims.ceil_div(self.stager.depth, kernel.kr) * kernel.kr
         self.is_staged = not self.stager.is_needless
         self.tiles = dims.ceil_div(self.rows, self.tile.mr)
+        # A symbolic number of rows is a multiple of this.
+        fixed_rows = dims.product(filter(dims.is_static, row_extents))
+        self.has_whole_tiles = (
+            dims.is_static(self.rows)
+            or fixed_rows % self.tile.mr == 0
+            or fixed_rows >= _LEAST_OVERLAPPED_TILES * self.tile.mr
+        )
+        self.overlaps = self.has_whole_tiles and fixed_rows % self.tile.mr != 0
         self.tiles_per_block = self._choose_tiles_per_block(product.mc, cpu)
 
     def _choose_tiles_per_block(self, mc: int, cpu: Cpu) -> int:
@@ -149,26 +160,26 @@ class _Loops:
             self._multiply(code, group, panels[0] + panel, rows)
 
     def _multiply(self, code: Code, group: Expr, panel: Expr, rows: _Rows) -> None:
-        if dims.is_static(self.rows) or self.tile.mr == 1:
+        if self.has_whole_tiles:
             self._tile(code, self.tile, group, panel, rows)
             return
         count = self._rows_from(code, rows.first)
         with code.when(count >= self.tile.mr):
             self._tile(code, self.tile, group, panel, rows)
-        lowest = replace(self.tile, mr=self.tile.microkernel.mr)
+        lowest = self.tile.for_one_row()
         with code.otherwise(), code.loop(count) as offset:
             self._tile(code, lowest, group, panel, rows.only(offset))
 
     def _rows_from(self, code: Code, first_row: Expr) -> Expr:
         """How many of a tile's rows exist."""
-        if dims.is_static(self.rows):
+        if self.has_whole_tiles:
             return self.tile.mr
         return code.let(smaller(self.tile.mr, size(self.rows) - first_row))
 
     def _first_row(self, code: Code, tile: Expr) -> Expr:
         row = tile * self.tile.mr
-        if dims.is_static(self.rows) and self.rows % self.tile.mr:
-            row = smaller(row, self.rows - self.tile.mr)
+        if self.overlaps:
+            row = smaller(row, size(self.rows - self.tile.mr))
         return code.let(row)
 
     def _sum(self, code: Code, buffer: Buffer, place: Expr) -> Expr:
@@ -182,6 +193,10 @@ class _Loops:
         number = code.let(group * self.panels + panel)
         columns = Columns(self.columns, self.layer, nr, number)
         rhs = Operand(self.weights, code.let(number * (self.depth * nr)))
+        if rows.single is not None:
+            # Else LLVM copies the weights to the stack for the next row, and loads them singly.
+            rhs = replace(rhs, zero=code.let(columns.is_slow >> 1))
+            rhs = rhs.hidden_from_llvm(code, rows.single)
         initial = self._initial(code, tile.mr, columns, rows.sums)
         sums = tile.accumulate(code, initial, rows.lhs, rhs, self.depth)
         column = panel * nr
@@ -193,7 +208,9 @@ class _Loops:
             stride=self.all_columns,
             count=min(nr, self.per_group),
         )
-        store_tile(code, arithmetic, sums[: 1 if rows.is_single else None], columns, destination)
+        store_tile(
+            code, arithmetic, sums if rows.single is None else sums[:1], columns, destination
+        )
 
     def _initial(
         self, code: Code, mr: int, columns: Columns, row_sums: Operand | None

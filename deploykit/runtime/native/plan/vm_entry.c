@@ -86,39 +86,40 @@ static bool is_usable(const DLTensor* tensor, int rank, int type_code, int bits)
          !tensor->byte_offset && !((uintptr_t)tensor->data & (model->alignment - 1));
 }
 
-/* The stages check nothing, so whatever reaches them passes here. */
-static bool suits(const Run* run, const TVMFFIAny* given, const Operand* operand) {
-  if (operand->rank < 0)
-    return given->type_index == kTVMFFIInt && given->v_int64 == value_at(run, operand->place);
+/* The stages check nothing, so every tensor that reaches them passes here. NULL if it is unfit. */
+__attribute__((always_inline)) static inline const DLTensor* checked(const intptr_t* frame,
+                                                                     const TVMFFIAny* given,
+                                                                     const Operand* operand) {
   const DLTensor* const tensor = tensor_in(given);
-  if (!is_usable(tensor, operand->rank, operand->type_code, operand->bits)) return false;
-  for (int axis = 0; axis < operand->rank; ++axis) {
-    if (tensor->shape[axis] != size_of(run, operand, axis)) return false;
+  if (!is_usable(tensor, operand->rank, operand->type_code, operand->bits)) return NULL;
+  const Place* dim = &model->dims[operand->first_dim];
+  for (const int64_t *size = tensor->shape, *end = size + tensor->ndim; size < end; ++size, ++dim) {
+    if (*size != frame[dim->word] + dim->constant) return NULL;
   }
-  return true;
+  return tensor;
 }
 
-/* The elements of a vector of int64 that has at least so many, or NULL. */
-static int64_t* vector_in(const TVMFFIAny* given, int64_t count) {
-  const DLTensor* const tensor = tensor_in(given);
-  return is_usable(tensor, 1, kDLInt, 64) && tensor->shape[0] >= count ? tensor->data : NULL;
-}
-
-static int lay_out(Run* run, const int64_t* dims, void* workspace) {
+static int lay_out(Run* run, const int64_t* dims) {
   run->frame[kZero] = 0;
-  run->frame[kWorkspace] = (intptr_t)workspace;
   if (model->lay_out(run, dims)) return -1;
   return run->workspace_bytes > PTRDIFF_MAX ? out_of_memory() : 0;
 }
 
-static int lay_out_for(Run* run, const TVMFFIAny* inputs, void* workspace) {
+/* Before this, each buffer's word holds only its offset. */
+static void use_workspace(Run* run, void* workspace) {
+  run->frame[kWorkspace] = (intptr_t)workspace;
+  for (uint32_t word = model->first_buffer; word < model->first_size; ++word)
+    run->frame[word] = (intptr_t)((char*)workspace + run->frame[word]);
+}
+
+static int lay_out_for(Run* run, const TVMFFIAny* inputs) {
   int64_t dims[model->input_dim_count + 1], *next = dims;
   for (uint32_t i = 0; i < model->input_count; ++i) {
     const DLTensor* const tensor = tensor_in(&inputs[i]);
     if (!tensor || tensor->ndim != model->operands[i].rank) return misfit();
     for (int axis = 0; axis < tensor->ndim; ++axis) *next++ = tensor->shape[axis];
   }
-  return lay_out(run, dims, workspace);
+  return lay_out(run, dims);
 }
 
 typedef struct {
@@ -224,50 +225,96 @@ int call(Run* run, Stage* stage, uint32_t number) {
   return run->observer ? run_observed(run, stage, number) : run_stage(run, stage, number);
 }
 
-static int64_t in_words(int64_t bytes) { return bytes / sizeof(int64_t) + 1; }
+/* What bytecode passes first. Calling the built-ins from here saves interpreting the calls. */
+enum {
+  kObserver,
+  kKeepsInputs,
+  kMachine,
+  kAllocateVector,
+  kMakeShape,
+  kAllocateStorage,
+  kAllocateTensor,
+  kMakeTuple,
+  kFirstTensor
+};
 
-/* Takes a vector, in which it leaves every dimension of the outputs, and the inputs that tell
-   sizes. Gives the length of the workspace, as a vector of int64. */
-EXPORTED int __tvm_ffi_size_plan(void* handle, const TVMFFIAny* given, int32_t count,
-                                 TVMFFIAny* result) {
-  (void)handle;
-  if ((uint32_t)count != 1 + model->input_count) return misfit();
-  intptr_t frame[model->frame_length];
-  Run run = {.frame = frame};
-  if (lay_out_for(&run, given + 1, NULL)) return -1;
-  for (uint32_t i = model->first_output, filled = 0; i < model->tensor_count; ++i) {
-    const Operand* const output = &model->operands[i];
-    int64_t* const dims = vector_in(&given[0], filled + output->rank);
-    if (!dims) return misfit();
-    for (int axis = 0; axis < output->rank; ++axis) dims[filled++] = size_of(&run, output, axis);
-  }
-  result->type_index = kTVMFFIInt;
-  result->v_int64 = in_words(run.workspace_bytes);
-  return 0;
+static TVMFFIAny integer(int64_t value) {
+  return (TVMFFIAny){.type_index = kTVMFFIInt, .v_int64 = value};
 }
 
-/* Takes an observer or None, whether that reads inputs, the workspace, and then the tensors. */
+static void drop(TVMFFIAny* value) {
+  if (value->type_index >= kTVMFFIStaticObjectBegin) TVMFFIObjectDecRef(value->v_obj);
+}
+
+static int make_output(const Run* run, const TVMFFIAny* given, const Operand* output,
+                       TVMFFIAny* tensor) {
+  /* No heap and the rank, and then for each size a code that says "this very number". */
+  const int count = 2 + 2 * output->rank;
+  TVMFFIAny sizes[count], shape = {0}, storage = {0}, type = {.type_index = kTVMFFIDataType};
+  sizes[0] = (TVMFFIAny){0};
+  sizes[1] = integer(output->rank);
+  for (int axis = 0; axis < output->rank; ++axis) {
+    sizes[2 + 2 * axis] = integer(0);
+    sizes[3 + 2 * axis] = integer(size_of(run, output, axis));
+  }
+  if (TVMFFIFunctionCall(given[kMakeShape].v_obj, sizes, count, &shape)) return -1;
+  type.v_dtype = (DLDataType){output->type_code, output->bits, 1};
+  const TVMFFIAny scope = {.type_index = kTVMFFIRawStr, .v_c_str = "global"};
+  TVMFFIAny for_storage[] = {given[kMachine], shape, integer(0), type, scope};
+  int status = TVMFFIFunctionCall(given[kAllocateStorage].v_obj, for_storage, 5, &storage);
+  TVMFFIAny for_tensor[] = {storage, integer(0), shape, type};
+  if (!status) status = TVMFFIFunctionCall(given[kAllocateTensor].v_obj, for_tensor, 4, tensor);
+  drop(&shape);
+  drop(&storage);
+  return status;
+}
+
+/* `made` gets the outputs, and then the workspace. */
+static int allocate_and_run(Run* run, const TVMFFIAny* given, TVMFFIAny* made) {
+  const uint32_t output_count = model->tensor_count - model->first_output;
+  /* Beside a run that needs so little, an allocation would be dear. */
+  _Alignas(64) char small[2048];
+  void* workspace = small;
+  if (run->workspace_bytes > (int64_t)sizeof(small)) {
+    TVMFFIAny length[] = {given[kMachine], integer(run->workspace_bytes / sizeof(int64_t) + 1)};
+    if (TVMFFIFunctionCall(given[kAllocateVector].v_obj, length, 2, &made[output_count])) return -1;
+    workspace = tensor_in(&made[output_count])->data;
+  }
+  use_workspace(run, workspace);
+  for (uint32_t i = 0; i < output_count; ++i) {
+    const Operand* const output = &model->operands[model->first_output + i];
+    if (make_output(run, given, output, &made[i])) return -1;
+    run->frame[output->place.word] = (intptr_t)tensor_in(&made[i])->data;
+  }
+  return model->steps(run);
+}
+
+/* Gives the outputs, as a tuple. */
 EXPORTED int __tvm_ffi_run_plan(void* handle, const TVMFFIAny* given, int32_t count,
                                 TVMFFIAny* result) {
-  (void)handle, (void)result;
-  enum { kFirst = 3 };
-  if ((uint32_t)count != kFirst + model->tensor_count) return misfit();
+  (void)handle;
+  if ((uint32_t)count != kFirstTensor + model->first_output) return misfit();
   intptr_t frame[model->frame_length];
   Run run = {.frame = frame};
-  const TVMFFIAny* const tensors = given + kFirst;
-  if (lay_out_for(&run, tensors, vector_in(&given[2], 0))) return -1;
-  if (!vector_in(&given[2], in_words(run.workspace_bytes))) return misfit();
-  for (uint32_t i = 0; i < model->tensor_count; ++i) {
-    if (!suits(&run, &tensors[i], &model->operands[i])) return misfit();
-    frame[model->operands[i].place.word] = (intptr_t)tensor_in(&tensors[i])->data;
+  if (given[kObserver].type_index == kTVMFFIFunction) {
+    run.observer = given[kObserver].v_obj;
+    run.keeps_inputs = given[kKeepsInputs].v_int64;
   }
-  if (given[0].type_index == kTVMFFIFunction) {
-    run.observer = given[0].v_obj;
-    run.keeps_inputs = given[1].v_int64;
+  const TVMFFIAny* const tensors = given + kFirstTensor;
+  if (lay_out_for(&run, tensors)) return -1;
+  for (uint32_t i = 0; i < model->first_output; ++i) {
+    const DLTensor* const tensor = checked(frame, &tensors[i], &model->operands[i]);
+    if (!tensor) return misfit();
+    frame[model->operands[i].place.word] = (intptr_t)tensor->data;
   }
-  const int status = model->steps(&run);
+  const uint32_t output_count = model->tensor_count - model->first_output;
+  TVMFFIAny made[output_count + 1];
+  for (uint32_t i = 0; i <= output_count; ++i) made[i] = integer(0);
+  const bool failed = allocate_and_run(&run, given, made) ||
+                      TVMFFIFunctionCall(given[kMakeTuple].v_obj, made, output_count, result);
+  for (uint32_t i = 0; i <= output_count; ++i) drop(&made[i]);
   release(run.kept);
-  return status ? -1 : 0;
+  return failed ? -1 : 0;
 }
 
 static bool is_called(const Kernel* kernel, const char* name) {
@@ -292,8 +339,12 @@ static bool takes(const Run* run, const Kernel* kernel, const TVMFFIAny* given, 
   const Operand* const operands = &model->operands[kernel->first_operand];
   if (count != kernel->operand_count) return false;
   for (int i = 0; i < count; ++i) {
-    if (!suits(run, &given[i], &operands[i])) return false;
-    for (int j = 0; operands[i].rank >= 0 && i < count - kernel->result_count && j < i; ++j) {
+    if (operands[i].rank < 0) {
+      if (given[i].v_int64 != value_at(run, operands[i].place)) return false;
+      continue;
+    }
+    if (!checked(run->frame, &given[i], &operands[i])) return false;
+    for (int j = 0; i < count - kernel->result_count && j < i; ++j) {
       if (operands[j].place.word != operands[i].place.word) continue;
       if (operands[j].place.constant != operands[i].place.constant) continue;
       const size_t bytes = smaller(bytes_of(run, &operands[i]), bytes_of(run, &operands[j]));
@@ -333,20 +384,21 @@ EXPORTED int __tvm_ffi_replay_kernel(void* handle, const TVMFFIAny* given, int32
   (void)handle, (void)result;
   enum { kFirst = 2 };
   if (count < kFirst || given[0].type_index != kTVMFFIRawStr) return misfit();
-  const int64_t* const dims = vector_in(&given[1], model->input_dim_count);
-  if (!dims) return misfit();
+  const DLTensor* const dims = tensor_in(&given[1]);
+  if (!is_usable(dims, 1, kDLInt, 64) || dims->shape[0] < model->input_dim_count) return misfit();
   intptr_t frame[model->frame_length];
   Run run = {.frame = frame};
-  if (lay_out(&run, dims, NULL)) return -1;
+  if (lay_out(&run, dims->data)) return -1;
   for (uint32_t i = 0; i < model->kernel_count; ++i) {
     const Kernel* const kernel = &model->kernels[i];
     if (!is_called(kernel, given[0].v_c_str)) continue;
     if (!takes(&run, kernel, given + kFirst, count - kFirst)) continue;
     char* const workspace = allocate(run.workspace_bytes);
     if (!workspace) return out_of_memory();
-    const bool failed = lay_out(&run, dims, workspace) || replay(&run, kernel, given + kFirst);
+    use_workspace(&run, workspace);
+    const int status = replay(&run, kernel, given + kFirst);
     release(workspace);
-    return failed ? -1 : 0;
+    return status;
   }
   return fail("ValueError", "no call of that kernel takes such arguments");
 }

@@ -5,7 +5,7 @@
 
 #include "plan.h"
 
-/* An argument of a kernel, or a tensor that the VM passes. */
+/* An argument of a kernel, or a tensor that the VM passes or is given. */
 typedef struct {
   Place place;
   uint32_t first_dim;
@@ -30,7 +30,7 @@ typedef struct {
 } Run;
 
 typedef struct {
-  /* From every dimension of the inputs, all other sizes, and where each buffer lies. */
+  /* From every dimension of the inputs, all other sizes, and the offset of each buffer. */
   int (*lay_out)(Run*, const int64_t* dims);
   int (*steps)(Run*);
   Stage* const* stages;       /* One for each call. */
@@ -41,7 +41,7 @@ typedef struct {
   /* First the tensors: the inputs that tell sizes, the other arguments, and the outputs. */
   const Operand* operands;
   uint32_t kernel_count, input_count, input_dim_count, first_output, tensor_count;
-  uint32_t first_size, frame_length, alignment;
+  uint32_t first_buffer, first_size, frame_length, alignment;
 } Model;
 
 HIDDEN extern const Model deploykit_model;

@@ -1,6 +1,7 @@
 """The usual tile: a few activations of each row are repeated for a register of columns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from deploykit.compiler.tir.stages import Expr
 # The loop's own instructions are spread over about this many multiply-adds.
 _LEAST_STEP = 48
 _MOST_UNROLLING = 8
+_ROW_UNROLLING = 4
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,11 @@ class BroadcastTile(Tile):
             return self._products + int(np.ceil(self.mr * per_row)) + min(vectors, 4)
         return self._products + min(self.mr, vectors) + 1 + (kernel.kr != 4)
 
+    def for_one_row(self) -> Self:
+        """Its steps are short, so it takes more of them at a time."""
+        lowest = super().for_one_row()
+        return replace(lowest, unroll=self.unroll or max(_ROW_UNROLLING, lowest._usual_unrolling))
+
     def instructions(self, depth: int) -> float:
         """Never too few to hide their latency."""
         kernel = self.microkernel
@@ -67,8 +74,11 @@ class BroadcastTile(Tile):
         stride = chunk * (self.unroll or self._usual_unrolling)
         if depth >= stride:
             with code.loop(depth // stride) as iteration:
+                # LLVM writes a short loop out, and its offsets then outgrow a load of two vectors.
+                is_short = depth // stride <= _ROW_UNROLLING
+                apart = rhs.hidden_from_llvm(code, iteration) if is_short else rhs
                 for k in range(0, stride, chunk):
-                    self._multiply(code, sums, lhs, rhs, iteration * stride + k, chunk)
+                    self._multiply(code, sums, lhs, apart, iteration * stride + k, chunk)
         for k in range(depth - depth % stride, depth, chunk):
             self._multiply(code, sums, lhs, rhs, k, min(chunk, depth - k))
         return self._as_rows([[code.let(each.value) for each in block] for block in sums])

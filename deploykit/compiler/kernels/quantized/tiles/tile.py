@@ -1,7 +1,8 @@
 """What every tile can do."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Constant, Weight
@@ -21,6 +22,14 @@ class Operand:
     start: Expr
     stride: int = 0
     """From one row to the next."""
+    zero: Expr | None = None
+    """A 0 that LLVM cannot see to be one."""
+
+    def hidden_from_llvm(self, code: Code, counter: Expr) -> "Operand":
+        """The same, but given `zero`, LLVM shares no address or load between a loop's iterations."""
+        if self.zero is None:
+            return self
+        return replace(self, start=code.let(self.start + counter * self.zero))
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,10 @@ class Tile(ABC):
     @abstractmethod
     def accumulate(self, code: Code, initial: Sums, lhs: Operand, rhs: Operand, depth: int) -> Sums:
         """Adds `depth` products to each sum."""
+
+    def for_one_row(self) -> Self:
+        """The lowest that reads the same packed weights."""
+        return replace(self, mr=self.microkernel.mr)
 
     def packed(self, weights: Tensor, groups: int) -> tuple[Weight, Weight | None]:
         """From [depth, column]. With it, what `accumulate` adds to each column's sums in excess."""
