@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from aot import run_ahead_of_time
-from helpers import assert_matches, normal, parse_model, run_model, saved
+from helpers import assert_matches, normal, parse_model, run_model, saved, schedules_of
 
 import deploykit
 from deploykit.profile.lookup import load_profile
@@ -329,3 +329,23 @@ def test_an_export_ahead_of_time_takes_only_its_branch():
     for x in ([3, 7, 1, 9], [3, 0, 1, 9]):
         actual, expected = run_ahead_of_time(load_profile("armeb"), model, np.int32(x))
         np.testing.assert_array_equal(actual, expected)
+
+
+def long_scan(last_nodes):
+    """Forty steps of thirty nodes, backwards, which would be slow to compile if written out."""
+    chain = " ".join(f"v{i + 1} = {('Tanh', 'Sin')[i % 2]}(v{i})" for i in range(28))
+    return parse_model(
+        f"""(float[40, n, 3] x, float[n, 3] h) => (y, y2) {{
+            y, y2 = Scan(h, x) <num_scan_inputs = 1, scan_input_directions = [1],
+                                body = b (s, e) => (u, r) {{
+                v0 = Add(s, e)  {chain}  u = Neg(v28)  {last_nodes}
+            }}>
+        }}"""
+    )
+
+
+def test_a_long_body_stays_a_loop_unless_its_results_fold():
+    rolled, folding = long_scan("r = Abs(u)"), long_scan("r = Constant<value_int = 1>()")
+    assert len(schedules_of(rolled, "host")) < 10 < 40 <= len(schedules_of(folding, "host"))
+    inputs = [{"x": normal(40, n, 3), "h": normal(n, 3)} for n in (1, 5)]
+    assert_matches("armeb", rolled, *inputs)

@@ -118,6 +118,16 @@ class Emitter:
             self.builder.emit_normalized(binding)
         self.scope.absorb(scope)
 
+    @contextmanager
+    def discarded(self) -> Iterator[None]:
+        """Nothing is left of what is emitted meanwhile."""
+        parameters = dict(self.parameters)
+        try:
+            with self.inside(self.scope.child(is_conditional=True)):
+                yield
+        finally:
+            self.parameters = parameters
+
     def reserve_names(self, names: Iterable[object]) -> None:
         """Keeps new symbols from being called as the model's own are."""
         self._reserved.update(names)

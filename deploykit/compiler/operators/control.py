@@ -6,23 +6,39 @@ from contextlib import closing, suppress
 import numpy as np
 import onnx
 
-from deploykit.compiler.building.context import Context, Converter, Node, TooLongToUnroll, reshaped
+from deploykit.compiler.building.context import (
+    Context,
+    Converter,
+    Node,
+    Retry,
+    TooLongToUnroll,
+    reshaped,
+)
 from deploykit.compiler.building.looping import Body, Iteration, is_true, run_loop
 from deploykit.compiler.building.tensor import Tensor
-from deploykit.compiler.building.values import Constant, Listed, Ragged, Value, from_dims
+from deploykit.compiler.building.values import Computed, Constant, Listed, Ragged, Value, from_dims
+from deploykit.compiler.operators.indexing import gathered
 from deploykit.compiler.operators.sequences import concatenated, extended
 from deploykit.compiler.tir import dims
 from deploykit.errors import Unsupported
 from deploykit.frontend import graphs
 
 MAX_UNROLLED_ITERATIONS = 256
+_MOST_NODES_OF_A_SHORT_LOOP = 512
+# Beside fewer, what a loop itself costs in each iteration would show.
+_LEAST_NODES_TO_ROLL = 24
 _TRUE = Constant(np.array(True))
 
 _Results = tuple[list[Value], Sequence[Listed | Ragged]]
 
 
+class _BetterUnrolled(Retry):
+    pass
+
+
 def _repeated(
     context: Context,
+    graph: onnx.GraphProto,
     limit: Value | None,
     starts: Value,
     states: list[Value],
@@ -30,12 +46,43 @@ def _repeated(
     reaches_limit: bool = True,
 ) -> _Results:
     """The last states, and each row's values. A short loop is written out, so that it folds."""
-    if isinstance(limit, Constant) and is_true(starts):
-        count = int(limit.array.item())
-        if 0 < count <= MAX_UNROLLED_ITERATIONS:
-            with suppress(TooLongToUnroll), context.emit.attempt():
-                return _unrolled(context, count, states, body)
+    count = int(limit.array.item()) if isinstance(limit, Constant) and is_true(starts) else 0
+    if 0 < count <= MAX_UNROLLED_ITERATIONS:
+        if reaches_limit and _is_slow_to_unroll(graph, count):
+            with suppress(_BetterUnrolled, TooLongToUnroll, Unsupported), context.emit.attempt():
+                return _rolled_if_nothing_folds(context, count, states, body)
+        with suppress(TooLongToUnroll), context.emit.attempt():
+            return _unrolled(context, count, states, body)
     return run_loop(context, limit, starts, states, body, reaches_limit)
+
+
+def _is_slow_to_unroll(graph: onnx.GraphProto, count: int) -> bool:
+    """Only of a plain body, since the trials of nested ones would multiply."""
+    is_plain = not any(True for node in graph.node for _ in graphs.subgraphs(node))
+    is_of_tensors = not any("Sequence" in node.op_type for node in graph.node)
+    nodes = len(graph.node)
+    is_long = nodes >= _LEAST_NODES_TO_ROLL and count * nodes > _MOST_NODES_OF_A_SHORT_LOOP
+    return is_plain and is_of_tensors and is_long
+
+
+def _rolled_if_nothing_folds(
+    context: Context, count: int, states: list[Value], body: Body
+) -> _Results:
+    """As a loop, it must hide no constant and no size from the nodes that follow."""
+    with context.looping(count), context.emit.discarded():
+        first = body(from_dims(0), states)
+    if not is_true(first.goes_on) or not all(
+        isinstance(value, Computed) for value in (*first.states, *first.rows)
+    ):
+        raise _BetterUnrolled
+
+    def with_fixed_sizes(number: Value, given: list[Value]) -> Iteration:
+        made = body(number, given)
+        if context.emit.scope.symbols:
+            raise _BetterUnrolled
+        return made
+
+    return run_loop(context, from_dims(count), _TRUE, states, with_fixed_sizes, reaches_limit=True)
 
 
 def _unrolled(context: Context, count: int, states: list[Value], body: Body) -> _Results:
@@ -74,7 +121,9 @@ def _loop(context: Context, node: Node) -> list[Value]:
     deciders = [n for n in graph.node if _source(graph, graph.output[0].name) in n.output]
     reaches_limit = all(decider.op_type == "Constant" for decider in deciders)
     states = [first[k] for k in carried]
-    states, columns = _repeated(context, node.optional(0), starts, states, body, reaches_limit)
+    states, columns = _repeated(
+        context, graph, node.optional(0), starts, states, body, reaches_limit
+    )
     last = dict(enumerate(first)) | dict(zip(carried, states, strict=True))
     last |= {k: extended(context, first[k], new) for k, new in zip(appended, columns, strict=False)}
     stacks = [concatenated(context, column, 0, True) for column in columns[len(appended) :]]
@@ -135,12 +184,16 @@ def _scan(context: Context, node: Node) -> list[Value]:
         for k, value in enumerate(scanned):
             index = Tensor(context, number)
             if setting("input_directions", k):
-                index = -1 - index
-            elements.append(Tensor(context, value).take(index, axes[k]).value)
+                index = index.like(from_dims(count - 1)) - index
+            if isinstance(index.value, Computed):
+                # It is in range, so the device need not check it.
+                elements.append(gathered(context, value, index.value, axes[k] % len(value.shape)))
+            else:
+                elements.append(Tensor(context, value).take(index, axes[k]).value)
         made = context.convert_graph(graph, states + elements)
         return Iteration(_TRUE, made[: len(states)], made[len(states) :])
 
-    states, columns = _repeated(context, from_dims(count), _TRUE, first, body)
+    states, columns = _repeated(context, graph, from_dims(count), _TRUE, first, body)
     return states + [
         _scan_output(context, column, setting("output_axes", k), setting("output_directions", k))
         for k, column in enumerate(columns)

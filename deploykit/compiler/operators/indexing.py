@@ -14,6 +14,11 @@ from deploykit.errors import Unsupported
 def _gather(context: Context, node: Node) -> Value:
     data, axis = node[0], node.axis(0, len(node[0].shape))
     indices = checked_indices(context, node.op_type, node[1], data.shape[axis])
+    return gathered(context, data, indices, axis)
+
+
+def gathered(context: Context, data: Value, indices: Value, axis: int) -> Value:
+    """For indices that are in range, and count from the front."""
     order = order_of(data)
     if len(indices.shape) != 1:
         order = identity_order(len(data.shape) + len(indices.shape) - 1)

@@ -1,5 +1,6 @@
 """A plan as C, in the terms of native/plan/plan.h: its tables, and its steps."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from deploykit.compiler.backends.aot.frame import Frame
@@ -17,6 +18,8 @@ from deploykit.compiler.backends.aot.plan import (
     Variable,
 )
 from deploykit.data.max_shapes import MAX_ELEMENTS
+
+_MOST_INLINE_BYTES = 256
 
 
 def c_struct(*fields: object) -> str:
@@ -57,6 +60,15 @@ def steps_of(frame: Frame, steps: Sequence[Step], then: Sequence[str] = ()) -> s
     return "\n".join(f"  {line}" for line in (*start, *lines, *then, f"return {Status.OK};"))
 
 
+def _is_short(copy: Copy) -> bool:
+    """Such as a loop's state, for which a call of memcpy would cost more than the copy."""
+    source = copy.source
+    fixed = [size for size in source.shape if isinstance(size, int)]
+    if len(fixed) < len(source.shape) or source.block.is_callers or copy.target.block.is_callers:
+        return False
+    return math.prod(fixed) * source.itemsize <= _MOST_INLINE_BYTES
+
+
 def _lines(step: Step, frame: Frame, numbers: dict[Call, int]) -> Iterator[str]:
     def address(operand: Operand) -> str:
         return "AT({}, {})".format(*frame.place(operand))
@@ -74,10 +86,15 @@ def _lines(step: Step, frame: Frame, numbers: dict[Call, int]) -> Iterator[str]:
             yield f"if (call(run, {step.symbol}, {numbers[step]})) return {Status.BAD_DATA};"
         case Copy(source, target, start):
             place = f"{address(target)} + {start} * {target.itemsize}"
+            size = f"{source.count} * {source.itemsize}"
             # A caller may pass one array as an input and as an output.
-            may_overlap = source.block.is_callers and target.block.is_callers
-            function = "__builtin_memmove" if may_overlap else "__builtin_memcpy"
-            yield f"{function}({place}, {address(source)}, {source.count} * {source.itemsize});"
+            if source.block.is_callers and target.block.is_callers:
+                yield f"__builtin_memmove({place}, {address(source)}, {size});"
+            elif _is_short(step):
+                alignment = frame.plan.alignment if start == 0 else target.itemsize
+                yield f"COPY_INLINE({place}, {address(source)}, {size}, {alignment});"
+            else:
+                yield f"__builtin_memcpy({place}, {address(source)}, {size});"
         case SetSize():
             yield from setting(step.variable, step.value, step.least, step.most)
         case ReadSize():

@@ -59,6 +59,9 @@ static inline void take_share(Argument* own, const Argument* whole, const Call* 
 /* For the steps, which have a `run` with a `frame`, and a constant `kFirstSize`. */
 #define SIZE(index) ((int64_t)run->frame[kFirstSize + index])
 #define AT(word, constant) ((char*)run->frame[word] + constant)
+#define COPY_INLINE(target, source, bytes, alignment)                  \
+  __builtin_memcpy_inline(__builtin_assume_aligned(target, alignment), \
+                          __builtin_assume_aligned(source, alignment), bytes)
 
 static inline int64_t smaller(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }

@@ -26,7 +26,7 @@ class Operand:
     """A 0 that LLVM cannot see to be one."""
 
     def hidden_from_llvm(self, code: Code, counter: Expr) -> "Operand":
-        """The same, but given `zero`, LLVM shares no address or load between a loop's iterations."""
+        """The same, but with `zero`, LLVM shares no address or load between iterations."""
         if self.zero is None:
             return self
         return replace(self, start=code.let(self.start + counter * self.zero))
