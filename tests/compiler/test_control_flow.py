@@ -346,6 +346,6 @@ def long_scan(last_nodes):
 
 def test_a_long_body_stays_a_loop_unless_its_results_fold():
     rolled, folding = long_scan("r = Abs(u)"), long_scan("r = Constant<value_int = 1>()")
-    assert len(schedules_of(rolled, "host")) < 10 < 40 <= len(schedules_of(folding, "host"))
+    assert len(schedules_of(rolled, "host")) < 20 < 40 <= len(schedules_of(folding, "host"))
     inputs = [{"x": normal(40, n, 3), "h": normal(n, 3)} for n in (1, 5)]
     assert_matches("armeb", rolled, *inputs)

@@ -25,6 +25,7 @@ BODY = """
     y_input = Identity(x)  y_weight = Identity(w)  y_again = Identity(y)
 """
 CONSTANTS = {"w": normal(32, 32, 3, 3) / 9, "zero": np.float32(0), "count": np.array(300)}
+DIGIT = {"image": normal(1, 1, 8, 8)}
 FREE = [("x", 0, "n"), ("x", 2, "height"), ("x", 3, "width")]
 
 
@@ -98,10 +99,18 @@ def test_verify_finds_a_fault_in_the_plan(monkeypatch, tmp_path):
     assert (result.passed, result.fault) == (False, "target")
 
 
+def instructions_of(path):
+    bundle = open_bundle(path)
+    return count_instructions(bundle.manifest.profile, program_of(bundle), DIGIT, 60)
+
+
 def test_the_vm_adds_little_to_a_run(digits_bundle):
-    inputs = {"image": normal(1, 1, 8, 8)}
-    bundle = open_bundle(digits_bundle)
-    by_default = count_instructions(bundle.manifest.profile, program_of(bundle), inputs, 60)
-    options = {"profile": "armeb", "max_shapes": {"image": (1, 1, 8, 8)}, "inputs": inputs}
-    planned = deploykit.verify(DIGITS, aot=True, instructions=True, **options).instructions
-    assert by_default <= planned + 20_000
+    options = {"profile": "armeb", "max_shapes": {"image": (1, 1, 8, 8)}, "inputs": DIGIT}
+    ahead_of_time = deploykit.verify(DIGITS, aot=True, instructions=True, **options).instructions
+    assert instructions_of(digits_bundle) <= 1.05 * ahead_of_time + 15_000
+
+
+def test_with_a_free_batch_int8_takes_fewer_instructions_than_float(digits_bundle, tmp_path):
+    deploykit.quantize(DIGITS, dataset=DIGITS.with_suffix(".npz"), output=tmp_path / "int8.onnx")
+    built = deploykit.build(tmp_path / "int8.onnx", profile="armeb", output=tmp_path / "b")
+    assert instructions_of(built.bundle) < instructions_of(digits_bundle)
