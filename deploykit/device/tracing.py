@@ -20,6 +20,8 @@ class Span:
 class Trace:
     total: float
     spans: list[Span]
+    origin: float = 0
+    """The meter at the start of the first kernel."""
 
 
 def can_trace(model: LoadedModel) -> bool:
@@ -35,14 +37,14 @@ def traced_runs(model: LoadedModel, count: int) -> list[Trace]:
     traces = []
     for _ in range(count):
         total = model.measure_run()
-        traces.append(Trace(total, _parse_spans(model.take_trace(), session.unit)))
+        traces.append(_parse_trace(total, model.take_trace(), session.unit))
     return traces
 
 
-def _parse_spans(text: str, unit: float) -> list[Span]:
+def _parse_trace(total: float, text: str, unit: float) -> Trace:
     rows = [line.split() for line in text.splitlines()]
     origin = int(rows[0][1]) if rows else 0
-    return [
+    spans = [
         Span(
             kernel,
             start=(int(start) - origin) * unit,
@@ -52,3 +54,4 @@ def _parse_spans(text: str, unit: float) -> list[Span]:
         for kernel, start, end, *shapes in rows
         if is_kernel(kernel)
     ]
+    return Trace(total, spans, origin * unit)
