@@ -1,39 +1,80 @@
-"""Counts LiteRT's instructions under QEMU, in the roots that `scripts/fetch-peers` unpacks."""
+"""Measures LiteRT and ncnn under QEMU, in the roots that `scripts/fetch-peers` unpacks."""
 
 import os
 import subprocess
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from deploykit.device.emulation.plugins import with_counter
 from deploykit.device.emulation.qemu import Emulator
 
-# The counting plugin writes its total to the second argument of a system call on this descriptor.
-_GUEST = """
-import os, sys
+Meter = Callable[[Emulator], Emulator]
+"""Adds the plugin that counts instructions, or the one that estimates cycles."""
+
+# Either plugin writes its total to the second argument of a system call on this descriptor.
+_MEASURE = """
+import posix
+answers, questions = posix.pipe()
+
+def reading():
+    try:
+        posix.dup2(0x7fffd0d0, questions)
+    except OSError:
+        return int(posix.read(answers, 20))
+
+reading()
+for _ in range(warm_ups):
+    run()
+reading()
+first, start = reading(), reading()
+run()
+print(reading() - start - (start - first), flush=True)
+# Python would free ncnn's pools before what is in them.
+posix._exit(0)
+"""
+_LITERT = """
+import sys
 import numpy as np
 from {module}.interpreter import Interpreter
-
-def mark():
-    try:
-        os.dup2(0x7fffd0d0, 1)
-    except OSError:
-        os.write(1, b" ")
 
 model = Interpreter(sys.argv[1], num_threads=1)
 model.allocate_tensors()
 for given in model.get_input_details():
     values = np.random.default_rng(0).integers(-100, 100, given["shape"])
     model.set_tensor(given["index"], values.astype(given["dtype"]))
-run = model.invoke
-run(); mark(); mark(); mark(); run(); mark()
+run, warm_ups = model.invoke, 1
+"""
+# As in ncnn's own benchmark, the weights are zeros and memory comes from pools.
+_NCNN = """
+import sys
+import ncnn
+
+warm_ups, *shape = map(int, sys.argv[2:])
+pools = ncnn.UnlockedPoolAllocator(), ncnn.PoolAllocator()
+for pool in pools:
+    pool.set_size_compare_ratio(0)
+net = ncnn.Net()
+net.opt.num_threads = 1
+net.opt.blob_allocator, net.opt.workspace_allocator = pools
+assert net.load_param(sys.argv[1]) == 0
+assert net.load_model(ncnn.DataReaderFromEmpty()) == 0
+given = ncnn.Mat(*shape)
+given.fill(0.01)
+inputs, outputs = net.input_names(), net.output_names()
+
+def run():
+    extractor = net.create_extractor()
+    extractor.input(inputs[0], given)
+    for output in outputs:
+        assert extractor.extract(output, ncnn.Mat()) == 0
 """
 _CPUINFO = """processor\t: 0
 Features\t: {features}
 CPU implementer\t: 0x41
 CPU architecture: {architecture}
 CPU variant\t: 0x0
-CPU part\t: {part}
+CPU part\t: {part:#x}
 CPU revision\t: 0
 
 """
@@ -41,40 +82,88 @@ CPU revision\t: 0
 
 @dataclass(frozen=True)
 class Peer:
+    """A CPU as the peers see it. They choose their kernels by its part, features and cache."""
+
     root: str
     cpu: str
-    part: str
+    part: int
     features: str
-    """The peers choose their kernels by these two, in /proc/cpuinfo."""
+    l2_kb: int = 512
 
     def count(self, folder: Path, model: Path) -> int:
-        """Of one warm run on one thread, less what Python takes between two marks."""
-        root, is_64_bit = folder / self.root, self.root == "arm64"
-        (root / "proc").mkdir(exist_ok=True)
-        cpuinfo = _CPUINFO.format(
-            features=self.features, part=self.part, architecture=7 + is_64_bit
-        )
-        (root / "proc/cpuinfo").write_text(cpuinfo)
-        emulator = with_counter(Emulator("qemu-aarch64" if is_64_bit else "qemu-arm", self.cpu))
-        script = _GUEST.format(module="ai_edge_litert" if is_64_bit else "tflite_runtime")
-        words = [str(root / "usr/bin/python3"), "-c", script, str(model)]
-        paths = {"PYTHONHOME": str(root / "usr"), "PYTHONPATH": str(root / "site")}
-        printed = subprocess.run(
-            emulator.command(words, root).arguments,
-            env={"PATH": os.environ["PATH"], **paths},
-            stdout=subprocess.PIPE,
-            check=True,
-        ).stdout
-        _, first, start, end = map(int, printed.split())
-        return end - start - (start - first)
+        """LiteRT's instructions."""
+        return self.litert(folder, model, with_counter)
+
+    def litert(self, folder: Path, model: Path, meter: Meter) -> int:
+        script = _LITERT.format(module="ai_edge_litert" if self._is_64_bit else "tflite_runtime")
+        return self._measure(folder, "site", script, [model], meter)
+
+    def ncnn(
+        self,
+        folder: Path,
+        version: str,
+        network: Path,
+        shape: tuple[int, ...],
+        meter: Meter,
+        warm_ups: int = 1,
+    ) -> int:
+        """`shape` is the input's, from its width outwards."""
+        return self._measure(folder, f"ncnn-{version}", _NCNN, [network, warm_ups, *shape], meter)
+
+    @property
+    def _is_64_bit(self) -> bool:
+        return self.root == "arm64"
+
+    def _measure(self, folder: Path, site: str, script: str, arguments: list, meter: Meter) -> int:
+        """One run on one thread, less what Python takes between two readings."""
+        root = folder.resolve() / self.root
+        self._describe_in(root)
+        emulator = meter(Emulator("qemu-aarch64" if self._is_64_bit else "qemu-arm", self.cpu))
+        words = [root / "usr/bin/python3", "-S", "-c", script + _MEASURE, *arguments]
+        command = emulator.command(list(map(str, words)), root)
+        variables = {
+            "PATH": os.environ["PATH"],
+            "PYTHONHOME": str(root / "usr"),
+            "PYTHONPATH": f"{root / site}:{root / 'usr/lib/python3/dist-packages'}",
+            "PYTHONHASHSEED": "0",
+            "LD_BIND_NOW": "1",
+        }
+        return int(subprocess.check_output(command.arguments, env=variables))
+
+    def _describe_in(self, root: Path) -> None:
+        """QEMU looks for each file in the root first, and otherwise shows this machine's."""
+        cpu = "sys/devices/system/cpu/cpu0"
+        files = {
+            "proc/cpuinfo": _CPUINFO.format(
+                features=self.features, part=self.part, architecture=8 if self._is_64_bit else 7
+            ),
+            f"{cpu}/regs/identification/midr_el1": f"{0x410F0000 | self.part << 4:#018x}\n",
+        }
+        # The last two hide this machine's.
+        caches = [(1, "Data", 32), (2, "Unified", self.l2_kb), (0, "None", 0), (0, "None", 0)]
+        for index, (level, kind, size) in enumerate(caches):
+            facts = {"level": level, "type": kind, "size": f"{size}K", "shared_cpu_map": 1}
+            files |= {f"{cpu}/cache/index{index}/{name}": f"{v}\n" for name, v in facts.items()}
+        for name, text in files.items():
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_text(text)
 
 
-_ARMV7 = Peer("armhf", "cortex-a15", "0xc0f", "half thumb fastmult vfp edsp neon vfpv3 vfpv4")
-_A53 = Peer("arm64", "cortex-a53", "0xd03", "fp asimd crc32")
-_A76 = Peer("arm64", "cortex-a76", "0xd0b", "fp asimd crc32 fphp asimdhp asimdrdm asimddp")
+_ARMV7 = "half thumb fastmult vfp edsp neon vfpv3"
+_ARMV8 = "fp asimd crc32"
+_DOTPROD = f"{_ARMV8} fphp asimdhp asimdrdm asimddp"
+BY_CORE = {
+    "cortex-a7": Peer("armhf", "cortex-a7", 0xC07, f"{_ARMV7} vfpv4"),
+    "cortex-a9": Peer("armhf", "cortex-a9", 0xC09, _ARMV7),
+    "cortex-a53": Peer("arm64", "cortex-a53", 0xD03, _ARMV8),
+    # QEMU 7 has no Cortex-A55. This core has the same instructions.
+    "cortex-a55": Peer("arm64", "cortex-a76", 0xD05, _DOTPROD, l2_kb=128),
+    "cortex-a72": Peer("arm64", "cortex-a72", 0xD08, _ARMV8, l2_kb=1024),
+    "cortex-a76": Peer("arm64", "cortex-a76", 0xD0B, _DOTPROD),
+}
 PEERS = {
-    **dict.fromkeys(("armeb", "armhf"), _ARMV7),
-    **dict.fromkeys(("aarch64", "aarch64_be"), _A53),
-    "aarch64-dotprod": _A76,
+    **dict.fromkeys(("armeb", "armhf"), Peer("armhf", "cortex-a15", 0xC0F, f"{_ARMV7} vfpv4")),
+    **dict.fromkeys(("aarch64", "aarch64_be"), BY_CORE["cortex-a53"]),
+    "aarch64-dotprod": BY_CORE["cortex-a76"],
 }
 """By profile. A big-endian one has the peer of its little-endian twin, for want of its own."""

@@ -1,6 +1,7 @@
 // What the plugins use of QEMU's interface, in version API_VERSION. Distributions ship no header.
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -20,6 +21,7 @@ size_t qemu_plugin_insn_size(const struct instruction*);
 uint64_t qemu_plugin_insn_vaddr(const struct instruction*);
 void* qemu_plugin_insn_haddr(const struct instruction*);
 unsigned qemu_plugin_mem_size_shift(uint32_t info);
+bool qemu_plugin_mem_is_store(uint32_t info);
 
 // Up to version 6 these two callbacks get the plugin's number before their own parameters. From 7
 // they get a pointer after them, which is given as they are registered. The pointer, and a system

@@ -1,0 +1,1 @@
+"""Cycles from a run under QEMU. The plugin in native/qemu/estimate.c does the timing."""
