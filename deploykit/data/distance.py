@@ -22,7 +22,7 @@ _MOST_CHANNELS = 512
 _LEAST_SCORE_SIGNAL = 4
 _FEWEST_VALUES = 16
 _WIDE_RATIO = 10
-_QUIET_SHARE = 0.9
+_LOUD_RATIO = 5
 
 
 @dataclass(frozen=True)
@@ -191,9 +191,10 @@ class Distance:
         for channels in self._channel_axes():
             parts += channels.parts(channels.are_in_unit_range & self.has_scores)
         if not self._is_all_scores and 2 * self._nonzero > self.count and len(self.samples) > 1:
-            quiet = sorted(self.samples)[: int(_QUIET_SHARE * len(self.samples))]
-            signal, noise = np.sum(quiet, 0).tolist()
-            if signal:
+            sums = np.array(self.samples)
+            are_ordinary = sums[:, 0] <= _LOUD_RATIO**2 * np.median(sums[:, 0])
+            signal, noise = sums[are_ordinary].sum(0).tolist()
+            if signal and not are_ordinary.all():
                 parts.append(Part("all but the largest samples", signal, noise))
         return parts
 

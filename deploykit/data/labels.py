@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
+from unicodedata import normalize
 
 import numpy as np
 
@@ -22,6 +23,7 @@ LabelsSource = PathLike | Array | Mapping[str, int]
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json")
 LABEL_SUFFIXES = (".npy", *_TABLE_SUFFIXES)
+_HEADINGS = ("file", "filename", "path", "image", "name"), ("label", "class", "target")
 
 
 class Labels:
@@ -156,9 +158,11 @@ def _by_file(entries: Iterable[tuple[str, object]], origin: str, dataset: Datase
     stems = Counter(Path(file).stem for file in dataset.files)
     known = {Path(file).stem: file for file in dataset.files if stems[Path(file).stem] == 1}
     known |= {file: file for file in dataset.files}
+    # macOS and others spell an accent differently.
+    known = {normalize("NFC", name): file for name, file in known.items()}
     labels: dict[str, int] = {}
     for given, label in entries:
-        path = PurePosixPath(str(given).replace("\\", "/"))
+        path = PurePosixPath(normalize("NFC", str(given)).replace("\\", "/"))
         file = known.get(path.name)
         # The 5 of t_100.5 is no suffix.
         if file is None and not path.suffix[1:].isdigit():
@@ -197,7 +201,7 @@ def _read_table(path: Path) -> list[tuple[str, object]]:
         text = path.read_text(encoding="utf-8-sig")
         if path.suffix.lower() != ".json":
             lines = enumerate(map(str.strip, text.split("\n")), 1)
-            return [_entry(line, n) for n, line in lines if line and not _is_comment(line)]
+            return _entries({n: _cells(line) for n, line in lines if _is_entry(line)})
         entries = json.loads(text, object_pairs_hook=tuple)
         if not isinstance(entries, tuple):
             raise ValueError('it must be one object, such as {"a.npy": 3}')
@@ -206,17 +210,29 @@ def _read_table(path: Path) -> list[tuple[str, object]]:
         raise InputError(f"{path}: not a readable table of labels: {error}") from error
 
 
-def _is_comment(line: str) -> bool:
-    return line == "#" or line.startswith("# ")
+def _is_entry(line: str) -> bool:
+    return bool(line.strip(",;#")) and not line.startswith("# ")
 
 
-def _entry(line: str, number: int) -> tuple[str, object]:
+def _cells(line: str) -> list[str]:
     for delimiter in "\t,;":
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+        cells = next(
+            csv.reader([line.rstrip(delimiter)], delimiter=delimiter, skipinitialspace=True)
+        )
         if len(cells) > 1:
-            break
-    else:
-        cells = line.rsplit(maxsplit=1)
-    if len(cells) != 2:
-        raise ValueError(f"line {number} must have a file's name and a class number")
-    return cells[0].strip(), cells[1].strip()
+            return [cell.strip() for cell in cells]
+    return line.rsplit(maxsplit=1)
+
+
+def _entries(rows: Mapping[int, list[str]]) -> list[tuple[str, object]]:
+    """`rows` go by line number. Without a heading that names the columns, there are two."""
+    heading = [cell.lower() for cell in next(iter(rows.values()), [])]
+    named = [[heading.index(word) for word in words if word in heading] for words in _HEADINGS]
+    name, label = (found[0] for found in named) if all(named) else (0, 1)
+    for number, cells in rows.items():
+        if len(cells) <= max(name, label) or (len(cells) > 2 and not all(named)):
+            raise ValueError(
+                f"line {number} must have a file's name and a class number, and any other "
+                "columns need a heading with 'file' and 'label'"
+            )
+    return [(cells[name], cells[label]) for cells in rows.values()]

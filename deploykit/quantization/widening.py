@@ -103,7 +103,7 @@ class Search:
         """Only the quietest layer with weights is in integers."""
         totals = self._totals(attempt)
         steps = [(layer, self._layers.choices(layer)[-2]) for layer in self._layers.weighted]
-        layer, precision = min(steps, key=lambda step: self._share(*step, totals))
+        layer, precision = min(steps, key=lambda step: self._share(step[0], step[1], totals))
         return {**self._floats, layer: precision}
 
     def _narrowed(self, attempt: Attempt) -> Attempt:

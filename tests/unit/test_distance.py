@@ -31,7 +31,7 @@ def test_a_small_channel_an_offset_and_quiet_samples_show():
     assert (worst.name, worst.snr_db) == ("index 1 of axis 1", 0)
     kelvins = 300 + normal(100, 3) / 2
     assert measured(np.full((100, 3), 300), kelvins).worst_part.snr_db < 13
-    loudness = np.array([[1000]] + [[1]] * 99)
+    loudness = np.array([[1000]] * 20 + [[1]] * 80)
     worst = measured(
         normal(100, 3) * loudness * (loudness > 1), normal(100, 3) * loudness
     ).worst_part

@@ -62,6 +62,7 @@ def lines(form):
 TABLES = {
     "a.csv": "file,label\n" + lines("my {}.npy,{}\n") + "absent.npy,1\n",
     "excel.CSV": "\ufeff" + lines('"my {}.npy";{}.0\r\n') + "\r\n",
+    "columns.csv": ",Label,File,size,\n" + lines("7,{1},my {0}.npy,2,\n") + ",,,,\n",
     "a.tsv": lines("images\\my {}.jpg\t{}\n"),
     "a.txt": "# name and class\n" + lines("  d/my {}   {}\n"),
     "a.json": json.dumps({f"my {n}.npy": int(label) for n, label in enumerate(CLASSES)}),
