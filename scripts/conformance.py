@@ -1,7 +1,8 @@
 """Runs ONNX's operator cases on the host and on armeb, and again with their inputs as weights.
 
-The exit status is 1 if any case is wrong, crashes, or is refused and not in the list of refused
-cases. A whole run writes the table in docs/operators.md, and with --accept that list too.
+On each profile a case runs in the VM and with --aot, whose own refusals are only counted. The exit
+status is 1 if any case is wrong, crashes, or is refused and not in the list of refused cases. A
+whole run writes the table in docs/operators.md, and with --accept that list too.
 """
 
 import argparse
@@ -32,7 +33,7 @@ sys.path.insert(0, str(ROOT / "tests"))
 
 from differential.runner import Outcome, Runner  # noqa: E402
 
-PROFILES = ("host", "armeb")
+WAYS = ["host", "armeb", "weights"]
 PAGE = ROOT / "docs/operators.md"
 REFUSED = ROOT / "tests/compiler/refused_cases.txt"
 # The inputs, by their names in ONNX's schemas, that only supply a shape, axes or a mode.
@@ -88,12 +89,13 @@ def difference(actual: Any, expected: Any, case: Any) -> str | None:
 
 
 @functools.cache
-def runner_for(profile: str) -> Runner:
+def runner_for(way: str) -> Runner:
     """One for each worker. Its agent ends when the worker does."""
-    return Runner(profile)
+    # Folding happens on the host, whatever the target and the runner.
+    return Runner("host") if way == "weights" else Runner(way, also_aot=True)
 
 
-def run_case(case: Any, profile: str, as_weights: bool = False) -> Outcome:
+def run_case(case: Any, way: str) -> Outcome:
     model, inputs, (given, expected) = onnx.ModelProto(), {}, case.data_sets[0]
     model.CopyFrom(case.model)
     frozen = shape_like_inputs(case.name)
@@ -101,7 +103,7 @@ def run_case(case: Any, profile: str, as_weights: bool = False) -> Outcome:
         if not declared.type.HasField("tensor_type"):
             continue
         is_narrow = array_of(value).dtype.name in NARROW_BITS
-        if as_weights or is_narrow or declared.name in frozen:
+        if way == "weights" or is_narrow or declared.name in frozen:
             tensor = onnx.numpy_helper.from_array(array_of(value), declared.name)
             model.graph.initializer.append(tensor)
             model.graph.input.remove(declared)
@@ -115,24 +117,21 @@ def run_case(case: Any, profile: str, as_weights: bool = False) -> Outcome:
         return None
 
     with warnings.catch_warnings(action="ignore"):
-        return runner_for(profile).run(model, inputs, judge)
+        return runner_for(way).run(model, inputs, judge)
 
 
-def outcome(name: str) -> dict[str, Any]:
-    results = {profile: run_case(CASES[name], profile) for profile in PROFILES}
+def outcome(ways: list[str], name: str) -> dict[str, Any]:
+    results = {way: run_case(CASES[name], way) for way in ways}
     statuses = {result.status for result in results.values()}
-    # Folding happens on the host, whatever the target.
-    results["weights"] = folded = run_case(CASES[name], "host", as_weights=True)
-    if folded.status != "passed":
-        statuses.add(folded.status)
     worst = next(s for s in ("wrong", "crashed", "refused", "passed") if s in statuses)
     details = {way: [result.status, result.detail] for way, result in results.items()}
     if worst == "passed" and is_random(CASES[name]):
         worst = "random"
-    return {"case": name, "verdict": worst, **details}
+    aot_refusal = next((r.aot_refusal for r in results.values() if r.aot_refusal), "")
+    return {"case": name, "verdict": worst, "aot_refusal": aot_refusal, **details}
 
 
-def table(verdicts: dict[str, str]) -> str:
+def table(verdicts: dict[str, str], refused_by_aot: int) -> str:
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for name, verdict in verdicts.items():
         counts[tested_nodes(name)[0].op_type][verdict] += 1
@@ -145,7 +144,8 @@ def table(verdicts: dict[str, str]) -> str:
         f"Of the {total.total():,} cases of onnx {onnx.__version__}, {total['passed']:,} pass on "
         f"`host`, on `armeb` and as weights.\n{total['refused']} are refused, "
         f"{total['random']} are random and cannot be compared, "
-        f"{total['wrong']} are wrong and {total['crashed']} crash.\n\n"
+        f"{total['wrong']} are wrong and {total['crashed']} crash.\n"
+        f"Of those that the VM runs, `--aot` refuses {refused_by_aot}.\n\n"
         "| Cases that pass | Operators, with their numbers of cases |\n|---|---|\n"
     )
     return summary + "".join(f"| {row} | {', '.join(names)} |\n" for row, names in rows.items())
@@ -155,6 +155,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--match", default="", help="only cases whose names match")
     parser.add_argument("--sample", type=int, help="only so many, chosen with a fixed seed")
+    parser.add_argument("--only", action="append", help="a profile, or 'weights'; may be repeated")
     parser.add_argument("--log", type=Path, default="/dev/null", help="a line of JSON a case")
     parser.add_argument("--accept", action="store_true", help="rewrite the list of refused cases")
     options = parser.parse_args()
@@ -164,16 +165,18 @@ def main() -> int:
     if options.sample:
         chosen = random.Random(0).sample(chosen, options.sample)
     # Once here, so that no forked process repeats it.
-    for profile in PROFILES:
+    ways = options.only or WAYS
+    for profile in {"host" if way == "weights" else way for way in ways}:
         deploykit.build(profile=profile)
     onnx.reference.ReferenceEvaluator(CASES["test_abs"].model)
     listed, faults = set(REFUSED.read_text().split()), 0
-    verdicts = {}
+    verdicts, refused_by_aot = {}, 0
     with (
         ProcessPoolExecutor(usable_cores(), get_context("fork")) as pool,
         options.log.open("w", buffering=1) as log,
     ):
-        for result in pool.map(outcome, chosen):
+        for result in pool.map(functools.partial(outcome, ways), chosen):
+            refused_by_aot += bool(result["aot_refusal"])
             verdicts[result["case"]] = result["verdict"]
             print(json.dumps(result), file=log)
             may_refuse = options.accept or result["case"] in listed
@@ -183,10 +186,10 @@ def main() -> int:
                 faults += 1
                 print(result, file=sys.stderr)
     counts = Counter(verdicts.values())
-    print(json.dumps(counts))
-    if len(chosen) == len(CASES):
+    print(json.dumps({**counts, "refused_by_aot": refused_by_aot}))
+    if len(chosen) == len(CASES) and ways == WAYS:
         method = PAGE.read_text().partition("Of the ")[0]
-        PAGE.write_text(method + table(verdicts))
+        PAGE.write_text(method + table(verdicts, refused_by_aot))
         if options.accept:
             refused = (name for name, verdict in verdicts.items() if verdict == "refused")
             REFUSED.write_text("".join(f"{name}\n" for name in refused))

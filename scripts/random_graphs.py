@@ -1,7 +1,7 @@
 """Compiles seeded random graphs and compares them with ONNX Runtime, for as long as you like.
 
-What fails is shrunk, printed, and saved as a model with its inputs. The exit status is 1 if any
-graph is wrong or crashes.
+Each runs in the VM and with --aot. What fails is shrunk, printed, and saved as a model with its
+inputs. The exit status is 1 if any graph is wrong or crashes.
 """
 
 import argparse
@@ -44,7 +44,7 @@ def main() -> int:
     parser.add_argument("--profile", action="append", help="taken in turn; host and armeb if none")
     parser.add_argument("--operator", action="append", help="start each graph with one of these")
     parser.add_argument("--failures", type=Path, default=Path("differential-failures"))
-    parser.add_argument("--aot", action="store_true", help="run them ahead of time")
+    parser.add_argument("--vm-only", action="store_true", help="do not run them with --aot too")
     options = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     import_onnx_runtime().set_default_logger_severity(4)
@@ -52,7 +52,10 @@ def main() -> int:
     deadline, counts, refusals = time.monotonic() + options.seconds, Counter(), Counter()
     nodes = 0
     with ExitStack() as stack:
-        runners = {name: stack.enter_context(Runner(name, options.aot)) for name in profiles}
+        runners = {
+            name: stack.enter_context(Runner(name, also_aot=not options.vm_only))
+            for name in profiles
+        }
         for seed in itertools.islice(itertools.count(options.seed), options.graphs):
             if time.monotonic() > deadline:
                 break
@@ -61,8 +64,10 @@ def main() -> int:
             outcome = outcome_of(graph, runners[profile])
             counts[outcome.status] += 1
             nodes += len(graph.steps)
-            if outcome.status == "refused":
-                refusals[re.sub(r"node '.*?' |\d+|\[.*\]", "", outcome.detail)] += 1
+            counts["refused_by_aot"] += bool(outcome.aot_refusal)
+            if outcome.status == "refused" or outcome.aot_refusal:
+                cause = outcome.aot_refusal or outcome.detail
+                refusals[re.sub(r"node '.*?' |\d+|\[.*\]", "", cause)] += 1
             elif outcome.status != "passed":
                 report(seed, profile, *shrunk(graph, runners[profile]), options.failures)
     for cause, count in refusals.most_common():

@@ -83,7 +83,7 @@ def test_a_free_batch_of_any_size():
 
 def test_random_graphs_in_qdq_form():
     recipes = ["QdqConv", "QdqGemm", "QdqMax", "QdqFunction", "QdqAveragePool", "QdqPad"]
-    with Runner("host") as runner:
+    with Runner("host", also_aot=True) as runner:
         found = [outcome_of(random_graph(9, name), runner) for name in recipes]
     assert {outcome.status for outcome in found} == {"passed"}, found
 

@@ -110,6 +110,7 @@ def test_a_seeded_sample_of_onnx_s_own_cases():
     script = [sys.executable, ROOT / "scripts/conformance.py", "--sample", "30"]
     counts = json.loads(subprocess.run(script, check=True, stdout=subprocess.PIPE).stdout)
     assert counts["passed"] >= 24
+    assert counts["refused_by_aot"] <= 2
 
 
 @pytest.mark.parametrize("form", ["QDQ", "QOperator"])
