@@ -55,8 +55,12 @@ def estimate_run(
         device = replace(device, emulator=with_estimator(device.emulator, profile, log))
         with (StaticDevice(device, profile) if aot else device).open() as session:
             session.use_threads(threads)
-            session.count_instructions()
+            # Loading is a measured call that differs between runs, so the core must not see it.
+            # A runner loads nothing, and takes its meter from the session as it starts.
+            if aot:
+                session.count_instructions()
             model = session.load(program)
+            session.count_instructions()
             model.set_inputs(inputs)
             # Only a measured run fills the simulated caches.
             model.measure_run()

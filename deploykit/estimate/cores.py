@@ -68,6 +68,11 @@ class Caches(_Sourced):
 
 class Misses(_Sourced):
     outstanding: int = Field(ge=1, le=64)
+    """Lines that can be on their way at once, for loads and prefetches."""
+    stores: int = Field(1, ge=1, le=64)
+    """The same, for stores."""
+    fill_cycles: int = 0
+    """What the core loses as each line enters the first level."""
     overlap: int
     """Cycles for which the core goes on after a load has missed."""
 

@@ -10,7 +10,7 @@ issue: {width: 1, units: {divider: 1}, source: gcc}
 branches: {taken: 1, mispredicted: 6, source: gcc guess}
 # The second level is the BCM2835's, which the core shares with the GPU.
 caches: {line_bytes: 32, l1_ways: 4, l2_cycles: 50, source: pi-zero guess}
-misses: {outstanding: 2, overlap: 2, source: guess}
+misses: {outstanding: 2, fill_cycles: 4, overlap: 2, source: guess}
 prefetcher: {streams: 0, source: guess}
 typical: {clock_mhz: 1000, l1_kb: 16, l2_kb: 128, latency_ns: 236, bandwidth_mb_s: 850, source: pi-zero guess}
 

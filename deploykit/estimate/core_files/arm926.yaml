@@ -8,7 +8,7 @@ peak: {int8: 1, float32: null, source: gcc}
 issue: {width: 1, source: gcc}
 branches: {taken: 3, mispredicted: 0, source: guess}
 caches: {line_bytes: 32, l1_ways: 4, l2_cycles: 20, source: guess}
-misses: {outstanding: 1, overlap: 0, source: guess}
+misses: {outstanding: 1, fill_cycles: 4, overlap: 0, source: guess}
 prefetcher: {streams: 0, source: guess}
 typical: {clock_mhz: 400, l1_kb: 16, latency_ns: 180, bandwidth_mb_s: 300, source: guess}
 

@@ -13,8 +13,8 @@ peak: {int8: 8, float32: 4, source: measured}
 issue: {width: 2, units: {memory: 1, multiplier: 1, neon: 2, divider: 1}, source: measured ncnn}
 branches: {taken: 1, mispredicted: 8, history_bits: 8, source: guess}
 caches: {line_bytes: 64, l1_ways: 4, l2_cycles: 13, source: pi-3 guess}
-misses: {outstanding: 6, overlap: 3, source: guess}
-prefetcher: {streams: 4, lines_ahead: 5, longest_stride: 4, source: guess}
+misses: {outstanding: 6, stores: 2, fill_cycles: 3, overlap: 3, source: fitted guess}
+prefetcher: {streams: 2, lines_ahead: 5, longest_stride: 4, source: fitted guess}
 typical: {clock_mhz: 1400, l1_kb: 32, l2_kb: 512, latency_ns: 126, bandwidth_mb_s: 3130, source: rk3328 guess}
 
 timings:

@@ -14,8 +14,8 @@ peak: {int8: 16, float32: 4, source: a53 guess}
 issue: {width: 2, units: {load: 1, store: 1, multiplier: 1, neon: 2, divider: 1}, source: llvm ncnn}
 branches: {taken: 1, mispredicted: 8, history_bits: 10, source: llvm guess}
 caches: {line_bytes: 64, l1_ways: 4, l2_cycles: 7, l3_cycles: 32, source: rk3588 rk3566 guess}
-misses: {outstanding: 12, overlap: 3, source: guess}
-prefetcher: {streams: 8, lines_ahead: 8, longest_stride: 4, source: guess}
+misses: {outstanding: 6, stores: 1, fill_cycles: 3, overlap: 0, source: fitted guess}
+prefetcher: {streams: 4, lines_ahead: 4, longest_stride: 4, source: fitted guess}
 typical: {clock_mhz: 1800, l1_kb: 32, l3_kb: 512, latency_ns: 178, bandwidth_mb_s: 5954, source: rk3566 guess}
 
 timings:

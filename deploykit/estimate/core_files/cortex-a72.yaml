@@ -8,6 +8,7 @@ sources:
 
 peak: {int8: 8, float32: 4, source: measured}
 # Of NEON's two pipes, one has the integer multiplier and the other the shifter.
+# A result of 128 bits takes two slots of issue, so that there are three in two cycles at most.
 issue:
   width: 3
   lookahead: 20
@@ -15,8 +16,8 @@ issue:
   source: measured guess
 branches: {taken: 1, mispredicted: 15, history_bits: 12, source: guess}
 caches: {line_bytes: 64, l1_ways: 2, l2_cycles: 17, source: pi-4 guess}
-misses: {outstanding: 12, overlap: 20, source: guess}
-prefetcher: {streams: 8, lines_ahead: 8, longest_stride: 8, source: guess}
+misses: {outstanding: 12, stores: 2, fill_cycles: 5, overlap: 20, source: fitted guess}
+prefetcher: {streams: 8, lines_ahead: 8, longest_stride: 8, source: fitted guess}
 typical: {clock_mhz: 1800, l1_kb: 32, l2_kb: 1024, latency_ns: 135, bandwidth_mb_s: 4650, source: pi-4 guess}
 
 timings:
@@ -36,16 +37,16 @@ timings:
   float_divide: {uses: [divider], bytes: 8, cycles: 8, latency: 11, source: guess}
   to_float_register: {uses: [load], latency: 8, accumulate: 3, source: measured}
   from_float_register: {uses: [load], latency: 6, source: measured}
-  vector: {uses: [neon], latency: 3, source: measured}
-  vector_shift: {uses: [neon, neon_shifter], latency: 3, source: measured}
+  vector: {uses: [neon], wide: [issue, issue, neon], latency: 3, source: measured}
+  vector_shift: {uses: [neon, neon_shifter], wide: [issue, issue, neon, neon_shifter], latency: 3, source: measured}
   vector_narrow: {uses: [neon, neon_shifter], latency: 4, source: measured}
   vector_table: {uses: [neon], bytes: 16, cycles: 3, latency: 6, source: measured}
   vector_reduce: {uses: [neon, neon_shifter], latency: 6, source: measured}
-  vector_accumulate: {uses: [neon, neon_shifter], latency: 4, accumulate: 1, source: measured}
+  vector_accumulate: {uses: [neon, neon_shifter], wide: [issue, issue, neon, neon_shifter], latency: 4, accumulate: 1, source: measured}
   vector_multiply: {uses: [neon, neon_multiplier], bytes: 8, latency: 4, accumulate: 2, source: measured}
-  vector_multiply_long: {uses: [neon, neon_multiplier], latency: 4, accumulate: 1, source: measured}
-  vector_float: {uses: [neon], wide: [neon, neon], latency: 4, source: measured}
-  vector_float_multiply_add: {uses: [neon], wide: [neon, neon], latency: 7, accumulate: 3, source: measured}
+  vector_multiply_long: {uses: [neon, neon_multiplier], wide: [issue, issue, neon, neon_multiplier], latency: 4, accumulate: 1, source: measured}
+  vector_float: {uses: [neon], wide: [issue, issue, neon, neon], latency: 4, source: measured}
+  vector_float_multiply_add: {uses: [neon], wide: [issue, issue, neon, neon], latency: 7, accumulate: 3, source: measured}
   vector_convert: {uses: [neon, neon_multiplier], bytes: 8, latency: 4, source: measured}
   vector_load_lane: {uses: [load, neon], latency: 8, accumulate: 3, source: measured}
   vector_load_interleaved: {uses: [load, neon], bytes: 12, latency: 8, source: measured}

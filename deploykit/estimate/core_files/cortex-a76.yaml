@@ -17,7 +17,7 @@ issue:
   source: measured llvm guess
 branches: {taken: 1, mispredicted: 11, history_bits: 12, source: guess}
 caches: {line_bytes: 64, l1_ways: 4, l2_cycles: 6, l3_cycles: 40, source: rk3588 guess}
-misses: {outstanding: 32, overlap: 20, source: guess}
+misses: {outstanding: 32, stores: 16, fill_cycles: 1, overlap: 20, source: fitted guess}
 prefetcher: {streams: 16, lines_ahead: 16, longest_stride: 32, source: guess}
 typical: {clock_mhz: 2400, l1_kb: 64, l2_kb: 512, l3_kb: 2048, latency_ns: 98, bandwidth_mb_s: 10546, source: pi-5 guess}
 

@@ -10,8 +10,8 @@ peak: {int8: 8, float32: 2, source: gcc}
 issue: {width: 2, units: {memory: 1, multiplier: 1, neon: 1, divider: 1}, source: gcc}
 branches: {taken: 1, mispredicted: 11, history_bits: 8, source: guess}
 caches: {line_bytes: 32, l1_ways: 4, l2_cycles: 28, source: imx6 guess}
-misses: {outstanding: 4, overlap: 8, source: guess}
-prefetcher: {streams: 2, lines_ahead: 2, longest_stride: 1, source: guess}
+misses: {outstanding: 2, stores: 1, fill_cycles: 4, overlap: 2, source: fitted guess}
+prefetcher: {streams: 2, lines_ahead: 2, longest_stride: 1, source: fitted guess}
 typical: {clock_mhz: 1000, l1_kb: 32, l2_kb: 512, latency_ns: 183, bandwidth_mb_s: 688, source: imx6 guess}
 
 timings:

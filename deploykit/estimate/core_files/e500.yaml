@@ -10,7 +10,7 @@ peak: {int8: 1, float32: null, source: gcc}
 issue: {width: 2, lookahead: 2, units: {memory: 1, multiplier: 1}, source: gcc guess}
 branches: {taken: 1, mispredicted: 5, source: guess}
 caches: {line_bytes: 32, l1_ways: 8, l2_cycles: 18, source: guess}
-misses: {outstanding: 4, overlap: 4, source: guess}
+misses: {outstanding: 4, fill_cycles: 4, overlap: 4, source: guess}
 prefetcher: {streams: 0, source: guess}
 typical: {clock_mhz: 800, l1_kb: 32, l2_kb: 256, latency_ns: 120, bandwidth_mb_s: 1000, source: guess}
 

@@ -11,7 +11,7 @@ peak: {int8: 1, float32: null, source: gcc}
 issue: {width: 1, units: {multiplier: 3, fpu: 1}, source: gcc}
 branches: {taken: 1, mispredicted: 4, source: guess}
 caches: {line_bytes: 32, l1_ways: 4, l2_cycles: 15, source: guess}
-misses: {outstanding: 4, overlap: 2, source: guess}
+misses: {outstanding: 4, fill_cycles: 4, overlap: 2, source: guess}
 prefetcher: {streams: 0, source: guess}
 typical: {clock_mhz: 580, l1_kb: 32, latency_ns: 140, bandwidth_mb_s: 400, source: guess}
 

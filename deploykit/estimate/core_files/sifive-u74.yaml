@@ -11,7 +11,7 @@ peak: {int8: 1, float32: 1, source: gcc}
 issue: {width: 2, units: {a: 1, b: 1, divider: 1}, source: gcc}
 branches: {taken: 1, mispredicted: 5, history_bits: 8, source: guess}
 caches: {line_bytes: 64, l1_ways: 4, l2_cycles: 17, source: jh7110 guess}
-misses: {outstanding: 4, overlap: 0, source: guess}
+misses: {outstanding: 4, fill_cycles: 4, overlap: 0, source: guess}
 prefetcher: {streams: 0, source: guess}
 typical: {clock_mhz: 1500, l1_kb: 32, l2_kb: 2048, latency_ns: 146, bandwidth_mb_s: 1720, source: jh7110 guess}
 

@@ -8,7 +8,7 @@ peak: {int8: 1, float32: null, source: guess}
 issue: {width: 1, units: {multiplier: 1}, source: gcc}
 branches: {taken: 1, mispredicted: 4, source: guess}
 caches: {line_bytes: 32, l1_ways: 32, l2_cycles: 20, source: guess}
-misses: {outstanding: 4, overlap: 2, source: guess}
+misses: {outstanding: 4, fill_cycles: 4, overlap: 2, source: guess}
 prefetcher: {streams: 0, source: guess}
 typical: {clock_mhz: 533, l1_kb: 32, latency_ns: 200, bandwidth_mb_s: 250, source: guess}
 

@@ -97,6 +97,8 @@ def _integer(name: str, operands: list[str]) -> Operation:
         stepped = step_of(writes, reads, operands[-1], 1 if "add" in name else -1)
     if kind == "alu" and re.match(r"lsl|lsr|asr|ror", operands[-1]):
         kind = "alu_shifted"
+    elif kind == "alu" and len(reads) > 1:
+        kind = "alu_two_registers"
     if re.match(r"adc|sbc|rsc|rrx|sel", name):
         late = [FLAGS]
     if name.endswith("s") and not name.endswith("mls"):

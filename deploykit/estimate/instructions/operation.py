@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 KINDS: dict[str, str | None] = {
     "alu": None,
-    "alu_shifted": "alu",
+    "alu_two_registers": "alu",
+    "alu_shifted": "alu_two_registers",
     "branch": "alu",
     "multiply": None,
     "multiply_16": "multiply",

@@ -26,6 +26,14 @@ typedef struct {
   int64_t last_used;
 } Stream;
 
+// Stores that fill one line after another do not read those lines first.
+enum Use { kLoad, kStore, kStreamingStore };
+
+typedef struct {
+  int64_t free[kMaxOutstanding];
+  int last;
+} Buffers;
+
 static struct {
   // For each place in a page, the last line used there. It is the most recent of its set too.
   uint64_t recent[kMaxLinesInPage];
@@ -33,8 +41,9 @@ static struct {
   int64_t waiting, bus_busy;  // Totals.
   Cache levels[kLevels];
   int level_count;
-  int64_t bus_free, buffer_free[kMaxOutstanding];
-  int next_buffer;
+  int64_t bus_free;
+  Buffers fill_buffers, store_buffers;
+  uint64_t last_store_miss;
   // Misses that closely follow a stall were under way during it.
   int64_t overlap_end, waiting_before_overlap;
   Stream streams[kMaxStreams];
@@ -77,29 +86,41 @@ static inline Way* touch(Cache* cache, uint32_t line, bool* is_hit) {
   return set;
 }
 
+static int64_t take_bus(int64_t time) {
+  const int64_t start = later(time, memory.bus_free);
+  memory.bus_free = start + settings.line_cycles;
+  memory.bus_busy += settings.line_cycles;
+  return start;
+}
+
 // When a line that is asked for at `time` arrives, from that level or beyond. A store that misses
-// everywhere is not read first: it pays for the write that must come.
-static int64_t arrival(int level, uint32_t line, int64_t time, bool is_store) {
+// everywhere pays at once for the write that must come.
+static int64_t arrival(int level, uint32_t line, int64_t time, enum Use use) {
   if (level == memory.level_count) {
-    const int64_t start = later(time, memory.bus_free);
-    memory.bus_free = start + settings.line_cycles;
-    memory.bus_busy += settings.line_cycles;
-    return is_store ? memory.bus_free : start + settings.memory_cycles;
+    const int64_t start = take_bus(time);
+    if (use == kStore) take_bus(time);
+    return use == kStreamingStore ? memory.bus_free : start + settings.memory_cycles;
   }
   bool is_hit;
   Way* way = touch(&memory.levels[level], line, &is_hit);
-  if (!is_hit) way->ready = arrival(level + 1, line, time, is_store);
+  if (!is_hit) way->ready = arrival(level + 1, line, time, use);
   return later(way->ready, time + memory.levels[level].cycles);
 }
 
-// Brings a line to the first level, once a buffer is free for it. Returns when that was.
-static int64_t fill(Way* way, int64_t time, bool is_store) {
-  int64_t* buffer = &memory.buffer_free[memory.next_buffer];
-  if (++memory.next_buffer == settings.outstanding) memory.next_buffer = 0;
+// The one that was taken longest ago.
+static int64_t* next_buffer(Buffers* buffers, int count) {
+  if (++buffers->last >= count) buffers->last = 0;
+  return &buffers->free[buffers->last];
+}
+
+// Brings a line to the first level, once a buffer is free for it. A store goes on from then.
+static void fill(Way* way, int64_t time, enum Use use) {
+  int64_t* buffer = use == kStore ? next_buffer(&memory.store_buffers, settings.stores)
+                                  : next_buffer(&memory.fill_buffers, settings.outstanding);
   const int64_t start = later(time, *buffer);
-  *buffer = arrival(1, way->line, start, is_store);
-  way->ready = is_store ? start : *buffer;
-  return start;
+  *buffer = arrival(1, way->line, start, use);
+  way->ready = use == kLoad ? *buffer : start;
+  memory.waiting += settings.fill_cycles;
 }
 
 static void prefetch(uint64_t line, int64_t time) {
@@ -107,7 +128,7 @@ static void prefetch(uint64_t line, int64_t time) {
   Way* way = touch(&memory.levels[0], physical(line), &is_hit);
   if (is_hit) return;
   way->is_prefetched = true;
-  fill(way, time, false);
+  fill(way, time, kLoad);
 }
 
 // Three misses at one stride start a stream, which then gains a line on each use.
@@ -130,6 +151,12 @@ static void train_prefetcher(int64_t line, int64_t time) {
   *(near ? near : oldest) = (Stream){line, near ? line - near->line : 0, 0, ++memory.stream_uses};
 }
 
+static enum Use kind_of_store(uint64_t line) {
+  const bool follows = line == memory.last_store_miss + 1;
+  memory.last_store_miss = line;
+  return follows ? kStreamingStore : kStore;
+}
+
 static inline bool is_recent(uint64_t line) {
   return memory.recent[line % (1 << kPageShift >> memory.line_shift)] == line;
 }
@@ -143,8 +170,8 @@ static void access_line(uint64_t line, bool is_store, int64_t working) {
   Way* way = touch(&memory.levels[0], physical(line), &is_hit);
   const bool trains = !is_store && (!is_hit || way->is_prefetched);
   way->is_prefetched = false;
-  int64_t done = is_hit ? 0 : fill(way, time, is_store);
-  if (!is_store) done = way->ready;
+  if (!is_hit) fill(way, time, is_store ? kind_of_store(line) : kLoad);
+  const int64_t done = is_store && is_hit ? 0 : way->ready;
   if (trains && settings.streams) train_prefetcher(line, time);
 
   const int64_t stall = done - (working + memory.waiting) - settings.overlap;
