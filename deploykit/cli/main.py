@@ -1,5 +1,7 @@
 """The `deploykit` command."""
 
+import atexit
+import gc
 import importlib
 import io
 import sys
@@ -15,6 +17,7 @@ _COMMANDS = """
     inspect build verify run quantize evaluate bench tune export deploy
     probe tracker serve devices ci profiles doctor
 """
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 # Plain help: rendering it with rich would double the time that --help takes.
 app = typer.Typer(
@@ -49,6 +52,10 @@ def _about(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # Importing TVM and ONNX makes half a million objects that live to the end. Searching them for
+    # garbage, meanwhile and at exit, would take a quarter of a short command's time.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A name that the terminal's encoding lacks must not cost the result.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,5 +1,6 @@
 """Compiles a graph to libraries and packs its weights, in a process of its own."""
 
+import importlib
 import pickle
 import tempfile
 import time
@@ -36,6 +37,7 @@ from deploykit.toolchain.selection import select_toolchain
 BISECTION_SECONDS = 60
 IR = "scheduled-ir.txt"
 GRAPHS = "graphs"
+_IMPORTED_LATE = ("elftools.elf.elffile", "onnx.reference.ops", "tvm.contrib.tvmjs")
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,9 @@ def attempt(job: Job, seconds: float = 0) -> Description:
 
 def prepare_tools(job: Job) -> None:
     """Before forking, so that the forked process has nothing long to build or to leave behind."""
+    # What it imported itself would go with it, and be imported again for each model.
+    for module in _IMPORTED_LATE:
+        importlib.import_module(module)
     for wanted, profile in ((job.library, job.profile), (job.twin, load_profile("host"))):
         if wanted:
             select_toolchain(profile)

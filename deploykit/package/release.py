@@ -3,10 +3,10 @@
 import functools
 import hashlib
 import os
-from importlib.metadata import version
 from pathlib import Path
 
 from deploykit.package.bundle.manifest import Manifest
+from deploykit.support.packages import version
 
 _SOURCE_SUFFIXES = (".py", ".c", ".cc", ".h", ".hpp", ".jinja")
 _CODE_GENERATORS = ("deploykit", "apache-tvm", "ziglang")
@@ -25,7 +25,6 @@ def source_digest() -> str:
     return digest.hexdigest()
 
 
-@functools.cache
 def generator_versions() -> dict[str, str]:
     """Of the packages that decide what code a model becomes."""
     return {package: version(package) for package in _CODE_GENERATORS}

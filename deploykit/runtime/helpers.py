@@ -2,12 +2,12 @@
 
 import platform
 from collections.abc import Mapping, Sequence
-from importlib.metadata import version
 from pathlib import Path
 
 from deploykit.profile.schema import Profile
 from deploykit.runtime.units import NATIVE, OWN_CODE_WARNINGS, native_hashes
 from deploykit.support.cache import cache_path, content_key, ensure_cached
+from deploykit.support.packages import version
 from deploykit.support.processes import run_commands
 from deploykit.toolchain.zig import Zig, zig_command
 

@@ -4,18 +4,19 @@ zig would compile all of musl's 1,100 files, which takes longer than TVM's runti
 linker is asked what is undefined, and the files that define that are compiled, until nothing is.
 """
 
+import functools
 import json
 import re
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 
 from deploykit.runtime import musl_sources
 from deploykit.runtime.musl_sources import libc_folder
 from deploykit.support.cache import cache_path, content_key, ensure_cached, pruning_held_off
 from deploykit.support.files import sha256
+from deploykit.support.packages import version
 from deploykit.support.processes import Command, output_of, run_commands
 from deploykit.toolchain.base import Arguments
 from deploykit.toolchain.zig import Zig, zig_command
@@ -123,6 +124,7 @@ def _zig_library(zig: Zig, name: str) -> Path:
     return ensure_cached(_cached(zig, f"lib{name}.a"), build)
 
 
+@functools.cache
 def _definitions(architecture: str) -> dict[str, list[str]]:
     def write(scratch: Path) -> Path:
         (scratch / "found").write_text(json.dumps(musl_sources.definitions(architecture)))

@@ -1,9 +1,7 @@
 """Compiles and links units for a toolchain. Each object is cached by content."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import astuple, replace
-from importlib.metadata import version
 from pathlib import Path
 
 from deploykit.runtime.cxx_library import cxx_library_flags, cxx_library_units
@@ -13,6 +11,7 @@ from deploykit.runtime.sources import stage_sources
 from deploykit.runtime.units import NATIVE, Unit
 from deploykit.support import progress
 from deploykit.support.cache import cache_path, content_key, ensure_cached, mark_used
+from deploykit.support.packages import version
 from deploykit.support.processes import Command, run_commands
 from deploykit.toolchain.base import Arguments, Toolchain
 
@@ -94,6 +93,5 @@ def _compile_flags(toolchain: Toolchain, unit: Unit) -> list[str]:
     return [*([] if has_level else toolchain.size_flags), *_FLAGS, *cxx_library_flags(toolchain)]
 
 
-@functools.cache
 def _tvm_versions() -> list[str]:
     return [version("apache-tvm"), version("apache-tvm-ffi")]

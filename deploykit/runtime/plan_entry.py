@@ -1,13 +1,12 @@
 """Compiles the C through which the VM runs a static plan."""
 
-from importlib.metadata import version
 from pathlib import Path
 
 from deploykit.profile.schema import Profile
 from deploykit.runtime.helpers import build_helpers, compile_c
 from deploykit.runtime.units import NATIVE, native_hashes
 from deploykit.support.cache import cache_path, content_key, ensure_cached
-from deploykit.support.packages import package_folder
+from deploykit.support.packages import package_folder, version
 
 
 def build_plan_entry(profile: Profile) -> Path:

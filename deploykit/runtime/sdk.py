@@ -2,7 +2,6 @@
 
 import json
 import re
-from importlib.metadata import version
 from pathlib import Path
 
 from deploykit.runtime.objects import build_objects, build_program, product_path
@@ -11,6 +10,7 @@ from deploykit.runtime.sources import core_unit, own_unit, runtime_units
 from deploykit.runtime.units import NATIVE, Unit
 from deploykit.support.cache import ensure_cached
 from deploykit.support.files import sha256
+from deploykit.support.packages import version
 from deploykit.support.processes import run_commands
 from deploykit.toolchain import archives, powerpc_calls
 from deploykit.toolchain.base import Toolchain

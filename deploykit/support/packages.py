@@ -1,9 +1,18 @@
 """Finds installed packages without importing them."""
 
+import functools
 import importlib.util
 from pathlib import Path
 
 from deploykit.errors import ToolError
+
+
+@functools.cache
+def version(name: str) -> str:
+    """Of an installed distribution. Reading it takes milliseconds, and most cache keys hold one."""
+    from importlib import metadata
+
+    return metadata.version(name)
 
 
 def package_folder(name: str) -> Path:

@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
@@ -32,6 +31,7 @@ from deploykit.package.recompiling import job_for, naming
 from deploykit.package.release import source_digest
 from deploykit.profile.schema import Profile
 from deploykit.support import progress
+from deploykit.support.packages import version
 from deploykit.workflows.options import CompileOptions
 from deploykit.workflows.shared.cases import Case, Inputs, given_cases
 from deploykit.workflows.suites.planning import plan, single_case
