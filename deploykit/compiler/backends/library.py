@@ -27,11 +27,13 @@ def link_library(
     """`pack_imports` gives an object file of the code that another processor runs."""
     with compiler_step(f"generating code for {profile.name}"):
         executable = relax.build(with_a_kernel(module, profile), target, relax_pipeline=None)
-    link_executable(executable, profile, path, scratch, pack_imports=pack_imports)
+    object_format = kernel_format(profile)
+    link_executable(executable, object_format, profile, path, scratch, pack_imports=pack_imports)
 
 
 def link_executable(
     executable: relax.VMExecutable,
+    object_format: str,
     profile: Profile,
     path: Path,
     scratch: Path,
@@ -46,7 +48,7 @@ def link_executable(
         # First, so that its definitions replace TVM's.
         run_commands([toolchain.link_library([build_helpers(profile), *objects], Path(output))])
 
-    link.object_format = kernel_format(profile)  # type: ignore[attr-defined]
+    link.object_format = object_format  # type: ignore[attr-defined]
     with compiler_step(f"generating code for {profile.name}"):
         executable.mod.export_library(
             str(path), fcompile=link, workspace_dir=str(scratch), fpack_imports=pack_imports

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 import tvm
-from tvm import relax, tirx
+from tvm import relax
+from tvm.tirx.build import codegen_build
 
 from deploykit.compiler.backends.aot.codegen import compile_stages_for_vm
 from deploykit.compiler.backends.aot.for_vm import VmPlan
@@ -33,11 +34,12 @@ def write_planned_library(made: VmPlan, profile: Profile, path: Path, scratch: P
         stages = compile_stages_for_vm(made.plan, made.kernels, profile, scratch)
         # TVM packs the bytecode for the target of a module of code, so it needs one.
         idle = with_a_kernel(tvm.IRModule(), profile)
-        executable.mod.import_module(tirx.build(idle, llvm_target(profile)))
+        executable.mod.import_module(codegen_build(idle, llvm_target(profile)))
         source.write_text(vm_source(made))
         compile_c(profile, source, source.with_suffix(".o"), [NATIVE])
     objects = [build_plan_entry(profile), source.with_suffix(".o"), *stages]
-    link_executable(executable, profile, path, scratch, objects)
+    # The executable holds no kernel, and so no LLVM IR that needs mending.
+    link_executable(executable, "o", profile, path, scratch, objects)
 
 
 def _emit_main(builder: relax.ExecBuilder, made: VmPlan, is_observed: bool) -> None:
