@@ -48,7 +48,7 @@ class Timing(_Sourced):
     accumulate: int | None = None
     """The latency from its accumulator to its result, if that is less."""
     late: int = 0
-    """Cycles after its start at which it needs the value to store, or RISC-V's ALU its operands."""
+    """Cycles after its start at which it needs a value to store or a condition to branch on."""
 
 
 class Branches(_Sourced):

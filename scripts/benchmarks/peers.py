@@ -120,15 +120,15 @@ class Peer:
         self._describe_in(root)
         emulator = meter(Emulator("qemu-aarch64" if self._is_64_bit else "qemu-arm", self.cpu))
         words = [root / "usr/bin/python3", "-S", "-c", script + _MEASURE, *arguments]
-        command = emulator.command(list(map(str, words)), root)
         variables = {
-            "PATH": os.environ["PATH"],
-            "PYTHONHOME": str(root / "usr"),
+            "PYTHONHOME": root / "usr",
             "PYTHONPATH": f"{root / site}:{root / 'usr/lib/python3/dist-packages'}",
-            "PYTHONHASHSEED": "0",
-            "LD_BIND_NOW": "1",
+            "PYTHONHASHSEED": 0,
+            "LD_BIND_NOW": 1,
         }
-        return int(subprocess.check_output(command.arguments, env=variables))
+        flags = [word for name, value in variables.items() for word in ("-E", f"{name}={value}")]
+        command = emulator.command([*flags, *map(str, words)], root)
+        return int(subprocess.check_output(command.arguments, env={"PATH": os.environ["PATH"]}))
 
     def _describe_in(self, root: Path) -> None:
         """QEMU looks for each file in the root first, and otherwise shows this machine's."""

@@ -20,6 +20,8 @@ typical: {clock_mhz: 1400, l1_kb: 32, l2_kb: 512, latency_ns: 126, bandwidth_mb_
 timings:
   alu: {source: measured}
   alu_shifted: {latency: 2, source: measured}
+  # It can pair with the comparison before it.
+  branch: {late: 1, source: guess}
   multiply: {uses: [multiplier], latency: 3, accumulate: 1, source: measured}
   multiply_long: {uses: [multiplier], cycles: 2, latency: 4, accumulate: 2, source: measured}
   multiply_high: {uses: [multiplier], cycles: 4, latency: 6, source: measured}

@@ -21,6 +21,8 @@ typical: {clock_mhz: 1800, l1_kb: 32, l3_kb: 512, latency_ns: 178, bandwidth_mb_
 timings:
   alu: {source: llvm}
   alu_shifted: {latency: 2, source: llvm}
+  # It can pair with the comparison before it.
+  branch: {late: 1, source: guess}
   multiply: {uses: [multiplier], latency: 3, accumulate: 1, source: llvm a53}
   multiply_long: {uses: [multiplier], cycles: 2, latency: 4, accumulate: 2, source: a53}
   multiply_high: {uses: [multiplier], cycles: 4, latency: 6, source: a53}

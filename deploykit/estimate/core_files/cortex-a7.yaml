@@ -19,6 +19,8 @@ typical: {clock_mhz: 1000, l1_kb: 32, l2_kb: 256, latency_ns: 184, bandwidth_mb_
 timings:
   alu: {source: gcc}
   alu_two_registers: {uses: [main], source: gcc measured}
+  # It can pair with the comparison before it.
+  branch: {late: 1, source: guess}
   multiply: {uses: [issue, issue], latency: 3, accumulate: 1, source: gcc measured}
   divide: {uses: [issue, issue], cycles: 8, latency: 10, source: measured guess}
   load: {uses: [main], wide: [issue, issue], bytes: 8, latency: 2, source: gcc}

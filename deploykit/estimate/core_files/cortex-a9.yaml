@@ -17,6 +17,8 @@ typical: {clock_mhz: 1000, l1_kb: 32, l2_kb: 512, latency_ns: 183, bandwidth_mb_
 timings:
   alu: {source: gcc}
   alu_shifted: {latency: 2, source: gcc}
+  # It can pair with the comparison before it.
+  branch: {late: 1, source: guess}
   multiply: {uses: [multiplier], cycles: 2, latency: 4, accumulate: 2, source: gcc}
   multiply_16: {uses: [multiplier], latency: 3, accumulate: 1, source: gcc}
   multiply_long: {uses: [multiplier], cycles: 3, latency: 5, accumulate: 3, source: gcc}

@@ -62,7 +62,7 @@ def decode(name: str, text: str) -> Operation:
     if re.match(r"ld|st|prfu?m|cas|swp", name):
         return _access(name, operands)
     if re.fullmatch(r"b|bl|br|blr|ret|b\...|[ct]bn?z", name):
-        return Operation("branch", reads=[FLAGS] if "." in name else _registers(text))
+        return Operation("branch", late_reads=[FLAGS] if "." in name else _registers(text))
     if not operands:
         return Operation("alu")
     writes, reads = _registers(operands[0]), _registers(", ".join(operands[1:]))
