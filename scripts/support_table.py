@@ -73,7 +73,9 @@ def row(name: str, mnist: Path, mobilenet: Path) -> str:
 def main(mnist: str, mobilenet: str, *names: str) -> None:
     models = Path(mnist).absolute(), Path(mobilenet).absolute()
     with ThreadPoolExecutor(usable_cores()) as pool:
-        on_cpu = [name for name in shipped_profiles() if not load_profile(name).gpu]
+        # A board runs the agent of the profile that it extends.
+        shipped = map(load_profile, shipped_profiles())
+        on_cpu = [profile.name for profile in shipped if not (profile.gpu or profile.clock_mhz)]
         fresh = list(pool.map(lambda name: row(name, *models), names or on_cpu))
     before, _, rest = PAGE.read_text().partition(HEADER)
     old = re.match(r"(\|.*\n)*", rest)[0]

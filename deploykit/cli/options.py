@@ -25,13 +25,13 @@ def _pass_names() -> list[str]:
     return list(LEVELS)
 
 
-_PROFILE = typer.Option(
-    "--profile",
-    "-p",
-    metavar="P",
-    help="A shipped profile, or a YAML file.",
-    autocompletion=_profile_names,
-)
+def _profile(more: str = "") -> Any:
+    description = f"A shipped profile, or a YAML file.{more}"
+    return typer.Option(
+        "--profile", "-p", metavar="P", help=description, autocompletion=_profile_names
+    )
+
+
 _INPUTS = typer.Option(metavar="IN", help=".npz, .npy, .safetensors or a test_data_set folder.")
 
 DEVICE_HELP = (
@@ -43,7 +43,8 @@ Source = Annotated[
     Path, typer.Argument(metavar="MODEL|BUNDLE", help="A model is an .onnx or a .tflite file.")
 ]
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="Made by 'deploykit build'.")]
-OptionalProfile = Annotated[str | None, _PROFILE]
+OptionalProfile = Annotated[str | None, _profile()]
+Profiles = Annotated[list[str] | None, _profile(" Repeat it to compare boards.")]
 Inputs = Annotated[Path | None, _INPUTS]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Default: the device's cores.")]
 Params = Annotated[

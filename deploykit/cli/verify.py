@@ -20,7 +20,7 @@ def verify(
     atol: options.Atol = None,
     threads: options.Threads = None,
     instructions: Annotated[
-        bool, options.flag("--instructions", "Also count instructions under QEMU.")
+        bool, options.flag("--instructions", "Also count instructions and estimate cycles.")
     ] = False,
     dump: Annotated[
         Path | None, options.text("DIR", "Save the IR and each kernel's results.")

@@ -21,3 +21,5 @@ class KernelCall(pydantic.BaseModel, frozen=True):
     schedule: str
     tuned: bool = False
     work: tuple[Term, ...] = ()
+    multiplies: str | None = None
+    """The dtype of its operands, if most of its work is multiply-adds."""

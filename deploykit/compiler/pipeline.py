@@ -108,4 +108,5 @@ def _call(origin: provenance.Origin, kernel: Scheduled | None) -> KernelCall:
         schedule=kernel.kind,
         tuned=kernel.tuned,
         work=kernel.work,
+        multiplies=kernel.multiplies,
     )

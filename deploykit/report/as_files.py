@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from deploykit.report import evaluation, inspection, layout
+from deploykit.report import estimates, evaluation, inspection, layout, timings
 from deploykit.report.as_text import SIDES, goal_figures
 from deploykit.report.timings import label
 from deploykit.support.files import replacing
@@ -32,7 +32,14 @@ def write_junit(result: CiResult, path: Path) -> None:
         case = ElementTree.SubElement(
             suite, "testcase", classname=cell.model, name=cell.profile, time=f"{cell.seconds:.2f}"
         )
-        measured = ("instructions", "accuracy", "flash_bytes", "ram_bytes")
+        measured = (
+            "instructions",
+            "cycles",
+            "estimated_ms",
+            "accuracy",
+            "flash_bytes",
+            "ram_bytes",
+        )
         if figures := [name for name in measured if getattr(cell, name) is not None]:
             properties = ElementTree.SubElement(case, "properties")
             for name in figures:
@@ -90,8 +97,9 @@ def write_html(template: str, result: object, path: Path) -> None:
             result=result,
             sides=SIDES,
             decades=_decades,
-            label=label,
+            timings=timings,
             layout=layout,
+            estimates=estimates,
             evaluation=evaluation,
             inspection=inspection,
             goal_figures=goal_figures,

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from deploykit.report import layout
+from deploykit.report.layout import rough
 from deploykit.workflows.results.build import BuildResult, Kernel, Tensor
 from deploykit.workflows.results.ci import Cell, CiResult
 from deploykit.workflows.results.machines import (
@@ -113,6 +114,7 @@ def verify_text(result: VerifyResult) -> str:
     if result.inner_values:
         lines.append(f"Values compared inside the model: {result.inner_values:,}")
     lines += [f"Instructions: {result.instructions:,}"] if result.instructions else []
+    lines += [f"Cycles, estimated: {result.cycles:,}"] if result.cycles else []
     verdict = "PASSED" if result.passed else "FAILED"
     place = layout.place(result.profile, result.device, result.emulated)
     ending = _diagnosis_lines(result.diagnosis) if result.diagnosis else []
@@ -240,8 +242,14 @@ def ci_text(result: CiResult) -> str:
 def goal_figures(cell: Cell) -> dict[str, str]:
     """Those that were measured, by name."""
     figures = {} if cell.accuracy is None else {"accuracy": layout.percent(cell.accuracy)}
-    if cell.latency_ms is not None:
-        figures["latency"] = f"{cell.latency_ms:.3g} ms"
+    if cell.cycles is not None:
+        figures["estimated cycles"] = f"{cell.cycles:,}"
+        if cell.baseline_cycles:
+            figures["estimated cycles"] += f" ({cell.cycles / cell.baseline_cycles - 1:+.1%})"
+    if cell.estimated_ms is not None:
+        figures["estimated latency"] = f"{rough(cell.estimated_ms)} ms"
+    if cell.latency_ms is not None and not cell.emulated:
+        figures["latency"] = f"{rough(cell.latency_ms)} ms"
     sizes = {"flash": cell.flash_bytes, "RAM": cell.ram_bytes}
     return figures | {name: layout.size(size) for name, size in sizes.items() if size is not None}
 

@@ -14,6 +14,11 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 1000 else f"{value:.4g}"
 
 
+def rough(value: float) -> str:
+    """To three digits, where more would claim a precision that the figure lacks."""
+    return figure(float(f"{value:.3g}"))
+
+
 def size(count: int) -> str:
     return f"{count / 1e6:,.1f} MB" if count >= 1e6 else f"{count / 1e3:.1f} KB"
 

@@ -32,10 +32,10 @@ def ci(
 ) -> CiResult:
     """Verifies each model of a CI file on each of its profiles.
 
-    `baseline` is an earlier result as JSON. A cell fails if its instruction count or its latency
-    has grown, if its accuracy has fallen, or if either side lacks one of those. With
-    `update_baseline`, a run that passes gives the baseline its new cells and figures, and takes
-    out those that are gone. `device` and `timeout` override the file's.
+    `baseline` is an earlier result as JSON. A cell fails if its cycles (without any, its
+    instructions) or its latency have grown, if its accuracy has fallen, or if either side lacks one
+    of those. With `update_baseline`, a run that passes gives the baseline its new cells and
+    figures, and takes out those that are gone. `device` and `timeout` override the file's.
     """
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs must be at least 1, not {jobs}")
@@ -86,7 +86,7 @@ def _baseline_for(matrix: Matrix, given: PathLike | None, is_updated: bool) -> B
     path = matrix.baseline if given is None else Path(given)
     if is_updated and path is None:
         raise InputError("--update-baseline needs --baseline, or 'baseline' in the CI file")
-    measures = matrix.instructions or any(task.timing or task.evaluation for task in matrix.tasks)
+    measures = matrix.instructions or any(t.keeps_latency or t.evaluation for t in matrix.tasks)
     earlier = read_baseline(path, is_updated) if path else None
     if earlier and is_updated and not measures and not earlier.has_counts:
         raise InputError(f"{matrix.path}: it measures nothing that a baseline holds", FIGURES_HINT)
@@ -110,7 +110,7 @@ def _ssh_flags(ssh: SshOptions | None) -> list[str]:
 
 def _latency_baseline(task: Task, earlier: Baseline | None, path: Path) -> list[str]:
     """Writes the cell's earlier result where `bench` can read it, and returns the flag for that."""
-    bench = earlier.bench_of(task) if earlier else None
+    bench = earlier.bench_of(task) if earlier and task.keeps_latency else None
     if not bench:
         return []
     path.write_text(json.dumps(bench), encoding="utf-8")

@@ -73,7 +73,9 @@ def files_read(arguments: Mapping[str, Any], with_external_data: bool = True) ->
             yield name, path
             if with_external_data and key in _MODELS:
                 yield from (("the model's external data", file) for file in _external_data(path))
-    yield from _profile_files(arguments.get("profile"))
+    profiles = arguments.get("profile")
+    for profile in profiles if isinstance(profiles, list | tuple) else [profiles]:
+        yield from _profile_files(profile)
     yield from _login_files(arguments.get("ssh") or SshOptions())
     devices = arguments.get("devices") or arguments.get("device") or []
     for device in [devices] if isinstance(devices, str) else devices:

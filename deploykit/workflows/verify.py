@@ -15,7 +15,7 @@ from deploykit.package.bundle import folder
 from deploykit.package.release import is_of_this_release
 from deploykit.support.files import PathLike
 from deploykit.workflows.bundles.other_releases import remember_pass
-from deploykit.workflows.bundles.subjects import check_threads, counted, resolve_subject
+from deploykit.workflows.bundles.subjects import Counts, check_threads, counted, resolve_subject
 from deploykit.workflows.diagnosis import evidence
 from deploykit.workflows.diagnosis.causes import has_nan
 from deploykit.workflows.diagnosis.conclusion import diagnose
@@ -51,8 +51,9 @@ def verify(
     """Compares the device, TVM on the host and the reference, for a model or a bundle.
 
     A mismatch is a result whose `passed` is false, with a `diagnosis`, and not an exception. With
-    `instructions`, QEMU also counts those that the first case executes. `dump` names a folder for
-    the IR and each kernel's results. A `dataset`'s samples run in order, with state carried.
+    `instructions`, QEMU also counts those that the first case executes, and estimates its cycles.
+    `dump` names a folder for the IR and each kernel's results. A `dataset`'s samples run in order,
+    with state carried.
     """
     tolerance = Tolerance(rtol, atol)
     check_threads(threads)
@@ -79,7 +80,9 @@ def verify(
             streams = streams_for(bundle, candidate.model, suite, samples)
             findings = examine(checker, bundle, on_device, streams, target, host)
             diagnosis = _looked_into(setup, findings, draft, notes) if host else None
-        count = counted(bundle, suite.cases[0], request, notes) if instructions else None
+        counts = Counts()
+        if instructions:
+            counts = counted(bundle, suite.cases[0], request, notes, subject.board)
         if findings.fault is None and suite.reference:
             remember_pass(bundle, request.aot, tolerance)
     if diagnosis and diagnosis.reproducer and dump is not None:
@@ -94,7 +97,8 @@ def verify(
         emulated=session.emulated,
         reference=suite.reference,
         checks=findings.checks,
-        instructions=count,
+        instructions=counts.instructions,
+        cycles=counts.cycles,
         notes=tuple(dict.fromkeys(notes)),
         diagnosis=diagnosis,
         unexercised=tuple(wording.unexercised_by(findings, checker, samples)),

@@ -16,7 +16,7 @@ from deploykit.workflows import paths
 
 # Where a repeat is no fault, because every value is used.
 REPEATABLE = {"--shape", "--max-shape", "--const", "--state", "--disable-pass"}
-REPEATABLE_IN = {"bench": {"--device", "--threads"}, "deploy": {"--device"}}
+REPEATABLE_IN = {"bench": {"--device", "--profile", "--threads"}, "deploy": {"--device"}}
 
 
 def commands(group=None, above=()):

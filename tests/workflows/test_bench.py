@@ -1,4 +1,4 @@
-"""bench. No test here depends on how long anything takes: they count instructions."""
+"""bench. No test here depends on how long anything takes: they count cycles and instructions."""
 
 import itertools
 import json
@@ -20,7 +20,7 @@ from deploykit.workflows.timing.kernels import kernel_times
 @pytest.fixture(autouse=True)
 def briefly(monkeypatch):
     monkeypatch.setattr(sampling, "SECONDS_TO_SPEND", 0.1)
-    monkeypatch.setattr("deploykit.workflows.bench._TRACING_SECONDS", 0.05)
+    monkeypatch.setattr("deploykit.workflows.timing.measuring._TRACING_SECONDS", 0.05)
 
 
 def layers(path, count):
@@ -56,16 +56,20 @@ def test_emulated_kernels_add_up_and_are_labelled(cli, tmp_path):
     assert "m &lt;b&gt;.onnx" in Path("r.html").read_text()
     text = cli("bench", model, *flags).out
     assert f"{result['instructions']:,} a run" in text
-    assert "median (emulated)" in text
+    assert f"{result['estimate']['cycles']:,} a run" in text
+    assert "has no 'clock_mhz'" in text
 
 
-def test_an_emulated_table_compares_instructions_and_gives_memory(digits_bundle):
+def test_an_emulated_table_compares_cycles_and_gives_memory(digits_bundle):
     small = deploykit.bench(digits_bundle)
     large = deploykit.bench(digits_bundle, inputs={"image": normal(200, 1, 8, 8)})
     assert large.peak_memory_bytes - small.peak_memory_bytes > 200 * 64 * 4
     text = bench_text(deploykit.BenchTable((small, large), True))
-    assert f" {large.instructions / small.instructions:.3g}x " in text
+    assert f" {large.estimate.cycles / small.estimate.cycles:.3g}x " in text
     assert "spread" not in text
+    counted = tuple(replace(result, estimate=None) for result in (small, large))
+    ratio = large.instructions / small.instructions
+    assert f" {ratio:.3g}x " in bench_text(deploykit.BenchTable(counted, True))
 
 
 def test_a_baseline_passes_the_same_and_fails_more_work(cli, tmp_path):
@@ -75,7 +79,7 @@ def test_a_baseline_passes_the_same_and_fails_more_work(cli, tmp_path):
     assert cli("bench", usual, *flags).status == 0
     outcome = cli("bench", slower, *flags, "--json")
     check = json.loads(outcome.out)["baseline"]
-    assert (outcome.status, check["unit"]) == (1, "instructions")
+    assert (outcome.status, check["unit"]) == (1, "cycles")
     assert (check["kernels"][0]["nodes"][0], check["kernels"][0]["before"]) == ("m5", None)
     assert cli("bench", slower, *flags, "--threshold=30").status == 0
     assert "has no result for" in cli("bench", usual, *flags, "--shape=x0=1x4x96").err

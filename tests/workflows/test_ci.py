@@ -60,6 +60,7 @@ def test_instruction_counts_repeat_exactly_and_catch_a_slowdown(cli, tmp_path):
     (tmp_path / "base.json").write_text(first.out)
     same, repeated = check(60, "--baseline", "base.json")
     assert (same.status, repeated["instructions"]) == (0, cell["instructions"])
+    assert repeated["cycles"] == repeated["baseline_cycles"] == cell["cycles"] > 0
     slower, cell = check(72, "--baseline", "base.json")
     assert (slower.status, cell["status"]) == (1, "slower")
 
@@ -102,6 +103,8 @@ def test_a_qemu_without_plugins_says_so(tmp_path):
         ("models: [a]", "no profiles"),
         ("models:\n- path: a\n  min_accuracy: 0.9", "c.yaml:3: 'min_accuracy' needs 'labels'"),
         ("models:\n- path: a\n  max_ram: lots", "c.yaml:3: max_ram: lots: not a size"),
+        ("models:\n- path: a\n  max_latency: 30", "c.yaml:3: max_latency: 30: not a length"),
+        ("models: [a]\nmax_latency: ''", "c.yaml:2: 'max_latency' is blank"),
         ("profiles: [armeb]\nmodels: []", "c.yaml:2: models"),
     ],
 )

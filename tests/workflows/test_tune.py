@@ -71,17 +71,17 @@ def test_tuning_lowers_the_count_and_the_build_stays_right(model, tmp_path, roun
     rounds(5)
     records = tmp_path / "ré cords.json"
     result = deploykit.tune(model, profile="armeb", records=records)
-    assert (result.unit, result.trials, result.failed_trials) == ("instructions", 20, 0)
+    assert (result.unit, result.trials, result.failed_trials) == ("cycles", 20, 0)
     assert result.layers[0].nodes == ("wide",)
     assert result.layers[0].trials > 2 * result.layers[-1].trials
-    assert "instruction count" in result.notes[0]
+    assert "estimated cycles" in result.notes[0]
     assert result.tuned < 0.99 * result.default
     records.write_text(records.read_text(), "utf-8-sig", newline="\r\n")
     outcome = cli("build", model, "--profile=armeb", "--records", records, "-o", "tuned")
     assert "Of 3 layers that can be tuned, the records improve" in outcome.out
     verified = deploykit.verify("tuned", instructions=True)
     assert verified.passed
-    assert verified.instructions == pytest.approx(result.tuned, rel=0.01)
+    assert verified.cycles == pytest.approx(result.tuned, rel=0.01)
     assert "tuned" in {kernel.origin for kernel in deploykit.bench("tuned").kernels}
     refused = cli("build", model, "--profile=s390x", "--records", records)
     assert (refused.status, "the records are for armeb" in refused.err) == (2, True)
@@ -95,6 +95,8 @@ def test_a_pool_of_two_with_one_killed_midway(model, tmp_path, rounds):
         wait_until(lambda: [d.free for d in deploykit.devices(tracker=address).devices] == [2])
         rounds(3, [(1, lambda: os.killpg(servers[0].pid, signal.SIGKILL))])
         device = f"tracker://{address}/k"
+        # Records that were begun in instructions go on in those.
+        write_records(tmp_path / "r", new_records(load_profile("armeb"), 1, "instructions"))
         result = deploykit.tune(model, profile="armeb", records=tmp_path / "r", device=device)
         assert (result.devices, result.trials, result.failed_trials) == (2, 12, 0)
         assert (result.unit, "1 session(s) ended midway" in result.notes[1]) == (
@@ -116,7 +118,7 @@ def test_over_ssh(model, tmp_path, rounds, board, target, monkeypatch):
     result = deploykit.tune(model, records=tmp_path / "r", **options)
     assert (result.trials, result.failed_trials) == (4, 0)
     assert result.tuned <= result.default
-    assert result.unit == ("instructions" if launcher else "ms")
+    assert result.unit == ("cycles" if launcher else "ms")
     assert deploykit.bench(model, records=tmp_path / "r", **options).emulated == bool(launcher)
 
 

@@ -27,6 +27,7 @@ class Scheduled:
     needs_target: bool = False
     """Whether it names instructions or threads that other machines lack."""
     work: tuple[Term, ...] = ()
+    multiplies: str | None = None
 
 
 class Backend(Protocol):

@@ -11,7 +11,7 @@ from tvm import tirx
 from deploykit.compiler.calls import Term
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
-from deploykit.compiler.tir.stages import Buffer, Stage, find, is_call
+from deploykit.compiler.tir.stages import Buffer, Stage, find, is_call, loads
 from deploykit.compiler.tuning.choices import Choices
 
 _NOTE = "deploykit.tag"
@@ -127,6 +127,15 @@ def as_terms(works: Sequence[Work], tensors: Sequence[Buffer]) -> tuple[Term, ..
             factor = each * dims.product(filter(dims.is_static, extents))
             terms.append(Term(factor=factor, sizes=tuple(filter(None, symbolic))))
     return tuple(terms)
+
+
+def multiplied_dtype(anchor: Stage) -> str | None:
+    """That of the tensors which it multiplies. None for a pool, which has no two such."""
+    for product in find(anchor.value, tirx.Mul):
+        left, right = loads(product.a), loads(product.b)
+        if left and right:
+            return str(left[0].source.dtype)
+    return None
 
 
 def _arithmetic_of(stage: Stage) -> Work:

@@ -10,6 +10,7 @@ from deploykit.compiler.kernels.family import (
     as_terms,
     count_operations,
     find_anchor,
+    multiplied_dtype,
     routine_tag,
     tensors_of,
 )
@@ -33,6 +34,7 @@ def schedule_kernel(
             tuned=bool(tag.choices),
             needs_target=routine != routine.portable(),
             work=as_terms([routine.work(buffers)], buffers),
+            multiplies=str(buffers[0].dtype),
         )
     stages = read_stages(function)
     if stages is None:
@@ -52,4 +54,5 @@ def schedule_kernel(
         tuned=bool(tag.choices),
         needs_target=family is not None and family != family.portable(),
         work=work,
+        multiplies=multiplied_dtype(anchor) if anchor else None,
     )

@@ -15,7 +15,7 @@ from deploykit.support.formats import check_version
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * 2**20
-Metric = Literal["seconds", "instructions"]
+Metric = Literal["seconds", "cycles", "instructions"]
 
 
 def _known(choices: dict[str, int]) -> dict[str, int]:

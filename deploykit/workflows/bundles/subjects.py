@@ -5,18 +5,22 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from deploykit.data.datasets import Dataset
 from deploykit.device.counting import count_instructions
 from deploykit.device.emulation.plugins import NoPlugins
+from deploykit.device.estimating import estimate_run
 from deploykit.device.selection import DeviceRequest
 from deploykit.errors import InputError
+from deploykit.estimate.cores import find_core
 from deploykit.frontend.foreign_files import refuse_foreign_file
 from deploykit.package.bounds import bounded_bundle
 from deploykit.package.bundle.folder import Bundle, open_bundle
 from deploykit.package.kept_libraries import with_static_library
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
+from deploykit.support import progress
 from deploykit.support.files import PathLike, check_readable
 from deploykit.workflows.bundles.other_releases import check_if_of_another_release
 from deploykit.workflows.options import CompileOptions, split_options
@@ -30,6 +34,8 @@ class Subject:
     profile: Profile
     compile_options: CompileOptions
     request: DeviceRequest
+    board: Profile
+    """To estimate for: `profile`, with the figures of another board that was named for a bundle."""
 
     @contextmanager
     def as_bundle(self, inputs: Inputs | Dataset | None) -> Iterator[Bundle]:
@@ -70,9 +76,21 @@ def resolve_subject(
         max_shapes = compile_options.pop("max_shapes", None)
         check_options_suit_bundle(path, compile_options)
         bundle = bounded_bundle(open_bundle_for(path, profile), max_shapes)
-        return Subject(bundle, bundle.manifest.profile, compile_options, request)
+        built_for = bundle.manifest.profile
+        board = _on_board(built_for, profile or request.default_profile)
+        return Subject(bundle, built_for, compile_options, request, board)
     check_readable(path, "model or bundle")
-    return Subject(path, profile_for(profile, request), compile_options, request)
+    target = profile_for(profile, request)
+    return Subject(path, target, compile_options, request, target)
+
+
+def _on_board(built_for: Profile, named: PathLike | None) -> Profile:
+    """A bundle suits every board that runs its code."""
+    board = load_profile(named) if named else built_for
+    figures = {key: getattr(board, key) for key in ("clock_mhz", "cores", "caches", "memory")}
+    if not board.has_same_code_as(built_for) or built_for.model_copy(update=figures) == built_for:
+        return built_for
+    return built_for.model_copy(update={"name": board.name, **figures})
 
 
 def check_options_suit_bundle(path: Path, options: CompileOptions) -> None:
@@ -98,18 +116,35 @@ def open_bundle_for(path: Path, profile: PathLike | None) -> Bundle:
     return bundle
 
 
-def counted(bundle: Bundle, case: Case, request: DeviceRequest, notes: list[str]) -> int | None:
-    """The instructions of one run under QEMU. If it cannot count, that goes into `notes`."""
+class Counts(NamedTuple):
+    instructions: int | None = None
+    cycles: int | None = None
+
+
+def counted(
+    bundle: Bundle,
+    case: Case,
+    request: DeviceRequest,
+    notes: list[str],
+    board: Profile | None = None,
+) -> Counts:
+    """Of one run on one thread, under QEMU. If it cannot count, that goes into `notes`.
+
+    There are cycles only for a `board` whose core has a model.
+    """
     if not bundle.manifest.profile.has_own_runtime:
         notes.append("QEMU cannot run this profile's kernels, so instructions are not counted.")
-        return None
+        return Counts()
+    run = program_of(bundle), case.inputs, request.timeout, request.aot
     try:
-        return count_instructions(
-            bundle.manifest.profile, program_of(bundle), case.inputs, request.timeout, request.aot
-        )
+        if board and find_core(board):
+            with progress.step("Estimating cycles"):
+                estimate = estimate_run(board, *run)
+            return Counts(estimate.instructions, estimate.cycles)
+        return Counts(count_instructions(bundle.manifest.profile, *run))
     except NoPlugins as error:
         notes.append(f"Instructions were not counted: {error.message}.")
-        return None
+        return Counts()
 
 
 def check_threads(threads: int | None) -> None:

@@ -48,7 +48,7 @@ def costs_of(
         try:
             with temporary_bundle(path, profile or load_profile("host"), options, first) as made:
                 if profile:
-                    instructions = counted(made.bundle, made.cases[0], DeviceRequest(), notes)
+                    instructions, _ = counted(made.bundle, made.cases[0], DeviceRequest(), notes)
                 else:
                     latency = _latency_ms(made.bundle, made.cases[0])
                 ram = plan_only(job_of(made.bundle)).workspace_bytes

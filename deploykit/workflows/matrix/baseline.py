@@ -18,7 +18,12 @@ from deploykit.workflows.results.ci import Cell
 MAX_BYTES = 64 * 2**20
 FIGURES_HINT = "Set 'instructions: true' or 'latency: true', or give a model 'labels'."
 
-_FIGURES = {"instructions": "instruction count", "accuracy": "accuracy", "bench": "latency"}
+_FIGURES = {
+    "instructions": "instruction count",
+    "cycles": "estimate of cycles",
+    "accuracy": "accuracy",
+    "bench": "latency",
+}
 _UPDATE_HINT = "If that is meant, run once with --update-baseline."
 
 
@@ -29,6 +34,7 @@ class _Recorded(BaseModel):
     profile: str
     status: str = "passed"
     instructions: Annotated[int, Field(gt=0, lt=2**63)] | None
+    cycles: Annotated[int, Field(gt=0, lt=2**63)] | None = None
     accuracy: Annotated[float, Field(ge=0, le=1)] | None = None
     bench: Annotated[dict[str, Any], Field(min_length=1)] | None = None
 
@@ -42,7 +48,7 @@ class Baseline:
 
     @property
     def has_counts(self) -> bool:
-        return any(cell.instructions for cell in self.cells.values())
+        return any(cell.instructions or cell.cycles for cell in self.cells.values())
 
     def bench_of(self, task: Task) -> dict[str, Any] | None:
         earlier = self.cells.get((task.model, task.profile))
@@ -53,7 +59,10 @@ class Baseline:
         earlier = self.cells.get((cell.model, cell.profile))
         if earlier:
             cell = replace(
-                cell, baseline_instructions=earlier.instructions, baseline_accuracy=earlier.accuracy
+                cell,
+                baseline_instructions=earlier.instructions,
+                baseline_cycles=earlier.cycles,
+                baseline_accuracy=earlier.accuracy,
             )
         if cell.status == "error":
             return cell
@@ -118,7 +127,8 @@ def _gap(cell: Cell, earlier: _Recorded | None) -> str | None:
         return "The baseline does not have this cell."
     for key, figure in _FIGURES.items():
         before, after = getattr(earlier, key), getattr(cell, key)
-        if before is None and after is not None:
+        # A baseline from before there were cycles holds the cell to its instructions.
+        if before is None and after is not None and key != "cycles":
             return f"The baseline has no {figure} for this cell."
         if after is None and before is not None:
             return f"The baseline has this cell's {figure}, which was not measured."
@@ -138,8 +148,12 @@ def _with_accuracy_judged(cell: Cell, matrix: Matrix) -> Cell:
 
 
 def _with_count_judged(cell: Cell, matrix: Matrix) -> Cell:
-    before, after, percent = cell.baseline_instructions, cell.instructions, matrix.slowdown_percent
+    before, after, unit = cell.baseline_cycles, cell.cycles, "estimated cycles"
+    if not (before and after):
+        before, after, unit = cell.baseline_instructions, cell.instructions, "instructions"
+    percent = matrix.slowdown_percent
     if not before or not after or after <= before * (1 + percent / 100):
         return cell
-    growth = f"{after / before - 1:.1%} more instructions than the baseline's {before:,}"
-    return failing(cell, f"It executes {growth}; the limit is {percent:g}%.", "slower")
+    growth = f"{after / before - 1:.1%} more {unit} than the baseline's {before:,}"
+    verb = "executes" if unit == "instructions" else "takes"
+    return failing(cell, f"It {verb} {growth}; the limit is {percent:g}%.", "slower")

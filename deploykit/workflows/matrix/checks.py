@@ -1,5 +1,6 @@
 """The commands that a cell of `ci` runs, and what their reports mean for it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -28,7 +29,8 @@ def checks_of(
     if task.inspection:
         checks.append(Check(["inspect", *task.inspection], _with_sizes))
     if task.timing:
-        checks.append(Check(["bench", *task.timing, *against, *place], _with_latency))
+        read = functools.partial(_with_latency, is_kept=task.keeps_latency)
+        checks.append(Check(["bench", *task.timing, *against, *place], read))
     return checks
 
 
@@ -46,8 +48,17 @@ def failing(cell: Cell, fault: str, status: Literal["failed", "slower"] = "faile
     return replace(cell, status=worst, summary=f"{cell.summary} {fault}")
 
 
-def _with_latency(cell: Cell, found: dict[str, Any]) -> Cell:
-    cell = replace(cell, latency_ms=found["latency_ms"]["median"], bench=found)
+def _with_latency(cell: Cell, found: dict[str, Any], is_kept: bool) -> Cell:
+    cell = replace(
+        cell,
+        latency_ms=found["latency_ms"]["median"],
+        estimated_ms=found["estimate"]["ms"] if found["estimate"] else None,
+        bench=found if is_kept else None,
+    )
+    ms, limit = cell.estimated_ms if found["emulated"] else cell.latency_ms, found["max_latency_ms"]
+    if limit is not None and ms > limit:
+        how = "An estimate gives it" if found["emulated"] else "It takes"
+        cell = failing(cell, f"{how} {ms:,.3f} ms; the limit is {limit:g} ms.")
     doubts = asking_for_inputs(found["data_dependence"], "the key 'inputs'")
     cell = replace(cell, notes=(*cell.notes, *doubts))
     check = found["baseline"]
@@ -71,6 +82,7 @@ def _with_verification(cell: Cell, found: dict[str, Any]) -> Cell:
         emulated=found["emulated"],
         max_abs_error=max((error for error in errors if error is not None), default=None),
         instructions=found["instructions"],
+        cycles=found["cycles"],
         notes=(*cell.notes, *found["notes"]),
         unexercised=tuple(found["unexercised"]),
     )

@@ -10,6 +10,7 @@ from deploykit.data.labels import LABEL_SUFFIXES
 from deploykit.errors import InputError
 from deploykit.profile.lookup import load_profile
 from deploykit.support.documents import NO_SWITCH, Document, read_document, section_or
+from deploykit.support.durations import parse_milliseconds
 from deploykit.support.sizes import parse_size
 
 FORMAT_VERSION = 1
@@ -53,6 +54,7 @@ class _Model(_Section):
     threads: Annotated[int, Field(ge=1), NO_SWITCH] | None = None
     dump: str | None = None
     latency: bool | None = None
+    max_latency: str | None = None
     state: dict[str, str] = {}
     dataset: str | None = None
     labels: str | None = None
@@ -76,6 +78,7 @@ class _File(_Section):
     max_drop: Amount = 0.5
     latency: bool = False
     latency_percent: Amount | None = None
+    max_latency: str | None = None
     timeout: Annotated[float, Field(gt=0, lt=1e8), NO_SWITCH] | None = None
 
 
@@ -90,7 +93,9 @@ class Task:
     inspection: list[str] | None = None
     """For `deploykit inspect`, if the model has limits."""
     timing: list[str] | None = None
-    """For `deploykit bench`, if its latency counts."""
+    """For `deploykit bench`, if its latency has a limit or a baseline."""
+    keeps_latency: bool = False
+    """Whether a baseline holds it."""
     latency_percent: float | None = None
     device: str | None = None
     dump: Path | None = None
@@ -120,6 +125,7 @@ def read_matrix(path: Path | None) -> Matrix:
     document.check_version(FORMAT_VERSION)
     document.refuse_nulls()
     file, tasks, files = document.validate(_File), dict[tuple[str, str], Task](), []
+    _check_latency(file.max_latency, document)
     for index, model in enumerate(file.models):
         where = document.where("models", index)
         _check_goals(model, document, index)
@@ -163,6 +169,12 @@ def _check_goals(model: _Model, document: Document, index: int) -> None:
     for key, size in (("max_ram", model.max_ram), ("max_flash", model.max_flash)):
         if size is not None:
             parse_size(size, f"{document.where('models', index, key)}: {key}:")
+    _check_latency(model.max_latency, document, "models", index)
+
+
+def _check_latency(latency: str | None, document: Document, *section: str | int) -> None:
+    if latency is not None:
+        parse_milliseconds(latency, f"{document.where(*section, 'max_latency')}: max_latency:")
 
 
 def _task(
@@ -187,9 +199,12 @@ def _task(
     if limits := flags_of(max_ram=model.max_ram, max_flash=model.max_flash):
         export = ["--sdk"] if aot is False else []
         task = replace(task, inspection=[*common, *inputs, *limits, *export])
-    if file.latency if model.latency is None else model.latency:
-        timing = [*common, *inputs, *threads]
-        task = replace(task, timing=timing, latency_percent=file.latency_percent)
+    is_kept = file.latency if model.latency is None else model.latency
+    limit = flags_of(max_latency=model.max_latency or file.max_latency)
+    if is_kept or limit:
+        timing = [*common, *inputs, *threads, *limit]
+        percent = file.latency_percent
+        task = replace(task, timing=timing, keeps_latency=is_kept, latency_percent=percent)
     return task
 
 

@@ -5,6 +5,8 @@ from typing import Literal
 
 from deploykit.workflows.results.build import Tensor
 
+Unit = Literal["ms", "cycles", "instructions"]
+
 
 @dataclass(frozen=True)
 class Latency:
@@ -34,11 +36,43 @@ class KernelTime:
     instructions: int | None
     span_ms: tuple[float, float]
     """Its start and its length in one typical run."""
+    cycles: int | None = None
+    """Estimated, with the threads of the whole run's estimate, as are the next three."""
+    waiting_cycles: int | None = None
+    multiply_adds_per_cycle: float | None = None
+    """None unless it is a convolution or a matmul."""
+    peak_multiply_adds_per_cycle: float | None = None
+    """What the cores can do with its type. None if that is not known."""
+
+
+@dataclass(frozen=True)
+class TimeEstimate:
+    """One warm run on a board, by a model of its core."""
+
+    core: str
+    cycles: int
+    """On one thread."""
+    ms: float | None
+    """With `threads`. None without a clock."""
+    runs_per_second: float | None
+    clock_mhz: float | None
+    cores: int | None
+    threads: int
+    """Those that run at once, so no more than `cores`."""
+    elapsed_cycles: int
+    """With `threads`: each parallel step takes as long as its longest share."""
+    waiting_cycles: int
+    """Those of `elapsed_cycles` that are spent waiting for the outer caches and memory."""
+    median_error: float
+    ninth_decile_error: float
+    """These two are fractions, over so many `published_times` of real boards, on one thread."""
+    published_times: int
+    published_times_of_core: int
 
 
 @dataclass(frozen=True)
 class Change:
-    """In milliseconds or, under emulation, instructions. None where a side lacks the kernel."""
+    """In the unit of its check. None where a side lacks the kernel."""
 
     nodes: tuple[str, ...]
     before: float | None
@@ -48,7 +82,7 @@ class Change:
 @dataclass(frozen=True)
 class BaselineCheck:
     slower: bool
-    unit: Literal["ms", "instructions"]
+    unit: Unit
     before: float
     after: float
     allowed_percent: float
@@ -90,12 +124,39 @@ class BenchResult:
     """If so, `library_bytes` is the whole runner but its weights."""
     data_dependence: tuple[str, ...] = ()
     """What generated inputs decided of the work. If anything, the figures may be far too low."""
+    estimate: TimeEstimate | None = None
+    why_no_estimate: str | None = None
+    max_latency_ms: float | None = None
+
+    @property
+    def board_ms(self) -> float | None:
+        """The latency on a board: measured on a real one, and estimated under emulation."""
+        if not self.emulated:
+            return self.latency_ms.median
+        return self.estimate.ms if self.estimate else None
+
+    @property
+    def is_fast_enough(self) -> bool:
+        """False without a limit."""
+        if self.board_ms is None or self.max_latency_ms is None:
+            return False
+        return self.board_ms <= self.max_latency_ms
+
+
+@dataclass(frozen=True)
+class FastEnough:
+    source: str
+    profile: str
+    device: str
+    threads: int
 
 
 @dataclass(frozen=True)
 class BenchTable:
-    """Several models, devices or numbers of threads."""
+    """Several models, profiles, devices or numbers of threads."""
 
     results: tuple[BenchResult, ...]
     passed: bool
     format_version: int = 1
+    least_fast_enough: tuple[FastEnough, ...] = ()
+    """For each source, the slowest board that is within the limit on latency, if any is."""

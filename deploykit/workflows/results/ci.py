@@ -26,6 +26,10 @@ class Cell:
     bench: dict[str, Any] | None = None
     """What `bench --json` printed, which a later run takes as its baseline."""
     baseline_accuracy: float | None = None
+    cycles: int | None = None
+    """Estimated, beside `instructions`. Where the baseline has them too, they are what counts."""
+    baseline_cycles: int | None = None
+    estimated_ms: float | None = None
 
 
 @dataclass(frozen=True)

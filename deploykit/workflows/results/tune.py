@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+
+from deploykit.workflows.results.bench import Unit
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class TuneResult:
     emulated: bool
     records: Path
     threads: int
-    unit: Literal["ms", "instructions"]
+    unit: Unit
     default: float
     tuned: float
     """The whole model's cost with the records. It is `default` if nothing was kept."""

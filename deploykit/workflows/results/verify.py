@@ -115,3 +115,5 @@ class VerifyResult:
     """How many values inside the model were compared too, over all cases."""
     stream: StreamCheck | None = None
     """Of the dataset or, without one, of a short stream that tests a model's state."""
+    cycles: int | None = None
+    """Estimated for the run whose `instructions` were counted, if its core has a model."""

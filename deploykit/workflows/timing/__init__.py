@@ -1,1 +1,1 @@
-"""What `bench` is made of: sampling, signs of noise, kernels' times and baselines."""
+"""What `bench` is made of: sampling, signs of noise, estimates, kernels, baselines and limits."""

@@ -5,20 +5,19 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
-from typing import Literal
 
 import pydantic
 
 from deploykit.errors import InputError, ToolError
 from deploykit.support.files import check_readable
 from deploykit.support.formats import check_version
-from deploykit.workflows.results.bench import BaselineCheck, BenchResult, Change
+from deploykit.workflows.results.bench import BaselineCheck, BenchResult, Change, Unit
 
 FORMAT_VERSION = 1
 MAX_BYTES = 64 * 2**20
-_DEFAULT_PERCENT = {"ms": 10.0, "instructions": 2.0}
+_DEFAULT_PERCENT = {"ms": 10.0, "cycles": 2.0, "instructions": 2.0}
 _AGAIN = "If that is meant, record the baseline again with 'bench --json'."
 
 
@@ -37,9 +36,22 @@ def read_baseline(path: Path) -> list[BenchResult]:
         raise InputError(f"{path}: not the output of 'deploykit bench --json'") from error
 
 
+def on_one_thread(results: Sequence[BenchResult]) -> list[BenchResult]:
+    """For a run that names no threads, and so is emulated on one.
+
+    Counts are of one thread, whatever QEMU ran with. Earlier releases gave it this machine's cores.
+    """
+    counted = [result for result in results if result.instructions and not result.estimate]
+    if len({result.threads for result in counted}) > 1:
+        return list(results)
+    return [replace(result, threads=1) if result in counted else result for result in results]
+
+
 def _has_sound_figures(result: BenchResult) -> bool:
     """Against a NaN, nothing would ever be slower."""
     figures = (*astuple(result.latency_ms), result.instructions or 0)
+    if result.estimate and not 0 < result.estimate.elapsed_cycles < 2**63:
+        return False
     return all(0 <= figure < math.inf for figure in figures) and result.latency_ms.min > 0
 
 
@@ -66,6 +78,9 @@ class Baseline:
         if earlier.instructions and not result.instructions:
             message = f"{self.path}: it has an instruction count, and none could be taken here"
             raise ToolError(message, " ".join(result.warnings) or None)
+        if earlier.emulated and earlier.estimate and not result.estimate:
+            message = f"{self.path}: it has estimated cycles, and there are none here"
+            raise InputError(message, f"{result.why_no_estimate} {_AGAIN}")
         if result.instructions and not earlier.instructions:
             raise InputError(f"{self.path}: it has no instruction count to compare with", _AGAIN)
         return earlier
@@ -93,14 +108,12 @@ class Baseline:
 
 
 def compared(result: BenchResult, earlier: BenchResult, percent: float | None) -> BaselineCheck:
-    """Compares counts if both have them, else the quiet times: noise only ever adds time."""
-    counts = bool(result.instructions and earlier.instructions)
-    unit: Literal["ms", "instructions"] = "instructions" if counts else "ms"
-    before = _figure(earlier, counts)
-    after = _figure(result, counts)
-    noise = 0 if counts else 100 * max(r.latency_ms.quiet_noise for r in (earlier, result))
+    unit = _common_unit(result, earlier)
+    before = _figure(earlier, unit)
+    after = _figure(result, unit)
+    noise = 100 * max(r.latency_ms.quiet_noise for r in (earlier, result)) if unit == "ms" else 0
     allowed = max(_DEFAULT_PERCENT[unit] if percent is None else percent, noise)
-    old, new = (_by_nodes(r, counts) for r in (earlier, result))
+    old, new = (_by_nodes(r, unit) for r in (earlier, result))
     changes = (
         [Change(nodes, old.get(nodes), new.get(nodes)) for nodes in new | old]
         if old and new
@@ -112,14 +125,24 @@ def compared(result: BenchResult, earlier: BenchResult, percent: float | None) -
     )
 
 
-def _figure(result: BenchResult, counts: bool) -> float:
-    if counts:
+def _common_unit(*results: BenchResult) -> Unit:
+    if all(result.emulated and result.estimate for result in results):
+        return "cycles"
+    return "instructions" if all(result.instructions for result in results) else "ms"
+
+
+def _figure(result: BenchResult, unit: Unit) -> float:
+    if unit == "cycles":
+        assert result.estimate
+        return float(result.estimate.elapsed_cycles)
+    if unit == "instructions":
         return float(result.instructions or 0)
+    # Noise only ever adds time.
     return result.latency_ms.quiet or result.latency_ms.min
 
 
-def _by_nodes(result: BenchResult, counts: bool) -> dict[tuple[str, ...], float]:
+def _by_nodes(result: BenchResult, unit: Unit) -> dict[tuple[str, ...], float]:
     totals: dict[tuple[str, ...], float] = defaultdict(float)
     for kernel in result.kernels:
-        totals[kernel.nodes] += (kernel.instructions or 0) if counts else kernel.ms
+        totals[kernel.nodes] += getattr(kernel, unit) or 0
     return dict(totals)

@@ -13,6 +13,8 @@ SECONDS_TO_SPEND = 3.0
 _LEAST_SAMPLE_SECONDS = 0.001
 _ROUND_SECONDS = 0.3
 _FEWEST_SAMPLES = 3
+# An emulator's times are not worth the wait.
+_EMULATED_SHARE = 0.1
 _QUIET_SHARE = 0.02
 _STRETCHES = 6
 
@@ -31,7 +33,8 @@ def sampled(model: LoadedModel, estimate: float) -> tuple[int, list[float]]:
     runs = max(1, round(_LEAST_SAMPLE_SECONDS / estimate))
     times = list[float]()
     has_meter = "measure" in model.session.extensions
-    while sum(times) * runs < SECONDS_TO_SPEND or len(times) < _FEWEST_SAMPLES:
+    seconds = SECONDS_TO_SPEND * (_EMULATED_SHARE if model.session.emulated else 1)
+    while sum(times) * runs < seconds or len(times) < _FEWEST_SAMPLES:
         samples = int(_ROUND_SECONDS / (runs * estimate))
         if runs > 1:
             samples = max(samples, 2)

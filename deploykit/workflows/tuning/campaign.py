@@ -61,10 +61,12 @@ def run_campaign(
     with ExitStack() as stack:
         device = stack.enter_context(reached(profile, subject.request, counted=True))
         opening = time.monotonic()
-        farm = stack.enter_context(closing(Farm(device, profile, threads)))
+        # Trials in instructions cannot be ranked among trials in cycles, so those go on as begun.
+        may_estimate = not (earlier and earlier.metric == "instructions")
+        farm = stack.enter_context(closing(Farm(device, profile, threads, may_estimate)))
         if (waited := time.monotonic() - opening) > _LONG_WAIT_SECONDS:
             start += waited
-        fresh = new_records(profile, farm.threads, "instructions" if farm.counting else "seconds")
+        fresh = new_records(profile, farm.threads, farm.metric)
         records = _resumed(earlier, file, fresh)
         records.unfinished = True
         save = functools.partial(write_records, file, records)
@@ -118,7 +120,7 @@ def run_campaign(
         emulated=farm.emulated,
         records=file,
         threads=farm.threads,
-        unit="instructions" if farm.counting else "ms",
+        unit="ms" if farm.metric == "seconds" else farm.metric,
         default=scale * cost,
         tuned=scale * cost * ratio,
         trials=len(trials.made),
@@ -188,7 +190,9 @@ def _layer(task: Task, records: Records) -> TunedLayer:
 
 def _notes(farm: Farm, overran: bool) -> list[str]:
     notes = []
-    if farm.counting:
+    if farm.metric == "cycles":
+        notes.append("The device is emulated, so this optimised estimated cycles on one thread.")
+    elif farm.counting:
         notes.append(
             "The device is emulated, so this optimised the instruction count on one thread, not "
             "time."

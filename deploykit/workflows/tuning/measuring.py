@@ -62,6 +62,9 @@ def layer_ratio(
         expected, actual = outputs
         if worst_severity(actual, expected, options) > 1:
             raise WrongValues("it computed other values than the default schedule")
+        if estimator := lease.estimator:
+            before, after = (estimator.estimate(build, inputs) for build in (default, candidate))
+            return after.cycles / before.cycles
         if lease.meter.counting:
             return candidate_model.measure_run() / default_model.measure_run()
 
@@ -83,17 +86,12 @@ def measure_models(
 ) -> list[Measurement]:
     """Measures whole models, in all and by kernel, for about so many seconds."""
     with _loaded(lease, builds, inputs) as (models, outputs):
-        costs = [[model.measure_run()] for model in models]
-        turn_cost = sum(history[0] for history in costs)
-        turns = 1 if lease.meter.counting else _turns(seconds / 2, turn_cost)
-        for _ in range(turns - 1):
-            for model, history in zip(models, costs, strict=True):
-                history.append(model.measure_run())
-        traces: list[list[Trace]] = [[] for _ in models]
-        if can_trace(models[0]):
-            for _ in range(turns):
-                for model, own_traces in zip(models, traces, strict=True):
-                    own_traces += traced_runs(model, 1)
+        if estimator := lease.estimator:
+            found = [estimator.estimate(build, inputs, per_kernel=True) for build in builds]
+            costs = [[float(estimate.cycles)] for estimate in found]
+            traces = [[estimate.kernels] if estimate.kernels else [] for estimate in found]
+        else:
+            costs, traces = _in_turns(models, lease.meter.counting, seconds)
     measurements = []
     for index, build in enumerate(builds):
         pairs = zip(costs[index], costs[0], strict=True)
@@ -109,6 +107,24 @@ def measure_models(
             )
         )
     return measurements
+
+
+def _in_turns(
+    models: Sequence[LoadedModel], is_counted: bool, seconds: float
+) -> tuple[list[list[float]], list[list[Trace]]]:
+    """Each model's cost and trace in each turn."""
+    costs = [[model.measure_run()] for model in models]
+    turn_cost = sum(history[0] for history in costs)
+    turns = 1 if is_counted else _turns(seconds / 2, turn_cost)
+    for _ in range(turns - 1):
+        for model, history in zip(models, costs, strict=True):
+            history.append(model.measure_run())
+    traces: list[list[Trace]] = [[] for _ in models]
+    if can_trace(models[0]):
+        for _ in range(turns):
+            for model, own_traces in zip(models, traces, strict=True):
+                own_traces += traced_runs(model, 1)
+    return costs, traces
 
 
 def worst_severity(actual: Tensors, expected: Tensors, options: MeasureOptions) -> float:
