@@ -7,7 +7,6 @@ here. The answers are cached, because asking means importing TVM, which takes se
 import functools
 import json
 from collections.abc import Callable, Sequence
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ from deploykit.profile.schema import SOFT_FLOAT, Profile
 from deploykit.profile.triples import parse_triple
 from deploykit.support.cache import cache_path, content_key, ensure_cached
 from deploykit.support.isolation import ChildCrash, isolated
+from deploykit.support.packages import version
 
 
 def check_cpu(triple: str, cpu: str) -> str:

@@ -84,7 +84,10 @@ def run_commands(commands: Sequence[Command], advance: Advance = lambda _: None)
             while waiting and len(running) < usable_cores():
                 command = waiting.pop()
                 running.append((command, stack.enter_context(started(command))))
-            time.sleep(0.01)
+            if len(running) == 1:
+                running[0][1].process.wait()
+            else:
+                time.sleep(0.01)
             for command, child in [job for job in running if job[1].process.poll() is not None]:
                 if status := child.process.returncode:
                     raise ToolError(

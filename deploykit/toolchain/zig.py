@@ -3,14 +3,13 @@
 import re
 import time
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 from pathlib import Path
 
 from deploykit.errors import ToolError
 from deploykit.profile.schema import Profile
 from deploykit.support.cache import cache_folder, cache_path, content_key, mark_used
 from deploykit.support.cache_entries import SCRATCH
-from deploykit.support.packages import package_folder
+from deploykit.support.packages import package_folder, version
 from deploykit.support.processes import Command, output_of
 from deploykit.toolchain.base import CLEAN_ENVIRONMENT, LIBRARY_FLAGS, Arguments
 from deploykit.toolchain.baselines import own_cpu, program_cpu, runtime_cpu
