@@ -3,9 +3,9 @@ version: 1
 extends: riscv64
 description: StarFive VisionFive 2 (JH7110)
 cpu: sifive-u74
-# QEMU has no U74. This core has the same instructions.
+features: [+zba, +zbb]
 emulator:
-  cpu: sifive-u54
+  cpu: rv64,zba=true,zbb=true
 clock_mhz: 1500
 cores: 4
 caches: {l1_kb: 32, l2_kb: 2048}

@@ -260,7 +260,7 @@ _RISCV64 = Architecture(
     vector_units=(VectorUnit("v", 256, 16, for_tvm=("-v", "+zve64d", "+zvl128b")),),
     flags_line="isa", kernel_flags=_same("v zba zbb"),
     hwcap_bits={"a": 0, "c": 2, "d": 3, "f": 5, "m": 12, "v": 21},
-    lacking={"v": _DRAFT_VECTORS},
+    cpu_signs=(("sifive-u74", r"uarch\s*: sifive,u74"),), lacking={"v": _DRAFT_VECTORS},
     having={"zba": SPACEMIT_X60, "zbb": SPACEMIT_X60}, untold_features=("zba", "zbb"),
     qemu_options={"v": "v=true,vext_spec=v1.0", "zba": "zba=true", "zbb": "zbb=true"},
     alignment=Alignment(

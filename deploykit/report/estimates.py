@@ -29,7 +29,7 @@ def time(estimate: TimeEstimate) -> str:
 
 
 def beside_measured(estimate: TimeEstimate, measured_ms: float) -> str:
-    text = f"{time(estimate)} for a {core(estimate)}"
+    text = f"{time(estimate)} for the {core(estimate)}"
     if estimate.ms:
         text += f", which is {estimate.ms / measured_ms - 1:+.0%} from the measured time"
     return text
@@ -44,7 +44,7 @@ def error(found: Sequence[TimeEstimate]) -> str:
     )
     unchecked = dict.fromkeys(_title(e) for e in found if not e.published_times_of_core)
     if unchecked:
-        text += f"; none has a {' or a '.join(unchecked)}, where it may be larger"
+        text += f"; it may be larger on the {', '.join(unchecked)}, for which there are none"
     return text
 
 

@@ -110,7 +110,7 @@ def _emulated(r: BenchResult) -> list[str]:
     place, doubt = layout.place(r.profile, r.device, r.emulated), _doubt(r)
     title, rows, threads = f"Counted on {place}.", list[_Row](), str(r.threads)
     if estimate := r.estimate:
-        title = f"Estimated for {place}, a {estimates.core(estimate)}."
+        title = f"Estimated for {place}: {estimates.core(estimate)}."
         rows += _estimate_rows(estimate, doubt)
         if estimate.cores and estimate.cores > r.threads:
             threads += f", of {estimate.cores} cores; --threads uses more"

@@ -44,7 +44,7 @@ def probe(
     if found.architecture.name == "arm" and "v8" in enabled_features(found):
         notes.append(_aarch64_note(found, facts))
     if has_other_cores(facts, found.cpu):
-        notes.append(f"Not all of its cores are a {found.cpu}. The figures are of those that are.")
+        notes.append(f"Its cores are of several kinds. The figures are of its {found.cpu} ones.")
     try:
         check_device_fits(found, facts, name)
     except InputError as error:

@@ -233,7 +233,7 @@ BOARDS = {
         ("bcm63xx", "mips-unknown-linux-musl", "mips32", "+soft-float"),
         ("k1, old kernel", "riscv64-unknown-linux-musl", "sifive-u54", "+v +zba +zbb"),
         ("k1, vectors switched off", "riscv64-unknown-linux-musl", "sifive-u54", "+zba +zbb"),
-        ("jh7110", "riscv64-unknown-linux-musl", "sifive-u54", "+zba +zbb"),
+        ("jh7110", "riscv64-unknown-linux-musl", "sifive-u74", "+zba +zbb"),
         ("sg2000", "riscv64-unknown-linux-musl", "sifive-u54", ""),
         ("d1, new kernel", "riscv64-unknown-linux-musl", "sifive-u54", ""),
         ("sg2042", "riscv64-unknown-linux-musl", "sifive-u54", ""),

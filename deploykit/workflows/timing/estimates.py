@@ -65,7 +65,9 @@ class Simulator:
             return Simulation(why_no_estimate=f"There is no estimate: {error.message}.")
         warnings = list(found.warnings)
         if has_other_cores(facts, board.cpu):
-            warnings.append(f"The estimate is for a {core.title}, and the device has other cores.")
+            warnings.append(
+                f"The estimate is for the {core.title}, and the device has other cores."
+            )
         clock = told.get("clock_mhz")
         if clock and board.clock_mhz and abs(board.clock_mhz / clock - 1) > _CLOCK_TOLERANCE:
             warnings.append(

@@ -1,13 +1,8 @@
 // Gives a session the file operations and the facts of core/.
-#include <fcntl.h>
-#include <sys/auxv.h>
-#include <sys/mman.h>
 #include <tvm/ffi/reflection/registry.h>
 
-#include <cstdio>
 #include <string>
 #include <utility>
-#include <vector>
 
 extern "C" {
 #include "core/files.h"
@@ -42,37 +37,12 @@ void Call(const Function& function, ffi::PackedArgs call, ffi::Any* result) {
   if (!fault.empty()) TVM_FFI_THROW(OSError) << std::exchange(fault, "");
 }
 
-std::string Taken(Buffer* buffer) {
-  const std::string content(buffer->bytes, buffer->bytes + buffer->size);
-  release(buffer);
-  return content;
-}
-
-// Under qemu-user the kernel's figures are QEMU's own, but this list of mappings is the program's.
-size_t ResidentBytes() {
-  const size_t page = getauxval(AT_PAGESZ);
-  Buffer list = {};
-  read_to_end(open("/proc/self/maps", O_RDONLY), &list);
-  const std::string maps = Taken(&list);
-  size_t total = 0;
-  for (size_t at = 0; at < maps.size(); at = maps.find('\n', at) + 1) {
-    unsigned long start, end;
-    char readable;
-    if (std::sscanf(&maps[at], "%lx-%lx %c", &start, &end, &readable) != 3) break;
-    std::vector<unsigned char> pages(readable == 'r' ? (end - start + page - 1) / page : 0);
-    if (!pages.empty() && mincore(reinterpret_cast<void*>(start), end - start, pages.data()) == 0) {
-      for (unsigned char flags : pages) total += flags & 1 ? page : 0;
-    }
-    if (maps.find('\n', at) == std::string::npos) break;
-  }
-  return total;
-}
-
 ffi::Bytes Fact(const std::string& name) {
-  if (name == "resident") return std::to_string(ResidentBytes());
   Buffer fact = {};
   read_fact(name.c_str(), &fact);
-  return Taken(&fact);
+  const std::string content(fact.bytes, fact.bytes + fact.size);
+  release(&fact);
+  return content;
 }
 
 TVM_FFI_STATIC_INIT_BLOCK() {

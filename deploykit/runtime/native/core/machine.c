@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/utsname.h>
 #include <time.h>
@@ -60,6 +61,39 @@ static void read_cpu_files(Buffer* fact) {
   }
 }
 
+static size_t resident_bytes_between(uintptr_t start, uintptr_t end) {
+  const size_t page = getauxval(AT_PAGESZ);
+  unsigned char flags[1024];
+  size_t total = 0;
+  while (start < end) {
+    const size_t size = end - start < sizeof(flags) * page ? end - start : sizeof(flags) * page;
+    if (mincore((void*)start, size, flags) != 0) break;
+    for (size_t i = 0; i * page < size; ++i) total += flags[i] & 1 ? page : 0;
+    start += size;
+  }
+  return total;
+}
+
+// Under qemu-user the kernel's figures are QEMU's own, but this list of mappings is the program's.
+static size_t resident_bytes(void) {
+  Buffer maps = {0};
+  size_t total = 0;
+  read_to_end(open("/proc/self/maps", O_RDONLY), &maps);
+  char* line = extend(&maps, "", 1) ? (char*)maps.bytes : NULL;
+  for (char* next; line && (next = strchr(line, '\n')); line = next + 1) {
+    const uintptr_t start = strtoul(line, &line, 16);
+    const uintptr_t end = strtoul(line + 1, &line, 16);
+    if (line[1] == 'r') total += resident_bytes_between(start, end);
+  }
+  release(&maps);
+  return total;
+}
+
+static void extend_with_size(Buffer* fact, size_t size) {
+  if (size >= 10) extend_with_size(fact, size / 10);
+  extend(fact, &"0123456789"[size % 10], 1);
+}
+
 void read_fact(const char* name, Buffer* fact) {
   const char* const emulator = getenv("DEPLOYKIT_EMULATOR");
   const unsigned long capabilities[] = {AT_HWCAP, getauxval(AT_HWCAP)};
@@ -71,6 +105,7 @@ void read_fact(const char* name, Buffer* fact) {
   if (!strcmp(name, "elf_header")) extend(fact, __ehdr_start, header_size);
   if (!strcmp(name, "auxv")) extend(fact, capabilities, sizeof(capabilities));
   if (!strcmp(name, "emulator") && emulator) extend(fact, emulator, strlen(emulator));
+  if (!strcmp(name, "resident")) extend_with_size(fact, resident_bytes());
   if (!strcmp(name, "cpu_files")) read_cpu_files(fact);
   for (size_t i = 0; i < COUNT_OF(kFactFiles); ++i) {
     if (!strcmp(name, kFactFiles[i][0])) read_to_end(open(kFactFiles[i][1], O_RDONLY), fact);
