@@ -113,7 +113,7 @@ def test_a_full_disk(versions, heavy_bundle, tmp_path, home):
         options = {"to": small, "device": board.address, "ssh": board.ssh}
         deploykit.deploy(versions[0], **options)
         with pytest.raises(deploykit.DeviceError, match="No space left"):
-            deploykit.deploy(heavy_bundle, **options)
+            deploykit.deploy(heavy_bundle, change_interface=True, **options)
         assert deploykit.deploy(versions[0], **options).sent == ()
         assert len(list(board.seen_from_inside(small / "releases").iterdir())) == 1
 
