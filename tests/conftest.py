@@ -105,6 +105,15 @@ def host_bundle(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_bundle(tmp_path_factory):
+    """For host, and for tests that any model suits. Its host twin is quick to compile."""
+    folder = tmp_path_factory.mktemp("tiny")
+    model = model_of("y = Mul(x, w)", {"x": normal(4)}, w=normal(4, seed=1))
+    path = saved(model, folder / "tiny.onnx")
+    return deploykit.build(path, profile="host", output=folder / "bundle").bundle
+
+
+@pytest.fixture(scope="session")
 def heavy_bundle(tmp_path_factory):
     """For host, with 8 MB of weights."""
     folder = tmp_path_factory.mktemp("heavy")

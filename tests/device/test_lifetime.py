@@ -36,8 +36,8 @@ def start(tmp_path):
 
 @pytest.fixture(scope="module")
 def slow_model(tmp_path_factory):
-    """Minutes of work under QEMU."""
-    body = " ".join(f"h{i + 1} = MatMul(h{i}, w)" for i in range(40)) + " y = Relu(h40)"
+    """A minute of work under QEMU, and little for the reference."""
+    body = " ".join(f"h{i + 1} = MatMul(h{i}, w)" for i in range(6)) + " y = Relu(h6)"
     model = model_of(body, {"h0": normal(2048, 512)}, w=normal(512, 512) / 23)
     return saved(model, tmp_path_factory.mktemp("slow") / "slow.onnx")
 

@@ -27,11 +27,14 @@ from deploykit.support.processes import Command, started
 class Pool:
     """A tracker and one device with the key 'k', served by a gateway or by the agent itself."""
 
-    def __init__(self, stack, kind, marker):
+    def __init__(self, stack, kind, marker, tracker_apart):
         self._stack, self._marker, self.port = stack, marker, free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.device = f"tracker://{self.address}/k"
-        self.start_tracker()
+        if tracker_apart:
+            self.start_tracker()
+        else:
+            stack.enter_context(deploykit.tracker(port=self.port))
         flags = ["--tracker", self.address, "--key", "k"]
         if kind == "serve":
             self.server = stack.enter_context(service("serve", "--profile", "host", *flags))
@@ -61,11 +64,20 @@ class Pool:
         return sorted(pids, key=lambda pid: parent[pid] in pids)
 
 
+@pytest.fixture
+def tracker_apart():
+    """Whether the tracker is a process of its own, which takes seconds to start."""
+    return False
+
+
+with_tracker_apart = pytest.mark.parametrize("tracker_apart", [True], ids=["apart"])
+
+
 @pytest.fixture(params=["serve", "agent"])
-def pool(request, monkeypatch):
+def pool(request, monkeypatch, tracker_apart):
     monkeypatch.setenv("MARK", marker := secrets.token_hex(8))
     with ExitStack() as stack:
-        yield Pool(stack, request.param, marker)
+        yield Pool(stack, request.param, marker, tracker_apart)
     wait_until(lambda: not processes_marked(marker))
 
 
@@ -79,7 +91,7 @@ def works(device, bundle):
     return deploykit.verify(bundle, device=device, timeout=60).passed
 
 
-def test_devices_shows_free_busy_and_queued(cli, pool, host_bundle):
+def test_devices_shows_free_busy_and_queued(cli, pool, tiny_bundle):
     with ThreadPoolExecutor() as threads:
         with open_session("host", pool.device):
             waiting = threads.submit(open_and_close, pool.device)
@@ -102,23 +114,23 @@ def open_and_close(device, timeout=60):
         pass
 
 
-def test_a_crash_is_reported_with_its_signal_and_last_words(pool, mischief, host_bundle):
+def test_a_crash_is_reported_with_its_signal_and_last_words(pool, mischief, tiny_bundle):
     with pytest.raises(DeviceError) as crash, function_on(pool.device, mischief, "trap") as trap:
         trap()
     assert "SIGILL\nIt printed: last words" in crash.value.message
     assert "instructions that this CPU does not have" in crash.value.hint
-    assert works(pool.device, host_bundle)
+    assert works(pool.device, tiny_bundle)
 
 
-def test_the_session_killed_mid_call(pool, mischief, host_bundle):
+def test_the_session_killed_mid_call(pool, mischief, tiny_bundle):
     with function_on(pool.device, mischief, "hang") as hang:
         threading.Timer(0.3, os.kill, (pool.agent_pids()[1], signal.SIGKILL)).start()
         with pytest.raises(DeviceError, match=r"SIGKILL\n.*out of memory"):
             hang()
-    assert works(pool.device, host_bundle)
+    assert works(pool.device, tiny_bundle)
 
 
-def test_the_agent_killed_mid_call(pool, mischief, host_bundle):
+def test_the_agent_killed_mid_call(pool, mischief, tiny_bundle):
     with function_on(pool.device, mischief, "hang") as hang:
         supervisor, session = pool.agent_pids()
         threading.Timer(0.3, os.kill, (supervisor, signal.SIGKILL)).start()
@@ -128,10 +140,11 @@ def test_the_agent_killed_mid_call(pool, mischief, host_bundle):
     if supervisor == pool.server.pid:
         wait_until(lambda: not deploykit.devices(tracker=pool.address).devices)
     else:
-        assert works(pool.device, host_bundle)
+        assert works(pool.device, tiny_bundle)
 
 
-def test_the_tracker_killed_during_a_session(pool, host_bundle):
+@with_tracker_apart
+def test_the_tracker_killed_during_a_session(pool, tiny_bundle):
     with open_session("host", pool.device) as session:
         pool.tracker.kill()
         pool.tracker.wait()
@@ -140,13 +153,16 @@ def test_the_tracker_killed_during_a_session(pool, host_bundle):
             open_and_close(pool.device)
         pool.start_tracker()
         pool.wait_for(busy=1)
-    assert works(pool.device, host_bundle)
+    assert works(pool.device, tiny_bundle)
 
 
-def test_the_client_killed_mid_call(pool, mischief, host_bundle):
+def test_the_client_killed_mid_call(pool, mischief, tiny_bundle):
     client = (
-        "from helpers import *\n"
-        f"with open_session('host', '{pool.device}') as s:\n"
+        "from pathlib import Path\n"
+        "from deploykit.device.selection import DeviceRequest, reached\n"
+        "from deploykit.profile.lookup import load_profile\n"
+        f"request = DeviceRequest('{pool.device}')\n"
+        "with reached(load_profile('host'), request) as device, device.open() as s:\n"
         f"    hang = s.client.method(s.load_library(Path('{mischief}')), 'hang')\n"
         "    print(flush=True); hang()"
     )
@@ -156,25 +172,26 @@ def test_the_client_killed_mid_call(pool, mischief, host_bundle):
     with started(command, stdout=subprocess.PIPE) as child:
         assert child.process.stdout.readline(), child.output()
         pool.wait_for(busy=1)
-    assert works(pool.device, host_bundle)
+    assert works(pool.device, tiny_bundle)
 
 
-def test_a_kernel_that_never_returns(pool, mischief, host_bundle):
+def test_a_kernel_that_never_returns(pool, mischief, tiny_bundle):
     with (
         pytest.raises(DeviceError, match="did not answer within 2 s"),
         function_on(pool.device, mischief, "hang", timeout=2) as hang,
     ):
         hang()
-    assert works(pool.device, host_bundle)
+    assert works(pool.device, tiny_bundle)
 
 
-def test_a_client_that_takes_a_lease_and_never_comes(pool, host_bundle):
+def test_a_client_that_takes_a_lease_and_never_comes(pool, tiny_bundle):
     with tracker_link(parse_address(pool.address)) as link:
         assert ask(link, Code.REQUEST, "k", "", 1)[0] == Code.SUCCESS
-    assert works(pool.device, host_bundle)
+    assert works(pool.device, tiny_bundle)
 
 
-def test_stray_bytes_and_empty_connections_on_each_port(pool, host_bundle):
+@with_tracker_apart
+def test_stray_bytes_and_empty_connections_on_each_port(pool, tiny_bundle):
     with tracker_link(parse_address(pool.address)) as link:
         device_port = ask(link, Code.SUMMARY)[1]["server_info"][0]["addr"][1]
     starts = [b"", struct.pack("<i", 0xFF271), struct.pack("<i", 0x2F271), b"GET / HTTP/1.1\r\n"]
@@ -186,15 +203,16 @@ def test_stray_bytes_and_empty_connections_on_each_port(pool, host_bundle):
                     stray.sendall(start)
                     stray.sendall(noise)
             silent.enter_context(socket.create_connection(("127.0.0.1", port)))
-        assert works(pool.device, host_bundle)
+        assert works(pool.device, tiny_bundle)
     assert "Traceback" not in pool.tracker.printed()
 
 
+@with_tracker_apart
 def test_nothing_listens_beyond_loopback(pool):
     assert listening_addresses([pool.tracker.pid, pool.server.pid]) == ["0100007F"] * 2
 
 
-def test_wrong_keys_and_a_bundle_that_does_not_fit(cli, host_bundle, digits_bundle):
+def test_wrong_keys_and_a_bundle_that_does_not_fit(cli, tiny_bundle, digits_bundle):
     with deploykit.tracker(port=0) as tracker, ExitStack() as stack:
         enter = stack.enter_context
         pooled = enter(deploykit.serve(profile="armeb", tracker=tracker.address, key="router"))
@@ -204,16 +222,16 @@ def test_wrong_keys_and_a_bundle_that_does_not_fit(cli, host_bundle, digits_bund
         assert deploykit.probe(device=pooled.device).architecture == "armeb"
         for bundle, device, status, phrase in [
             (digits_bundle, pooled.device.replace("router", "ruoter"), 3, "Did you mean 'router'?"),
-            (host_bundle, direct.device.replace("right", "wrong"), 3, "refused the key 'wrong'"),
-            (host_bundle, pooled.device, 2, "its agent is armeb, 32-bit big-endian"),
-            (host_bundle, f"rpc://{tracker.address}", 3, tracker.address),
+            (tiny_bundle, direct.device.replace("right", "wrong"), 3, "refused the key 'wrong'"),
+            (tiny_bundle, pooled.device, 2, "its agent is armeb, 32-bit big-endian"),
+            (tiny_bundle, f"rpc://{tracker.address}", 3, tracker.address),
         ]:
             outcome = cli("verify", bundle, "--device", device, "--timeout", "3")
             assert (outcome.status, phrase in outcome.err) == (status, True), outcome.err
-        assert works(direct.device, host_bundle)
+        assert works(direct.device, tiny_bundle)
 
 
-def test_a_client_whose_link_goes_silent_does_not_hold_the_device(host_bundle):
+def test_a_client_whose_link_goes_silent_does_not_hold_the_device(tiny_bundle):
     with (
         deploykit.serve(profile="host", port=0) as served,
         FlakyLink(served.port, "silent") as link,
@@ -224,7 +242,7 @@ def test_a_client_whose_link_goes_silent_does_not_hold_the_device(host_bundle):
         ):
             link.allowance = -1
             session.use_threads(1)
-        assert works(served.device, host_bundle)
+        assert works(served.device, tiny_bundle)
 
 
 @pytest.mark.parametrize("command", [["tracker"], ["serve", "--profile", "host"]])
