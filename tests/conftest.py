@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 from dataclasses import dataclass
@@ -24,6 +25,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# A worker takes one file at a time. These come first, so that quick ones are left to fill the end.
+SLOWEST_FIRST = ["real_kernels", "test_docs.py", "targets", "shipping", "compiler", "workflows"]
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        part = os.path.relpath(item.path, Path(__file__).parent).partition("/")[0]
+        return SLOWEST_FIRST.index(part) if part in SLOWEST_FIRST else len(SLOWEST_FIRST)
+
+    items.sort(key=rank)
+    # All that has been imported stays, so no collection need search it again.
+    gc.freeze()
 
 
 @pytest.fixture(params=["host", "armeb"], scope="session")

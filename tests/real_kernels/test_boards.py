@@ -23,7 +23,7 @@ CHOSEN = os.environ.get("DEPLOYKIT_TEST_BOARDS", "aarch64").split()
 SHAPES = {"image": (1, 1, 8, 8)}
 IMAGE = {"image": normal(1, 1, 8, 8)}
 
-pytestmark = [pytest.mark.xdist_group("real kernels"), pytest.mark.timeout(3600)]
+pytestmark = pytest.mark.timeout(3600)
 
 
 @pytest.fixture(scope="module", params=list(MACHINES) if CHOSEN == ["all"] else CHOSEN)
