@@ -119,6 +119,8 @@ def bench(
                 result = measure(device, workload, count, judged)
                 if limit and result.emulated:
                     limits.check_time_is_estimated(board)
+                if limit and inputs is None:
+                    result = limits.with_sizes_said(result, bundle.manifest.inputs)
                 results.append(limits.held_to(result, limit) if limit else result)
     if earlier:
         earlier.check_all_measured(results)

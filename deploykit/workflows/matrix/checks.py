@@ -56,9 +56,11 @@ def _with_latency(cell: Cell, found: dict[str, Any], is_kept: bool) -> Cell:
         bench=found if is_kept else None,
     )
     ms, limit = cell.estimated_ms if found["emulated"] else cell.latency_ms, found["max_latency_ms"]
-    if limit is not None and ms > limit:
-        how = "An estimate gives it" if found["emulated"] else "It takes"
-        cell = failing(cell, f"{how} {ms:,.3f} ms; the limit is {limit:g} ms.")
+    if limit is not None:
+        cell = replace(cell, notes=tuple(dict.fromkeys([*cell.notes, *found["warnings"]])))
+        if ms > limit:
+            how = "It takes an estimated" if found["emulated"] else "It takes"
+            cell = failing(cell, f"{how} {ms:,.3f} ms; the limit is {limit:g} ms.")
     doubts = asking_for_inputs(found["data_dependence"], "the key 'inputs'")
     cell = replace(cell, notes=(*cell.notes, *doubts))
     check = found["baseline"]

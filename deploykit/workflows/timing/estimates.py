@@ -8,7 +8,7 @@ from deploykit.device.estimating import Estimate, estimate_run
 from deploykit.device.selection import DeviceRequest
 from deploykit.device.session import Program
 from deploykit.device.tracing import Trace, traced_runs
-from deploykit.errors import DeviceError, ToolError
+from deploykit.errors import DeploykitError, ToolError
 from deploykit.estimate.accuracy import measured_error
 from deploykit.estimate.cores import find_core, why_no_core
 from deploykit.profile.hardware import Facts
@@ -61,7 +61,7 @@ class Simulator:
         stated = board.model_dump(exclude_defaults=True)
         try:
             found = self._estimated(Profile.model_validate(told | stated), threads)
-        except (ToolError, DeviceError) as error:
+        except DeploykitError as error:
             return Simulation(why_no_estimate=f"There is no estimate: {error.message}.")
         warnings = list(found.warnings)
         if has_other_cores(facts, board.cpu):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from deploykit.data.tensors import TensorSpec
 from deploykit.errors import InputError, ToolError
 from deploykit.estimate.cores import find_core, why_no_core
 from deploykit.profile.schema import Profile
@@ -36,6 +37,19 @@ def held_to(result: BenchResult, limit_ms: float) -> BenchResult:
         raise ToolError(f"{_REFUSAL} on {result.profile}", result.why_no_estimate)
     limited = replace(result, max_latency_ms=limit_ms)
     return replace(limited, passed=result.passed and limited.is_fast_enough)
+
+
+def with_sizes_said(result: BenchResult, specs: Sequence[TensorSpec]) -> BenchResult:
+    """For inputs that the user did not give: a limit holds only for the sizes that were run."""
+    free = {spec.name for spec in specs if not all(isinstance(size, int) for size in spec.shape)}
+    shapes = ", ".join(f"{t.name} {list(t.shape)}" for t in result.inputs if t.name in free)
+    if not shapes:
+        return result
+    warning = (
+        f"The model has free sizes, and the limit was judged only for {shapes}. For others, give "
+        "a shape or inputs."
+    )
+    return replace(result, warnings=(*result.warnings, warning))
 
 
 def least_fast_enough(results: Sequence[BenchResult]) -> tuple[FastEnough, ...]:
