@@ -9,6 +9,7 @@ from pathlib import Path
 from ncnn_networks import write_network
 from peers import BY_CORE
 
+import deploykit
 from deploykit.device.emulation.estimator import with_estimator
 from deploykit.device.estimating import estimate_run
 from deploykit.estimate.cores import find_core
@@ -22,7 +23,9 @@ PATIENCE_SECONDS = 3600
 
 
 def our_cycles(model: Path, profile: Profile, aot: bool) -> int:
-    with temporary_bundle(model, profile, {}, None, aot=aot) as compiled:
+    specs = deploykit.inspect(model).inputs
+    shapes = {s.name: [d if isinstance(d, int) else 1 for d in s.shape] for s in specs}
+    with temporary_bundle(model, profile, {"shapes": shapes}, None, aot=aot) as compiled:
         program, inputs = program_of(compiled.bundle), compiled.cases[0].inputs
         return estimate_run(profile, program, inputs, PATIENCE_SECONDS, aot).cycles
 
