@@ -1,6 +1,7 @@
 """The results of bench and tune, as plain text."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from deploykit.report import estimates, layout
 from deploykit.report.layout import figure, rough
@@ -65,8 +66,11 @@ def bench_text(result: BenchResult | BenchTable, per_op: bool = False) -> str:
     results = results_of(result)
     if isinstance(result, BenchTable) and len(results) > 1:
         lines = _side_by_side(results)
+        common = [text for text in results[0].warnings if all(text in r.warnings for r in results)]
+        lines += [f"Warning: {warning}" for warning in common]
         for number, r in enumerate(results, 1):
-            if details := _details(r, per_op):
+            own = tuple(warning for warning in r.warnings if warning not in common)
+            if details := _details(replace(r, warnings=own), per_op):
                 lines += ["", f"{number}. {label(r)}", *details]
         ending = estimates.choices(result)
     else:

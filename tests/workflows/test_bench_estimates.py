@@ -110,6 +110,9 @@ def test_the_slowest_board_is_chosen_with_the_fewest_threads_that_do(on_pi_3):
     (least,) = limits.least_fast_enough(rows)
     assert (least.profile, least.threads) == ("slow", 2)
     assert "None of these runs" in bench_text(deploykit.BenchTable((rows[3],) * 2, False))
+    warned = tuple(replace(each, warnings=("of all", each.profile)) for each in rows[2:4])
+    text = bench_text(deploykit.BenchTable(warned, False))
+    assert [text.count(f"Warning: {words}") for words in ("of all", "fast", "slow")] == [1, 1, 1]
     assert "Fast enough: 9.9 ms estimated" in bench_text(rows[0])
     assert "check it on a board" in bench_text(rows[0])
     assert "TOO SLOW" in bench_text(rows[3])
