@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from deploykit.workflows.pool import devices, serve, tracker
     from deploykit.workflows.probe import probe
     from deploykit.workflows.profiles import profiles
-    from deploykit.workflows.quantize import QuantizeResult, quantize
+    from deploykit.workflows.quantize import quantize
     from deploykit.workflows.results.bench import BenchResult, BenchTable
     from deploykit.workflows.results.build import BuildResult
     from deploykit.workflows.results.ci import CiResult
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
         ProfileInfo,
         Service,
     )
+    from deploykit.workflows.results.quantize import QuantizeResult
     from deploykit.workflows.results.shipping import (
         DeployResult,
         DeployTable,
@@ -68,7 +69,7 @@ else:
         "EvaluateResult": "workflows.evaluate",
         "InspectResult": "workflows.inspection.results",
         "LoadedModel": "workflows.load",
-        "QuantizeResult": "workflows.quantize",
+        "QuantizeResult": "workflows.results.quantize",
         "RunResult": "workflows.run",
         "SshOptions": "support.ssh_options",
         "TuneResult": "workflows.results.tune",

@@ -203,8 +203,8 @@ def test_a_static_model_keeps_its_checks_but_not_their_text(tmp_path):
         cwd=tmp_path,
     )
     sh(tmp_path / "main")
-    assert b"Mismatched" in (bundle.bundle / folder.LIBRARY).read_bytes()
-    assert b"Mismatched" not in result.library.read_bytes()
+    assert b"is out of range" in (bundle.bundle / folder.LIBRARY).read_bytes()
+    assert b"is out of range" not in result.library.read_bytes()
 
 
 def test_a_size_with_no_bound_is_refused_with_the_flag_for_it(cli, digits_bundle, tmp_path):
