@@ -69,11 +69,12 @@ def run():
     for output in outputs:
         assert extractor.extract(output, ncnn.Mat()) == 0
 """
+# XNNPACK does not trust the dot product of a Cortex-A55 whose variant is 0.
 _CPUINFO = """processor\t: 0
 Features\t: {features}
 CPU implementer\t: 0x41
 CPU architecture: {architecture}
-CPU variant\t: 0x0
+CPU variant\t: 0x2
 CPU part\t: {part:#x}
 CPU revision\t: 0
 
@@ -137,7 +138,7 @@ class Peer:
             "proc/cpuinfo": _CPUINFO.format(
                 features=self.features, part=self.part, architecture=8 if self._is_64_bit else 7
             ),
-            f"{cpu}/regs/identification/midr_el1": f"{0x410F0000 | self.part << 4:#018x}\n",
+            f"{cpu}/regs/identification/midr_el1": f"{0x412F0000 | self.part << 4:#018x}\n",
         }
         # The last two hide this machine's.
         caches = [(1, "Data", 32), (2, "Unified", self.l2_kb), (0, "None", 0), (0, "None", 0)]

@@ -1,6 +1,6 @@
 """Holds estimates to the times in published.yaml, by running ncnn's own code through the model.
 
-It takes about six minutes. NETWORKS is the folder `benchmark` of ncnn's release 20250916.
+It takes about five minutes. NETWORKS is the folder `benchmark` of ncnn's release 20250916.
 """
 
 import argparse
