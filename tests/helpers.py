@@ -26,6 +26,8 @@ from deploykit.workflows.shared.programs import program_of
 ROOT = Path(__file__).parents[1]
 DIGITS = ROOT / "examples/digits.onnx"
 COMMAND = [sys.executable, "-m", "deploykit"]
+# CMake would link a C++ program to try the compiler, for which zig builds its C++ library.
+CMAKE_SKIPPING_CXX = ["-DCMAKE_CXX_COMPILER_ID_RUN=ON", "-DCMAKE_CXX_COMPILER_FORCED=ON"]
 
 
 def normal(*shape, seed=0, dtype=np.float32):

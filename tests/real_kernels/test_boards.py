@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from helpers import DIGITS, model_of, normal, saved
+from helpers import CMAKE_SKIPPING_CXX, DIGITS, model_of, normal, saved
 
 import deploykit
 from deploykit import DeviceError
@@ -95,6 +95,7 @@ def test_the_example_of_an_export_runs(board, bundle, aot, tmp_path):
         "build",
         "--toolchain",
         export / "toolchain.cmake",
+        *CMAKE_SKIPPING_CXX,
         cwd=export,
     )
     run("cmake", "--build", "build", "--target", "example", cwd=export)
