@@ -9,7 +9,7 @@ import subprocess
 import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
-from helpers import DIGITS, model_of, normal, saved
+from helpers import CMAKE_SKIPPING_CXX, DIGITS, model_of, normal, saved
 
 import deploykit
 from deploykit.device.emulation.qemu import find_emulator
@@ -18,6 +18,7 @@ from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import open_bundle
 from deploykit.profile.lookup import load_profile
 from deploykit.reference.onnx_runtimes import Reference
+from deploykit.runtime.linking import link_executable
 from deploykit.toolchain.selection import select_toolchain
 
 IMAGE = {"image": (np.arange(64, dtype=np.float32) % 17 / 16).reshape(1, 1, 8, 8)}
@@ -53,7 +54,10 @@ def symbols(archive, tmp_path):
 
 
 def cmake(export, build, program="example"):
-    sh("cmake", "-S", export / "example", "-B", build, "--toolchain", export / "toolchain.cmake")
+    options = ["--toolchain", export / "toolchain.cmake"]
+    if program == "example":
+        options += CMAKE_SKIPPING_CXX
+    sh("cmake", "-S", export / "example", "-B", build, *options)
     sh("cmake", "--build", build, "--target", program)
     return build
 
@@ -96,7 +100,7 @@ def test_the_example_builds_with_cmake_and_matches_the_host(exported, target, ao
         assert len(defined) == 16
     # One target is enough, since zig takes a minute to build the C++ library for each.
     if not aot and target == "armeb":
-        cmake(result.folder, build, "example_cxx")
+        build = cmake(result.folder, tmp_path / "build_cxx", "example_cxx")
         assert_digits(sh(*launcher, build / "example_cxx", cwd=result.folder), times=2)
 
 
@@ -121,8 +125,12 @@ def test_it_links_with_debian_s_gcc(exported, target, aot, tmp_path):
 
 @pytest.mark.parametrize("target", ["powerpc", "mips"])
 def test_merging_objects_keeps_calls_right_where_they_go_through_tables(exported, target, tmp_path):
-    build = cmake(exported(target, True).folder, tmp_path / "build")
-    assert_digits(sh(find_emulator(load_profile(target)).program, build / "example"))
+    export, profile = exported(target, True), load_profile(target)
+    root, code, program = export.folder, tmp_path / "example.o", tmp_path / "example"
+    sh(root / "bin/cc", "-I", root / "include", "-c", root / "example/example.c", "-o", code)
+    # With only the parts of libc that it needs, since zig takes a minute to build it whole.
+    link_executable(select_toolchain(profile), [code, export.library], program, is_c=True)
+    assert_digits(sh(find_emulator(profile).program, program))
 
 
 def test_two_models_link_into_one_program(exported, tmp_path):
