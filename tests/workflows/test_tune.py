@@ -73,6 +73,7 @@ def test_tuning_lowers_the_count_and_the_build_stays_right(model, tmp_path, roun
     result = deploykit.tune(model, profile="armeb", records=records)
     assert (result.unit, result.trials, result.failed_trials) == ("cycles", 20, 0)
     assert result.layers[0].nodes == ("wide",)
+    assert not any("prefetch" in choices for _, choices in tried(records))
     assert result.layers[0].trials > 2 * result.layers[-1].trials
     assert "estimated cycles" in result.notes[0]
     assert result.tuned < 0.99 * result.default

@@ -92,6 +92,9 @@ def run_campaign(
             )
             measure_seconds = time.monotonic() - began - build_seconds
             tasks = _tasks(model, default, first, case.inputs)
+        if farm.counting:
+            # QEMU shows what a prefetch costs and not what it saves, so it would always lose.
+            tasks = [task.without("prefetch") for task in tasks]
         precision = coarsest("float64", *manifest.precisions.values())
         measuring = MeasureOptions(precision, is_quantized(model.graph), Cpu.of(profile).l2_bytes)
         final_seconds = min(_FINAL_SHARE * budget, _MOST_FINAL_SECONDS)

@@ -30,6 +30,9 @@ class Task:
     model: Model
     inputs: Tensors
 
+    def without(self, knob: str) -> "Task":
+        return replace(self, knobs=tuple(other for other in self.knobs if other != knob))
+
     def in_effect(self, choices: dict[str, int]) -> dict[str, int]:
         """The choices, without those that the method in use ignores."""
         is_winograd = decided(choices.get("winograd", 0), self.is_winograd)
