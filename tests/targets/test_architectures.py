@@ -41,7 +41,7 @@ def test_stores_that_llvm_merges_wrongly_on_arm():
 def test_a_cpu_that_is_only_named_gets_its_vector_unit(tmp_path):
     """As `probe` writes it, with no list of features."""
     (tmp_path / "a7.yaml").write_text("{triple: armeb-linux-musleabi, cpu: cortex-a7}")
-    (tmp_path / "neon.yaml").write_text("{extends: armeb, cpu: cortex-a7}")
+    (tmp_path / "neon.yaml").write_text("{extends: armeb, cpu: cortex-a7, features: [+neon]}")
     named, shipped = (
         deploykit.verify(DIGITS, profile=tmp_path / name, instructions=True)
         for name in ("a7.yaml", "neon.yaml")

@@ -38,7 +38,7 @@ def test_the_same_bundle_from_different_folders_and_runs(tmp_path, target):
         {p.relative_to(f): p.read_bytes() for p in f.glob("bundle/**/*") if p.is_file()}
         for f in folders
     )
-    assert len(first) == 9
+    assert len(first) == 10
     assert [name for name in first if first[name] != second[name]] == []
 
 
