@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from deploykit.data.quantization import Quantization
 from deploykit.data.tensors import Array
 from deploykit.errors import InputError, Unsupported
 from deploykit.frontend.tflite.buffers import PACKED_BITS, held_as, stored_array
@@ -65,6 +66,16 @@ class Tensor:
         if (self.scales != self.scales[0]).any():
             raise Unsupported(f"'{self.name}' has a scale for each channel, and must have one")
         return np.float32(self.scales[0])
+
+    @property
+    def quantization(self) -> Quantization:
+        """Where all of its channels agree on a zero point, or on a scale too, it has only one."""
+        scales, zero_points = self.scales.tolist(), self.zero_points.tolist() or [0]
+        if len(set(scales)) == len(set(zero_points)) == 1:
+            return Quantization((scales[0],), (zero_points[0],), self.dtype)
+        if len(set(zero_points)) == 1:
+            zero_points = zero_points[:1]
+        return Quantization(tuple(scales), tuple(zero_points), self.dtype, self.quantized_axis)
 
     @property
     def zero_point(self) -> int:

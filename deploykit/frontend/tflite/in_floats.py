@@ -35,13 +35,7 @@ def model_in_floats(
 
 
 def real_values(tensor: Tensor, array: Array) -> Array:
-    if not tensor.is_quantized:
-        return array
-    shape = [-1 if axis == tensor.quantized_axis else 1 for axis in range(array.ndim)]
-    if tensor.scales.size == 1:
-        return np.asarray((array.astype(np.float32) - tensor.zero_point) * tensor.scale)
-    steps = array.astype(np.float32) - tensor.zero_points.reshape(shape)
-    return np.asarray(steps * tensor.scales.reshape(shape), np.float32)
+    return tensor.quantization.dequantized(array) if tensor.is_quantized else array
 
 
 def in_steps(tensor: Tensor, real: Array) -> Array:

@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
-from deploykit.data.quantization import Ends, Quantization
+from deploykit.data.quantization import Ends
 from deploykit.data.state import Initial, State, carried
 from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend.runner import ReferenceFailure
@@ -58,7 +58,7 @@ class LiteRt:
         tensors = {tensor.index: tensor for tensor in signature.outputs.values()}
         ends = signature.inputs | {name: tensors[index] for name, index in outputs.items()}
         self.quantized_ends: Ends = {
-            name: [Quantization((float(tensor.scale),), (tensor.zero_point,), tensor.dtype)]
+            name: [tensor.quantization]
             for name, tensor in ends.items()
             if tensor.is_quantized and 0 < tensor.scales[0] < np.inf
         }
