@@ -7,13 +7,15 @@
 #include <string.h>
 #include <unistd.h>
 
-#define FOR_EACH_NUMBER(X)                                                             \
-  X(lookahead)                                                                         \
-  X(taken)                                                                             \
-  X(mispredicted) X(history_bits) X(line_bytes) X(l1_ways) X(l2_cycles) X(l3_cycles)   \
-      X(outstanding) X(overlap) X(stores) X(fill_cycles) X(streams) X(lines_ahead)     \
-          X(longest_stride) X(l1_kb) X(l2_kb) X(l3_kb) X(memory_cycles) X(line_cycles) \
-              X(fork_and_join) X(write_call)
+// clang-format off
+#define FOR_EACH_NUMBER(X) \
+  X(lookahead) X(taken) X(mispredicted) X(history_bits) \
+  X(line_bytes) X(l1_ways) X(l2_cycles) X(l3_cycles) \
+  X(outstanding) X(overlap) X(stores) X(fill_cycles) \
+  X(streams) X(lines_ahead) X(longest_stride) \
+  X(l1_kb) X(l2_kb) X(l3_kb) X(memory_cycles) X(line_cycles) \
+  X(fork_and_join) X(write_call)
+// clang-format on
 
 static struct {
 #define DECLARE(name) int name;
