@@ -3,7 +3,7 @@
 import functools
 
 import pytest
-from helpers import open_session
+from helpers import DIGITS, open_session
 
 import deploykit
 from deploykit.device.transports import local
@@ -25,12 +25,19 @@ def undo(monkeypatch):
     return without
 
 
+@pytest.fixture(scope="module")
+def bundle_by_kernel(tmp_path_factory):
+    """Its VM calls each kernel, and so holds shapes and types as constants."""
+    output, passes = tmp_path_factory.mktemp("bundle") / "digits", ["StaticPlanBlockMemory"]
+    return deploykit.build(DIGITS, profile="armeb", output=output, disabled_passes=passes).bundle
+
+
 @pytest.mark.parametrize("fix", ["vm-section-sizes", "vm-constant-types"])
-def test_no_model_loads_without(undo, fix, digits_bundle):
-    assert deploykit.verify(digits_bundle).passed
+def test_no_bytecode_with_constants_loads_without(undo, fix, bundle_by_kernel):
+    assert deploykit.verify(bundle_by_kernel).passed
     undo(fix)
     with pytest.raises(DeviceError):
-        deploykit.verify(digits_bundle)
+        deploykit.verify(bundle_by_kernel)
 
 
 def test_times_are_nonsense_without_the_timer_fix(undo, digits_bundle):
