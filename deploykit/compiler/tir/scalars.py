@@ -168,10 +168,6 @@ def is_nan(x: Expr) -> Expr:
     return tirx.isnan(x)
 
 
-def is_infinite(x: Expr) -> Expr:
-    return equal(tirx.abs(x), number(math.inf, x))
-
-
 def maximum(a: Expr, b: Expr) -> Expr:
     """NaN if either is."""
     return _extreme(a, b, lambda kept, other: less(other, kept), tirx.Max)

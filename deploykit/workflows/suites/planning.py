@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from deploykit.data.tensors import Array, Tensors, is_float
+from deploykit.data.tensors import Array, is_float
 from deploykit.frontend import graphs
 from deploykit.frontend.analysis import coarsest_floats, is_quantized
 from deploykit.frontend.formats import Source
 from deploykit.frontend.loading import load_model
 from deploykit.frontend.preparation import Graph
 from deploykit.frontend.runner import ReferenceFailure, Runner
-from deploykit.frontend.translated import EXACT, Translated, is_marked
+from deploykit.frontend.translated import EXACT, OwnRuntime, Translated, is_marked
 from deploykit.package.bundle.manifest import Manifest
 from deploykit.reference.coverage import gaps
 from deploykit.reference.coverage.changes import Candidate, InputSpace
@@ -113,7 +113,6 @@ class _Planner:
             self.model = source.model
         else:
             self.model = load_model(source) if isinstance(source, Path) else source
-        self._overflows = False
         self._graph = graph
         self._manifest = manifest
         self._space = InputSpace(manifest.inputs, manifest.index_limits, manifest.max_sizes)
@@ -201,6 +200,7 @@ class _Planner:
         names += hidden
         count = max(1, _SPARE_WORK // max(traces[0].work, 1))
         notes, reference = coverage.notes(traces), self._reference.name
+        runtime = self._translated.runtime if self._translated else None
         departures = [self._departures(float64, case) for case in cases]
         mistranslated = next(filter(None, (each.mistranslated for each in departures)), None)
         if not mistranslated and (overflowed := [n for d in departures for n in d.overflowed]):
@@ -209,9 +209,9 @@ class _Planner:
                 "its float kernel agrees with deploykit."
             )
             reference += " without its overflows"
-            self._overflows = True
+            runtime = None
             cases = [replace(c, reference=float64.interpreter.run(c.inputs)) for c in cases]
-        watched = self._with_inside(float64.interpreter, cases[:count], names, forced)
+        watched = self._with_inside(float64.interpreter, runtime, cases[:count], names, forced)
         if mistranslated:
             notes.append(
                 f"deploykit's translation of {self._maker(mistranslated)} differs from "
@@ -244,22 +244,21 @@ class _Planner:
         node = next(node for node in self.model.graph.node if value in node.output)
         return f"operator '{node.name}'"
 
-    def _own_values(self, case: Case) -> Tensors:
-        """Inside a translated model, by its own runtime, unless that overflows."""
-        if not self._translated or self._overflows:
-            return {}
-        return self._translated.runtime.values(case.inputs)
-
     def _with_inside(
-        self, interpreter: Interpreter, cases: Sequence[Case], names: Sequence[str], whole: bool
+        self,
+        interpreter: Interpreter,
+        runtime: OwnRuntime | None,
+        cases: Sequence[Case],
+        names: Sequence[str],
+        whole: bool,
     ) -> list[Case]:
-        """The first few cases, with the reference's inner values."""
+        """The first few cases, with the inner values of `runtime`, or else of the interpreter."""
         insides: list[Case] = []
         sizes: list[int] = []
         nodes = self.model.graph.node
         exact = {name for node in nodes if is_marked(node, EXACT) for name in node.output}
         for case in cases if names else ():
-            theirs = self._own_values(case)
+            theirs = runtime.values(case.inputs) if runtime else {}
             _, found = run_watching(
                 interpreter, case.inputs, {*names, *theirs}, whole, forced=theirs
             )
