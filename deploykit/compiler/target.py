@@ -21,6 +21,9 @@ class Cpu:
     l2_bytes: int
     """One core's share."""
     unrolling: int = 0
+    architecture: str = ""
+    core: str = ""
+    """As LLVM names it."""
 
     @staticmethod
     def of(profile: Profile) -> "Cpu":
@@ -34,6 +37,8 @@ class Cpu:
             l1_bytes=1024 * (profile.caches.l1_kb or 32),
             l2_bytes=1024 * (profile.caches.l2_kb or (unit.typical_l2_kb if unit else 256)),
             unrolling=unit.unrolling if unit else 0,
+            architecture=profile.architecture.name,
+            core=profile.cpu,
         )
 
     def lanes(self, dtype: str) -> int:

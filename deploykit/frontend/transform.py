@@ -12,7 +12,7 @@ import onnx
 
 from deploykit.data.tensors import Array, Tensors
 from deploykit.errors import InputError
-from deploykit.frontend import graphs, quantized_weights
+from deploykit.frontend import bounded_sums, graphs, quantized_weights
 from deploykit.frontend.constants import evaluate
 from deploykit.frontend.loading import to_array
 
@@ -23,6 +23,7 @@ FIXED_POINT = "FixedPoint"
 PACK_DOT_PRODUCTS = "PackDotProducts"
 PACK_ROTATED = "PackRotated"
 PACK_COLUMNS = "PackColumns"
+BOUND_SUMS = "BoundSums"
 
 
 def apply_transform(transform: onnx.ModelProto, weights: Tensors) -> dict[str, Array]:
@@ -87,4 +88,5 @@ _OWN_STEPS: dict[str, Callable[..., list[Array]]] = {
     PACK_DOT_PRODUCTS: quantized_weights.pack_dot_products,
     PACK_ROTATED: quantized_weights.pack_rotated,
     PACK_COLUMNS: quantized_weights.pack_columns,
+    BOUND_SUMS: bounded_sums.bound_sums,
 }

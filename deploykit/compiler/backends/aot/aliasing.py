@@ -13,14 +13,24 @@ from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.stages import Buffer, find, is_call, loads
 
 
-def read_wider(body: loops.Stmt, buffers: Sequence[Buffer]) -> set[Buffer]:
+def addressed(body: loops.Stmt, buffers: Sequence[Buffer]) -> set[Buffer]:
     """Those whose address it takes, other than to prefetch. Anything may be done with that."""
+    return _escaping(body, buffers, harmless=["prefetch"])
+
+
+def read_wider(body: loops.Stmt, buffers: Sequence[Buffer]) -> set[Buffer]:
+    """Of those, the ones that must be aligned. Assembly asks for no more than an element does."""
+    return _escaping(body, buffers, harmless=["prefetch", "call_extern"])
+
+
+def _escaping(body: loops.Stmt, buffers: Sequence[Buffer], harmless: list[str]) -> set[Buffer]:
     escaping = Counter[Buffer]()
     for call in find(body, tvm.ir.Call):
         if is_call(call, "address_of"):
             escaping[call.args[0].source] += 1
-        elif is_call(call, "prefetch") and is_call(call.args[0], "address_of"):
-            escaping[call.args[0].args[0].source] -= 1
+        elif any(is_call(call, name) for name in harmless):
+            addresses = (each for each in call.args if is_call(each, "address_of"))
+            escaping.subtract(each.args[0].source for each in addresses)
         else:
             escaping.update(argument for argument in call.args if isinstance(argument, tvm.ir.Var))
     return {buffer for buffer in buffers if escaping[buffer] > 0}

@@ -13,7 +13,7 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
-from deploykit.compiler.backends.aot.aliasing import overwritable, read_wider
+from deploykit.compiler.backends.aot.aliasing import addressed, overwritable, read_wider
 from deploykit.compiler.program import LoweredProgram
 from deploykit.compiler.relax_passes import kernels_of
 from deploykit.compiler.tir import dims, loops
@@ -157,15 +157,15 @@ def _stage(
     buffers = [*given, *(b for b in scratch if b in used), *(b for b in inner if b in used)]
     for buffer in buffers:
         used.update(dims.symbols_in(list(buffer.shape)))
-    wider = read_wider(body, buffers)
+    taken = addressed(body, buffers)
     return KernelStage(
         body,
         symbols=[symbol for symbol in _symbols_of(function) if symbol in used],
         buffers=buffers,
         private=0 if tasks is None else sum(buffer in used for buffer in inner),
         tasks=tasks,
-        may_overwrite=overwritable(body, [b for b in buffers if b not in wider], is_generic),
-        needs_alignment=list(wider),
+        may_overwrite=overwritable(body, [b for b in buffers if b not in taken], is_generic),
+        needs_alignment=list(read_wider(body, buffers)),
     )
 
 

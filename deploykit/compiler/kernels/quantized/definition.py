@@ -114,11 +114,11 @@ def quantized_layer(context: Context, operands: Operands, scaling: Scaling) -> V
         context.backend.microkernels[0], layer, rows, channels, columns
     ):
         prepare = _winograd
-    routine, weights, packed_columns = prepare(context, operands, scaling, layer, rows)
+    routine, *packed = prepare(context, operands, scaling, layer, rows)
     (result,) = context.emit.routine(
         "quantized_" + ("depthwise" if operands.is_depthwise else "conv" if window else "matmul"),
         Routine.unscheduled,
-        [Computed(source.expr, identity_order(len(order))), weights, packed_columns],
+        [Computed(source.expr, identity_order(len(order))), *packed],
         [([*rows, columns], scaling.requantization.dtype)],
         notes=tagged(routine, context.choices),
     )
@@ -128,7 +128,7 @@ def quantized_layer(context: Context, operands: Operands, scaling: Scaling) -> V
 
 def _product(
     context: Context, operands: Operands, scaling: Scaling, layer: Layer, rows: Sequence[dims.Dim]
-) -> tuple[Routine, Value, Value]:
+) -> tuple[Routine, *tuple[Value, ...]]:
     parameters, columns = ProductParameters.read(context.choices), operands.filters.shape[-1]
     tile = choose_tile(
         context.backend.microkernels,
@@ -147,17 +147,19 @@ def _product(
     if operands.filters.dtype != kernel.rhs:
         distance = 128 if kernel.rhs == "uint8" else -128
         weights, zero_points = weights + distance, zero_points + distance
-    packed, excess = tile.packed(weights.astype(kernel.rhs), layer.groups)
-    if excess:
-        bias -= excess
+    packed = tile.packed(weights.astype(kernel.rhs), layer.groups)
+    if packed.surplus:
+        bias -= packed.surplus
     is_symmetric = isinstance(zero_points.value, Constant) and not zero_points.value.array.any()
     layer = replace(layer, has_weight_zero_points=not is_symmetric)
     rows_of_columns = [bias.value, *scaling.values[1:], *[zero_points.value] * (not is_symmetric)]
-    return (
-        QuantizedProduct(layer, tile, parameters.mc),
-        packed,
-        _packed_columns(context, rows_of_columns, layer, columns, tile.nr, layer.groups),
+    packed_columns = _packed_columns(
+        context, rows_of_columns, layer, columns, tile.nr, layer.groups
     )
+    routine = QuantizedProduct(layer, tile, parameters.mc)
+    if packed.excess:
+        return routine, packed.weights, packed_columns, packed.excess
+    return routine, packed.weights, packed_columns
 
 
 def _winograd(
@@ -170,10 +172,10 @@ def _winograd(
     weights, zero_points = _wide_filters(context, operands)
     taps = (weights - zero_points).reshape(9, channels * columns)
     points = taps.like(Constant(winograd.FILTER_TRANSFORM)) @ taps
-    packed, _ = tile.packed(points.astype("int16").reshape(winograd.POINTS * channels, columns), 1)
+    packed = tile.packed(points.astype("int16").reshape(winograd.POINTS * channels, columns), 1)
     return (
         winograd.QuantizedWinograd(layer, tile, parameters.mc),
-        packed,
+        packed.weights,
         _packed_columns(context, scaling.values, layer, columns, tile.nr, 1),
     )
 

@@ -5,6 +5,7 @@ panel moves back to overlap its neighbour. So does the last tile, unless the row
 for that: then those that are left, as all are in a batch of one, are multiplied one by one.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
@@ -37,7 +38,10 @@ _PRODUCTS_PER_OPERATION = 16
 
 @dataclass(frozen=True)
 class QuantizedProduct(Routine):
-    """Its buffers are the input, the packed weights, the packed columns and the output."""
+    """Its buffers are the input, the packed weights, the packed columns and the output.
+
+    If the tile has lists of excess, they come just before the output.
+    """
 
     name: ClassVar[str] = "quantized"
     layer: Layer
@@ -54,7 +58,7 @@ class QuantizedProduct(Routine):
         return 2 * depth * taps, [dims.plain(extent) for extent in output.shape]
 
     def portable(self) -> Self:
-        return replace(self, tile=replace(self.tile, microkernel=self.tile.microkernel.portable()))
+        return replace(self, tile=self.tile.portable())
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,8 @@ class _Rows:
 class _Loops:
     def __init__(self, product: QuantizedProduct, buffers: Sequence[Buffer], cpu: Cpu) -> None:
         self.layer, self.tile = product.layer, product.tile
-        source, self.weights, self.columns, self.output = buffers
+        source, self.weights, self.columns, *lists, self.output = buffers
+        self.excess = lists[0] if lists else None
         *row_extents, self.all_columns = map(dims.plain, self.output.shape)
         kernel = self.tile.microkernel
         copy_lanes = cpu.vector_bits // 8 if kernel.arithmetic.lanes > 1 else 1
@@ -192,7 +197,9 @@ class _Loops:
         nr, arithmetic = tile.nr, tile.microkernel.arithmetic
         number = code.let(group * self.panels + panel)
         columns = Columns(self.columns, self.layer, nr, number)
-        rhs = Operand(self.weights, code.let(number * (self.depth * nr)))
+        rhs = _panel(code, self.weights, number)
+        if self.excess is not None:
+            rhs = replace(rhs, excess=_panel(code, self.excess, number))
         if rows.single is not None:
             # Else LLVM copies the weights to the stack for the next row, and loads them singly.
             rhs = replace(rhs, zero=code.let(columns.is_slow >> 1))
@@ -233,6 +240,11 @@ class _Loops:
             [code.let(start - zero * splat(total, lanes)) for start, zero in pairs]
             for total in totals
         ]
+
+
+def _panel(code: Code, buffer: Buffer, number: Expr) -> Operand:
+    _, *extents = map(int, buffer.shape)
+    return Operand(buffer, code.let(number * math.prod(extents)))
 
 
 def _part(code: Code, number: Expr, length: int, total: dims.Dim) -> tuple[Expr, Expr]:

@@ -13,7 +13,7 @@ from tvm import tirx
 
 from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Constant, Weight
-from deploykit.compiler.kernels.quantized.tiles.tile import Operand, Sums, Tile, panels_of
+from deploykit.compiler.kernels.quantized.tiles.tile import Operand, Packed, Sums, Tile, panels_of
 from deploykit.compiler.tir import dims
 from deploykit.compiler.tir.code import (
     Code,
@@ -46,18 +46,18 @@ class RotatedTile(Tile):
     def instructions(self, depth: int) -> float:
         return depth / 16 * (12 * self.mr * self._vectors + 9 * self.mr + 4 * self._vectors + 3)
 
-    def packed(self, weights: Tensor, groups: int) -> tuple[Weight, Weight]:
+    def packed(self, weights: Tensor, groups: int) -> Packed:
         assert isinstance(weights.value, Constant | Weight)
         depth, columns = weights.shape
         shape = panels_of(weights, self.nr, groups), dims.ceil_div(depth, _BYTES) * _BYTES * self.nr
-        packed, excess = weights.context.emit.transform.own_step(
+        packed, surplus = weights.context.emit.transform.own_step(
             transform.PACK_ROTATED,
             [weights.value],
             [(shape, "int8"), ((columns,), "int32")],
             width=self.nr,
             groups=groups,
         )
-        return packed, excess
+        return Packed(packed, surplus)
 
     def accumulate(self, code: Code, initial: Sums, lhs: Operand, rhs: Operand, depth: int) -> Sums:
         sums = [[Register(code, vector) for vector in row] for row in initial]

@@ -24,12 +24,23 @@ class Operand:
     """From one row to the next."""
     zero: Expr | None = None
     """A 0 that LLVM cannot see to be one."""
+    excess: "Operand | None" = None
+    """Of a panel of weights, its list, if the tile packs one."""
 
     def hidden_from_llvm(self, code: Code, counter: Expr) -> "Operand":
         """The same, but with `zero`, LLVM shares no address or load between iterations."""
         if self.zero is None:
             return self
         return replace(self, start=code.let(self.start + counter * self.zero))
+
+
+@dataclass(frozen=True)
+class Packed:
+    weights: Weight
+    surplus: Weight | None = None
+    """What `accumulate` adds to each column's sums beside its products."""
+    excess: Weight | None = None
+    """[panel, int32]: what a tile lists beside its weights, as `excess.py` does."""
 
 
 @dataclass(frozen=True)
@@ -56,9 +67,13 @@ class Tile(ABC):
         """The lowest that reads the same packed weights."""
         return replace(self, mr=self.microkernel.mr)
 
-    def packed(self, weights: Tensor, groups: int) -> tuple[Weight, Weight | None]:
-        """From [depth, column]. With it, what `accumulate` adds to each column's sums in excess."""
-        return pack_dot_products(weights, self.nr, groups, self.microkernel.kr), None
+    def packed(self, weights: Tensor, groups: int) -> Packed:
+        """From [depth, column]. The panels are of equal size, and lie along the first axis."""
+        return Packed(pack_dot_products(weights, self.nr, groups, self.microkernel.kr))
+
+    def portable(self) -> Self:
+        """Its twin, which reads the same packed weights on any CPU."""
+        return replace(self, microkernel=self.microkernel.portable())
 
 
 def panels_of(weights: Tensor, nr: int, groups: int) -> int:
