@@ -1,16 +1,24 @@
-"""Estimated cycles of int8 TFLite models on boards: deploykit's, LiteRT's and ncnn's."""
+"""Estimated cycles of models on boards: deploykit's, LiteRT's and ncnn's.
+
+An estimate is the same in every run, so the peers' are kept in their folder, under a digest of the
+model and of all that estimates it.
+"""
 
 import argparse
 import functools
+import hashlib
+import json
 import statistics
 import tempfile
 from pathlib import Path
 
-from ncnn_networks import write_network
+from litert_networks import write_tflite
+from ncnn_networks import Network
 from peers import BY_CORE
 
 import deploykit
 from deploykit.device.emulation.estimator import with_estimator
+from deploykit.device.emulation.qemu import Emulator
 from deploykit.device.estimating import estimate_run
 from deploykit.estimate.cores import find_core
 from deploykit.profile.lookup import load_profile
@@ -18,7 +26,9 @@ from deploykit.profile.schema import Profile
 from deploykit.workflows.bundles.compilation import temporary_bundle
 from deploykit.workflows.shared.programs import program_of
 
-BOARDS = ["imx6ull", "pi-3", "rk3566", "pi-4", "pi-5"]
+BOARDS = ["imx6ull", "armhf", "armeb", "pi-3", "rk3566", "pi-4", "pi-5"]
+# The peers have no big-endian build.
+LITTLE_ENDIAN_TWINS = {"armeb": "armhf", "aarch64_be": "aarch64"}
 PATIENCE_SECONDS = 3600
 
 
@@ -30,36 +40,53 @@ def our_cycles(model: Path, profile: Profile, aot: bool) -> int:
         return estimate_run(profile, program, inputs, PATIENCE_SECONDS, aot).cycles
 
 
-def their_cycles(model: Path, profile: Profile, folder: Path) -> tuple[int, int]:
+def their_cycles(model: Path, profile: Profile, folder: Path) -> list[int]:
+    """LiteRT's, and then ncnn's."""
+    profile = load_profile(LITTLE_ENDIAN_TWINS.get(profile.name, profile.name))
     peer = BY_CORE[find_core(profile).name]
     meter = functools.partial(with_estimator, profile=profile)
     newest = max(path.name for path in (folder / peer.root).glob("ncnn-*")).removeprefix("ncnn-")
     with tempfile.TemporaryDirectory() as scratch:
-        network = Path(scratch, "network.param")
-        shape = write_network(model, network)
-        return peer.litert(folder, model, meter), peer.ncnn(folder, newest, network, shape, meter)
+        if model.suffix == ".onnx":
+            model = write_tflite(model, Path(scratch, "model.tflite"))
+        network, layers = Network(model), Path(scratch, "network.param")
+        network.write(layers)
+        versions = sorted(path.name for path in (folder / peer.root / "site").iterdir())
+        facts = repr([peer, newest, versions, meter(Emulator("qemu-arm", peer.cpu))]).encode()
+        digest = hashlib.sha256(model.read_bytes() + layers.read_bytes() + facts).hexdigest()
+        kept = folder / f"cycles-{digest}.json"
+        if not kept.exists():
+            by_ncnn = peer.ncnn(
+                folder, newest, layers, network.shape, meter, takes_float16=not network.is_float
+            )
+            kept.write_text(json.dumps([peer.litert(folder, model, meter), by_ncnn]))
+    return json.loads(kept.read_text())
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("models", type=Path, nargs="+")
     parser.add_argument("--peers", type=Path, required=True, help="from scripts/fetch-peers")
     parser.add_argument("--profile", action="append", help=f"by default {', '.join(BOARDS)}")
     parser.add_argument("--aot", action="store_true")
     options = parser.parse_args()
+    names = options.profile or BOARDS
+    ratios: dict[str, list[float]] = {name: [] for name in names}
     print("Millions of cycles: deploykit / LiteRT / ncnn = deploykit over the better of those\n")
-    print(f"| Board | {' | '.join(model.stem for model in options.models)} | Geometric mean |")
-    print("|---" * (len(options.models) + 2) + "|")
-    for name in options.profile or BOARDS:
-        profile, cells, ratios = load_profile(name), [], []
-        for model in options.models:
+    print(f"| Model | {' | '.join(f'`{name}`' for name in names)} |")
+    print("|---" * (len(names) + 1) + "|")
+    for model in options.models:
+        cells = []
+        for name in names:
+            profile = load_profile(name)
             ours = our_cycles(model, profile, options.aot)
             theirs = their_cycles(model.resolve(), profile, options.peers)
-            ratios.append(ours / min(theirs))
-            counts = " / ".join(f"{cycles / 1e6:.3g}" for cycles in (ours, *theirs))
-            cells.append(f"{counts} = {ratios[-1]:.2f}")
-        mean = statistics.geometric_mean(ratios)
-        print(f"| `{name}` | {' | '.join(cells)} | **{mean:.2f}** |", flush=True)
+            ratios[name].append(ours / min(theirs))
+            counts = " / ".join(f"{float(f'{n / 1e6:.3g}'):g}" for n in (ours, *theirs))
+            cells.append(f"{counts} = {ratios[name][-1]:.2f}")
+        print(f"| {model.stem} | {' | '.join(cells)} |", flush=True)
+    means = (f"**{statistics.geometric_mean(ratios[name]):.2f}**" for name in names)
+    print(f"| Geometric mean | {' | '.join(means)} |")
 
 
 if __name__ == "__main__":

@@ -50,12 +50,14 @@ _NCNN = """
 import sys
 import ncnn
 
-warm_ups, *shape = map(int, sys.argv[2:])
+warm_ups, takes_float16, *shape = map(int, sys.argv[2:])
 pools = ncnn.UnlockedPoolAllocator(), ncnn.PoolAllocator()
 for pool in pools:
     pool.set_size_compare_ratio(0)
 net = ncnn.Net()
 net.opt.num_threads = 1
+if not takes_float16:
+    net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = False
 net.opt.blob_allocator, net.opt.workspace_allocator = pools
 assert net.load_param(sys.argv[1]) == 0
 assert net.load_model(ncnn.DataReaderFromEmpty()) == 0
@@ -107,9 +109,11 @@ class Peer:
         shape: tuple[int, ...],
         meter: Meter,
         warm_ups: int = 1,
+        takes_float16: bool = True,
     ) -> int:
-        """`shape` is the input's, from its width outwards."""
-        return self._measure(folder, f"ncnn-{version}", _NCNN, [network, warm_ups, *shape], meter)
+        """`shape` is the input's, from its width outwards. Float16 is ncnn's own default."""
+        arguments = [network, warm_ups, int(takes_float16), *shape]
+        return self._measure(folder, f"ncnn-{version}", _NCNN, arguments, meter)
 
     @property
     def _is_64_bit(self) -> bool:
