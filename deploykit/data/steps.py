@@ -1,0 +1,64 @@
+"""What a pipeline takes and gives, as its graph and its bundle both record it."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+PixelFormat = Literal["rgb", "bgr", "gray", "nv12", "nv21", "i420", "yuyv"]
+Fit = Literal["letterbox", "stretch", "crop"]
+Kind = Literal["boxes", "classes", "mask"]
+
+BOXES, SCORES, CLASSES, MASK = "boxes", "scores", "classes", "mask"
+
+
+@dataclass(frozen=True)
+class Frame:
+    """An input of bytes from a camera. YUV is BT.601's, with Y from 16 to 235."""
+
+    format: PixelFormat
+    width: int
+    height: int
+    fit: Fit = "letterbox"
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.format in ("nv12", "nv21", "i420"):
+            return self.height * 3 // 2, self.width
+        depth = {"gray": (), "yuyv": (2,)}.get(self.format, (3,))
+        return self.height, self.width, *depth
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """What a decoder gives.
+
+    | `kind` | Outputs |
+    |---|---|
+    | `boxes` | `boxes`, `scores` and `classes`, with a row for each detection, best first |
+    | `classes` | `classes` and `scores`, best first |
+    | `mask` | `mask`, with the class of each of the frame's pixels |
+    """
+
+    kind: Kind
+    class_count: int
+    max_count: int = 0
+    min_score: float | None = None
+    max_iou: float | None = None
+    blends: bool = False
+    """Whether a box is the mean of those that it suppresses, weighted by their scores."""
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        by_kind = {"boxes": (BOXES, SCORES, CLASSES), "classes": (CLASSES, SCORES), "mask": (MASK,)}
+        return by_kind[self.kind]
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Empty for a model that is no pipeline."""
+
+    frames: dict[str, Frame] = field(default_factory=dict)
+    """By input."""
+    decoded: tuple[Decoded, ...] = ()
+
+    def of_kind(self, kind: Kind) -> Decoded | None:
+        return next((each for each in self.decoded if each.kind == kind), None)
