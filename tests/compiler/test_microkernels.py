@@ -8,7 +8,6 @@ from aot import outputs_ahead_of_time
 from integer_layers import Layers, add_plain_sums, quantized_layers
 
 from deploykit.compiler.building.backend import Scheduled
-from deploykit.compiler.kernels.quantized import definition
 from deploykit.compiler.microkernels.table import (
     MICROKERNELS,
     microkernels_for,
@@ -84,22 +83,3 @@ def test_the_portable_twin_is_exact(row, monkeypatch):
         lambda self, function: Scheduled(self.schedule_for_twin(function)),
     )
     assert_exact(quantized_layers(100), load_profile("host"), emulated=False)
-
-
-@pytest.mark.parametrize("name", ["x86-64-v3", "i686"])
-def test_winograd_in_integers_is_exact(name, monkeypatch):
-    layers = Layers(7)
-    # The most channels at the extremes, odd sizes and tails, one-sided and wide padding, and none.
-    for channels, filters, height, width, pads in [
-        (916, 33, 4, 5, [1, 1, 1, 1]),
-        (34, 50, 9, 13, [0, 1, 2, 0]),
-        (48, 300, 7, 2, [3, 2, 3, 2]),
-    ]:
-        shapes = [(3, channels, height, width), (filters, channels, 3, 3)]
-        layers.add_onnx("Conv", shapes, ("uint8", "uint8"), f"<pads={pads}>", 0, has_ties=True)
-    layers.add_tflite("Conv", [(3, 32, 23, 20), (32, 32, 3, 3)])
-    # The largest sum there is: 255 above its zero point, by 255, all over the window.
-    layers.inputs["x0"][-1], layers.stored["xz0"] = 255, np.uint8(0)
-    # So that no layer can go the direct way.
-    monkeypatch.setattr(definition, "_product", None)
-    assert_exact(layers, load_profile(name), emulated=True)

@@ -24,12 +24,15 @@ from deploykit.compiler.building.values import (
 )
 from deploykit.compiler.kernels.family import Routine, tagged
 from deploykit.compiler.kernels.geometry import WindowAxis
-from deploykit.compiler.kernels.quantized import depthwise, winograd
+from deploykit.compiler.kernels.quantized import depthwise
 from deploykit.compiler.kernels.quantized.layer import Layer, Taps
 from deploykit.compiler.kernels.quantized.product import QuantizedProduct
 from deploykit.compiler.kernels.quantized.staging import shifted_zero_point
 from deploykit.compiler.kernels.quantized.tiles.choice import ProductParameters, choose_tile
 from deploykit.compiler.kernels.quantized.tiles.tile import pack_dot_products
+from deploykit.compiler.kernels.quantized.winograd.definition import pack_filters, plan_for
+from deploykit.compiler.kernels.quantized.winograd.plan import Plan
+from deploykit.compiler.kernels.quantized.winograd.routine import QuantizedWinograd, input_shift
 from deploykit.compiler.microkernels.requantization import Requantization
 from deploykit.compiler.tir import dims
 from deploykit.frontend import transform
@@ -109,12 +112,11 @@ def quantized_layer(context: Context, operands: Operands, scaling: Scaling) -> V
         scaling.requantization,
         has_offset=scaling.offset is not None,
     )
-    prepare = _depthwise if operands.is_depthwise else _product
-    if context.backend.uses_winograd and winograd.suits_winograd(
-        context.backend.microkernels[0], layer, rows, channels, columns
-    ):
-        prepare = _winograd
-    routine, *packed = prepare(context, operands, scaling, layer, rows)
+    if plan := plan_for(context, layer, rows, operands.filters, operands.filter_zero_points):
+        routine, *packed = _winograd(context, operands, scaling, layer, plan)
+    else:
+        prepare = _depthwise if operands.is_depthwise else _product
+        routine, *packed = prepare(context, operands, scaling, layer, rows)
     (result,) = context.emit.routine(
         "quantized_" + ("depthwise" if operands.is_depthwise else "conv" if window else "matmul"),
         Routine.unscheduled,
@@ -163,20 +165,17 @@ def _product(
 
 
 def _winograd(
-    context: Context, operands: Operands, scaling: Scaling, layer: Layer, rows: Sequence[dims.Dim]
+    context: Context, operands: Operands, scaling: Scaling, layer: Layer, plan: Plan
 ) -> tuple[Routine, Value, Value]:
-    parameters, backend = ProductParameters.read(context.choices), context.backend
-    *_, channels, columns = operands.filters.shape
-    patches = winograd.count_patches(rows)
-    tile = choose_tile(backend.microkernels, backend.cpu, parameters, patches, channels, columns)
     weights, zero_points = _wide_filters(context, operands)
-    taps = (weights - zero_points).reshape(9, channels * columns)
-    points = taps.like(Constant(winograd.FILTER_TRANSFORM)) @ taps
-    packed = tile.packed(points.astype("int16").reshape(winograd.POINTS * channels, columns), 1)
+    centred, bias = weights - zero_points, weights.like(scaling.bias)
+    if zero_point := layer.zero_point - input_shift(operands.data.dtype):
+        bias -= centred.reduce("Sum", [0], keep=False) * zero_point
+    rows_of_columns = [bias.value, *scaling.values[1:]]
     return (
-        winograd.QuantizedWinograd(layer, tile, parameters.mc),
-        packed.weights,
-        _packed_columns(context, scaling.values, layer, columns, tile.nr, 1),
+        QuantizedWinograd(layer, plan),
+        pack_filters(plan, centred),
+        _packed_columns(context, rows_of_columns, layer, weights.shape[1], plan.product.nr, 1),
     )
 
 
