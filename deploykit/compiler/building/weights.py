@@ -1,8 +1,10 @@
 """Records the weight transform while a graph is imported. It sees shapes, never values."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 from deploykit.compiler.building.values import Constant, Value, Weight
@@ -21,6 +23,7 @@ class TransformRecorder:
         self._constants: dict[str, onnx.TensorProto] = {}
         self._names = {spec.name for spec in sources}
         self._derived: dict[bytes, list[Weight]] = {}
+        self._added_bytes: dict[str, int] = {}
 
     def as_weight(self, value: Static) -> Weight:
         if isinstance(value, Weight):
@@ -73,6 +76,20 @@ class TransformRecorder:
             self._derived[key] = made
         return self._derived[key]
 
+    def record_growth(self, packed: Weight, source: Value) -> None:
+        """Says that Winograd's method stores `packed` in place of `source`."""
+        self._added_bytes[packed.name] = _bytes(packed) - _bytes(source)
+
+    def notes_on_growth(self, packed: Sequence[Weight]) -> list[str]:
+        added = [self._added_bytes[w.name] for w in packed if w.name in self._added_bytes]
+        if not added:
+            return []
+        layers = "1 layer" if len(added) == 1 else f"{len(added)} layers"
+        return [
+            f"Winograd's method makes {layers} faster, for {sum(added) / 1e3:,.0f} KB more of "
+            "weights. --disable-pass Winograd saves that flash."
+        ]
+
     def finish(self, packed: Sequence[Weight]) -> onnx.ModelProto:
         outputs = [graphs.value_info(_spec(weight)) for weight in packed]
         nodes = graphs.needed_nodes(self._nodes, (weight.name for weight in packed))
@@ -88,6 +105,10 @@ class TransformRecorder:
             name += "#"
         self._names.add(name)
         return name
+
+
+def _bytes(value: Value) -> int:
+    return int(math.prod(value.shape)) * np.dtype(value.dtype).itemsize
 
 
 def _spec(weight: Weight) -> TensorSpec:

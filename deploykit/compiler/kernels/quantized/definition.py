@@ -172,9 +172,12 @@ def _winograd(
     if zero_point := layer.zero_point - input_shift(operands.data.dtype):
         bias -= centred.reduce("Sum", [0], keep=False) * zero_point
     rows_of_columns = [bias.value, *scaling.values[1:]]
+    packed = pack_filters(plan, centred)
+    if plan.stores_filters or plan.tap_dtype != "int8":
+        context.emit.transform.record_growth(packed, operands.filters)
     return (
         QuantizedWinograd(layer, plan),
-        pack_filters(plan, centred),
+        packed,
         _packed_columns(context, rows_of_columns, layer, weights.shape[1], plan.product.nr, 1),
     )
 
