@@ -30,6 +30,7 @@ from deploykit.compiler.relax_passes import (
 from deploykit.compiler.target import llvm_target
 from deploykit.compiler.tuning.choices import Choices
 from deploykit.frontend.preparation import Graph
+from deploykit.profile.cpus import has_fpu
 from deploykit.profile.schema import Profile
 
 _GROUP = ("CanonicalizeBindings", "DeadCodeElimination", "AnnotateTIROpPattern", "FuseOps")
@@ -47,7 +48,7 @@ def lower(
     """`choices` are by site. The graph after each of its passes goes to `graph_dumps`."""
     optimisations = optimisations or Optimisations()
     backend = backend_for(profile, optimisations)
-    rewritten = run_passes(graph.proto, graph_dumps, backend.is_integer_only)
+    rewritten = run_passes(graph.proto, graph_dumps, backend.is_integer_only, has_fpu(profile))
     with llvm_target(profile), tvm.transform.PassContext(opt_level=3, config=_FUSION):
         with compiler_step("importing the graph"):
             imported = import_graph(graph, rewritten, backend, choices or {})

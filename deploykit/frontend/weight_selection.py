@@ -12,7 +12,7 @@ _LARGEST_INTEGER_CONSTANT = 64
 
 # Inputs that look like weights, but decide a shape or act as an attribute.
 _VALUE_INPUTS: dict[str, tuple[int, ...]] = {"Resize": (1, 2), "OneHot": (1, 2)}
-_VALUE_INPUTS |= dict.fromkeys(("Upsample", "Split", "SplitToSequence"), (1,))
+_VALUE_INPUTS |= dict.fromkeys(("Upsample", "Split", "SplitToSequence", "Lookup"), (1,))
 # Zero points are mostly zero, which saves work if the compiler can see it.
 _ZERO_POINTS = {
     name: traits_of(name).quantized[-1].zero_point

@@ -11,6 +11,7 @@ import numpy as np
 import tvm
 from tvm import relax, te, tirx
 
+from deploykit.compiler.building.recipes import Recipe
 from deploykit.compiler.building.scopes import Scope
 from deploykit.compiler.building.size_limits import SizeLimits
 from deploykit.compiler.building.size_order import in_size_order, with_sizes_in_order
@@ -92,6 +93,7 @@ class Emitter:
         """Pairs that a run needs to be equal, or most likely does."""
         self.size_limits = SizeLimits()
         self._reserved: set[object] = set()
+        self._followed: list[str] = []
 
     @contextmanager
     def inside(self, scope: Scope) -> Iterator[None]:
@@ -157,6 +159,28 @@ class Emitter:
         made = Computed(var, identity_order(var.ty.ndim) if order is None else order)
         check_size(made.shape, made.dtype)
         return made
+
+    def leave_recipe(self, value: Value, recipe: Recipe, nodes: Sequence[str] = ()) -> None:
+        """`nodes` are the user's nodes whose work it describes."""
+        assert isinstance(value, Computed)
+        self.scope.shared[Recipe, value.expr] = recipe, nodes
+
+    def recipe_of(self, value: Value) -> Recipe | None:
+        key = Recipe, value.expr if isinstance(value, Computed) else None
+        return self.scope.shared[key][0] if key in self.scope.shared else None
+
+    def follow_recipe(self, value: Value) -> Recipe:
+        """Has the node at hand credited with its work."""
+        assert isinstance(value, Computed)
+        recipe, nodes = self.scope.shared[Recipe, value.expr]
+        assert isinstance(recipe, Recipe)
+        self._followed += nodes
+        return recipe
+
+    def take_followed(self) -> list[str]:
+        """The nodes whose recipes have been followed since the last call."""
+        followed, self._followed = self._followed, []
+        return followed
 
     def kernel(
         self,

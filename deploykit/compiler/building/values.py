@@ -118,6 +118,11 @@ def order_of(value: Value) -> Order:
     return value.order if isinstance(value, Computed) else identity_order(len(value.shape))
 
 
+def in_memory_order(value: Computed) -> Computed:
+    """The same tensor, with its axes numbered as they lie in memory."""
+    return Computed(value.expr, identity_order(len(value.order)))
+
+
 def scalar(number: Any, dtype: str) -> Constant:
     return Constant(np.array(number).astype(dtype))
 

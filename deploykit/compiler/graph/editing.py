@@ -20,6 +20,7 @@ MICROSOFT = "com.microsoft"
 
 _USERS_OP_TYPE = "deploykit.op_type"
 _USERS_NODES = "deploykit.nodes"
+_REWRITTEN = "deploykit.rewritten"
 _numbers = itertools.count()
 
 
@@ -131,6 +132,11 @@ def rewrite(
     node.attributes.update({each.name: each for each in converted})
     set_inputs(node, inputs)
     set_operator(node, op_type, domain)
+    node.metadata_props[_REWRITTEN] = ""
+
+
+def is_rewritten(node: ir.Node) -> bool:
+    return _REWRITTEN in node.metadata_props
 
 
 def add_users_nodes(node: ir.Node, others: Iterable[ir.Node]) -> None:

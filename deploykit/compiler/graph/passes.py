@@ -12,8 +12,10 @@ from deploykit.compiler.graph.dequantized_products import match_dequantized_prod
 from deploykit.compiler.graph.fused_activations import split_fused_activations
 from deploykit.compiler.graph.integer_only.fusion import fuse_quantized_operators
 from deploykit.compiler.graph.integer_only.movement import hoist_quantizers, sink_dequantizers
+from deploykit.compiler.graph.integer_only.neighbours import mark_neighbours
 from deploykit.compiler.graph.integer_only.requantized_products import fuse_requantized_products
-from deploykit.compiler.graph.integer_only.tables import tabulate_functions
+from deploykit.compiler.graph.integer_only.shortcuts import take_shortcuts
+from deploykit.compiler.graph.integer_only.tables import tabulate_floats, tabulate_functions
 from deploykit.compiler.graph.narrow_types import widen_narrow_types
 from deploykit.compiler.graph.opsets import to_latest_opset
 from deploykit.compiler.graph.qlinear import qlinear_to_qdq
@@ -21,6 +23,7 @@ from deploykit.compiler.graph.tunable_nodes import mark_tunable_nodes
 from deploykit.errors import InputError
 from deploykit.frontend.graphs import all_nodes
 from deploykit.frontend.traits import operators_where
+from deploykit.frontend.translated import SHORTCUT, is_marked
 
 _ROUNDING = operators_where(lambda traits: traits.rounds == "by a given scale")
 # A QGemm may give floats.
@@ -31,9 +34,13 @@ INTEGER_ONLY: tuple[_Pass, ...] = (
     sink_dequantizers,
     hoist_quantizers,
     tabulate_functions,
+    take_shortcuts,
     fuse_quantized_operators,
     fuse_requantized_products,
+    mark_neighbours,
 )
+WITHOUT_FPU: tuple[_Pass, ...] = (tabulate_floats,)
+"""For quantized models, after all the others."""
 PASSES: tuple[_Pass, ...] = (
     to_latest_opset,
     widen_narrow_types,
@@ -47,7 +54,10 @@ PASSES: tuple[_Pass, ...] = (
 
 
 def run_passes(
-    proto: onnx.ModelProto, dumps: Path | None = None, is_integer_only: bool = True
+    proto: onnx.ModelProto,
+    dumps: Path | None = None,
+    is_integer_only: bool = True,
+    has_fpu: bool = True,
 ) -> onnx.ModelProto:
     """Given `dumps`, it writes the graph there as text, first as given and then after each pass."""
     try:
@@ -57,8 +67,10 @@ def run_passes(
         raise InputError(f"its graph is not valid: {_root_cause(error)}") from error
     outputs = [value.name for value in model.graph.outputs]
     _dump(model, dumps, "00-given")
-    in_integers = is_integer_only and is_quantized(proto)
+    in_integers = is_integer_only and (is_quantized(proto) or _has_tables_or_shortcuts(proto))
     passes = [run for run in PASSES if in_integers or run not in INTEGER_ONLY]
+    if in_integers and not has_fpu:
+        passes += WITHOUT_FPU
     for number, run in enumerate(passes, 1):
         with compiler_step(f"the graph pass {run.__name__}"):
             run(model)
@@ -71,6 +83,10 @@ def run_passes(
 
 def is_quantized(proto: onnx.ModelProto) -> bool:
     return any(node.op_type in _QUANTIZED for node in all_nodes(proto))
+
+
+def _has_tables_or_shortcuts(proto: onnx.ModelProto) -> bool:
+    return any(node.op_type == "Lookup" or is_marked(node, SHORTCUT) for node in all_nodes(proto))
 
 
 def lifted_body(function: onnx.FunctionProto) -> onnx.GraphProto:

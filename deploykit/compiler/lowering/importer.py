@@ -101,6 +101,7 @@ class _Importer:
         body = relax.SeqExpr([relax.DataflowBlock(scope.bindings)], result)
         main = relax.Function([*inputs, *(var for _, var in packed)], body, relax.AnyType())
         builder.add_func(builder.normalize(main).with_attr("global_symbol", "main"), "main")
+        growth = self.emit.transform.notes_on_growth([weight for weight, _ in packed])
         return Imported(
             module=builder.get(),
             transform=self.emit.transform.finish([weight for weight, _ in packed]),
@@ -111,7 +112,7 @@ class _Importer:
             ),
             marks=self._marks,
             sites=self._sites,
-            notes=tuple(dict.fromkeys(scope.notes)),
+            notes=(*dict.fromkeys(scope.notes), *growth),
             size_limits=self.emit.size_limits,
         )
 
@@ -223,13 +224,17 @@ class _Importer:
             results = self._convert_node(node)
         finally:
             self.choices = {}
-        makers = (*_deferred(own_inputs(node)), *users_nodes(node.proto))
+        followed = self.emit.take_followed()
+        makers = (*followed, *_deferred(own_inputs(node)), *users_nodes(node.proto))
         read = [value.expr for value in node.inputs if isinstance(value, Computed)]
         for name, value in results.items():
             if isinstance(value, Computed) and any(value.expr.same_as(expr) for expr in read):
                 value = replace(value, deferred_nodes=makers)
             elif isinstance(value, Computed):
+                recipe = self.emit.recipe_of(value)
                 value = Computed(self._marked(value, name, makers), value.order, known=value.known)
+                if recipe:
+                    self.emit.leave_recipe(value, recipe, makers)
             is_sized_by_run = isinstance(value, Computed) and not dims.is_static(*value.shape)
             if is_sized_by_run and name in self._boundable:
                 self.emit.size_limits.values.append((name, value.shape))

@@ -84,8 +84,4 @@ def _requantize(context: Context, node: Node) -> Value:
     return requantized(context, node[0], node[1], node[2], requantization_of(node))
 
 
-def _lookup(context: Context, node: Node) -> Value:
-    return looked_up(context, node[0], node[1], node.attributes["first"])
-
-
-OWN_DOMAIN_CONVERTERS: dict[str, Converter] = {"Lookup": _lookup, "Requantize": _requantize}
+OWN_DOMAIN_CONVERTERS: dict[str, Converter] = {"Requantize": _requantize}

@@ -20,15 +20,19 @@ from deploykit.compiler.building.context import (
     reshaped,
 )
 from deploykit.compiler.building.emitter import View, define
+from deploykit.compiler.building.recipes import Joined, Span
 from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import (
     Computed,
+    Order,
     Value,
     from_dims,
+    in_memory_order,
     known_entries,
     order_of,
     scalar,
 )
+from deploykit.compiler.graph.integer_only.neighbours import feeds_only_layers
 from deploykit.compiler.tir import dims
 from deploykit.errors import Unsupported
 
@@ -189,7 +193,19 @@ def _concat(context: Context, node: Node) -> Value:
         shape = (*sources[0].shape[:axis], ends[-1], *sources[0].shape[axis + 1 :])
         return define(shape, lambda *index: pick(index, 0, len(sources)), "concat", order)
 
-    return context.emit.kernel("concat", definition, *parts, order=order)
+    result = context.emit.kernel("concat", definition, *parts, order=order)
+    if feeds_only_layers(node.proto) and axis == order[-1] and dims.is_static(result.shape[axis]):
+        spans = [span for part in parts for span in _spans_of(context, part, order)]
+        context.emit.leave_recipe(result, Joined(tuple(spans)))
+    return result
+
+
+def _spans_of(context: Context, part: Value, order: Order) -> tuple[Span, ...]:
+    arranged = context.emit.arranged(part, order)
+    if not isinstance(recipe := context.emit.recipe_of(arranged), Joined):
+        return (Span(in_memory_order(arranged), 0, part.shape[order[-1]]),)
+    context.emit.follow_recipe(arranged)
+    return recipe.spans
 
 
 def _expand(context: Context, node: Node) -> Value:

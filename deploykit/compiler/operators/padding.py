@@ -12,8 +12,18 @@ from deploykit.compiler.building.context import (
     reshaped,
 )
 from deploykit.compiler.building.emitter import View, define
+from deploykit.compiler.building.recipes import Padded
 from deploykit.compiler.building.tensor import Tensor
-from deploykit.compiler.building.values import Value, from_dims, known_entries, order_of, scalar
+from deploykit.compiler.building.values import (
+    Computed,
+    Constant,
+    Value,
+    from_dims,
+    in_memory_order,
+    known_entries,
+    order_of,
+    scalar,
+)
 from deploykit.compiler.tir import dims
 from deploykit.errors import Unsupported
 
@@ -37,7 +47,21 @@ def _pad(context: Context, node: Node) -> Value:
             data = _extended(
                 context, _trimmed(context, data, axis, removed), axis, added, mode, fill
             )
+    only_adds = dims.is_static(*gains, *losses) and any(gains) and not any(losses)
+    if mode == "constant" and only_adds and len(set(axes)) == len(axes):
+        widths = {axis: (gains[i], gains[i + len(axes)]) for i, axis in enumerate(axes)}
+        _leave_recipe(context, node[0], data, widths, fill)
     return data
+
+
+def _leave_recipe(
+    context: Context, source: Value, result: Value, widths: dict[int, tuple[int, int]], fill: Value
+) -> None:
+    is_empty = any(dims.is_value(size, 0) for size in source.shape)
+    if isinstance(source, Computed) and isinstance(fill, Constant) and not is_empty:
+        by_memory_axis = tuple(widths.get(axis, (0, 0)) for axis in source.order)
+        recipe = Padded(in_memory_order(source), by_memory_axis, fill.array.item())
+        context.emit.leave_recipe(result, recipe)
 
 
 def _amounts(context: Context, node: Node) -> list[list[dims.Dim]]:

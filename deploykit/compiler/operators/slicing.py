@@ -8,8 +8,9 @@ from tvm import tirx
 from deploykit.compiler.building.checks import sizes_from
 from deploykit.compiler.building.context import Context, Converter, NeedsValue, Node
 from deploykit.compiler.building.emitter import View, define
+from deploykit.compiler.building.recipes import Joined, Span
 from deploykit.compiler.building.tensor import Tensor
-from deploykit.compiler.building.values import Value, from_dims, order_of
+from deploykit.compiler.building.values import Computed, Value, from_dims, in_memory_order, order_of
 from deploykit.compiler.tir import dims
 from deploykit.errors import Unsupported
 
@@ -105,7 +106,14 @@ def sliced(
 
         return define(shape, element, "slice", order)
 
-    return context.emit.kernel("slice", definition, data, list(firsts), list(shape), order=order)
+    result = context.emit.kernel("slice", definition, data, list(firsts), list(shape), order=order)
+    if isinstance(data, Computed) and order and set(strides) == {1}:
+        *outer, last = order
+        are_whole = all(dims.same(shape[axis], data.shape[axis]) for axis in outer)
+        if are_whole and dims.is_static(firsts[last], shape[last], data.shape[last]):
+            span = Span(in_memory_order(data), firsts[last], shape[last])
+            context.emit.leave_recipe(result, Joined((span,)))
+    return result
 
 
 def split(context: Context, data: Value, axis: int, sizes: Sequence[dims.Dim]) -> list[Value]:

@@ -1,5 +1,7 @@
 """Collects the nodes of an ONNX graph, from formulas on its values."""
 
+import itertools
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,7 +14,7 @@ from deploykit.errors import Unsupported
 from deploykit.frontend import graphs
 from deploykit.frontend.expressions import Expression
 from deploykit.frontend.tflite.inference import Facts, Shape, infer
-from deploykit.frontend.translated import DETAIL, USERS_OPERATOR
+from deploykit.frontend.translated import DETAIL, SHORTCUT, USERS_OPERATOR
 
 END = 2**31 - 1
 """Of a slice that runs to the end of its axis."""
@@ -226,6 +228,24 @@ class Builder:
         self.body.nodes.append(node)
         self.node_count += 1
         return node
+
+    def offer_shortcut(
+        self, result: Value, operator: str, operands: Sequence[Value], **attributes: Any
+    ) -> Value:
+        """Tells the compiler that its `operator` gives `result`, which this returns."""
+        own = itertools.takewhile(lambda n: n.name == self.origin[0], reversed(self.body.nodes))
+        nodes = list(own)
+        paths: dict[Value, list[int]] = {result: []}
+        for node in nodes:
+            if node.outputs[0] in paths:
+                for index, value in enumerate(node.inputs):
+                    if value is not None:
+                        paths.setdefault(value, [*paths[node.outputs[0]], index])
+        if nodes and nodes[0].outputs == [result] and all(map(paths.get, operands)):
+            ways = [paths[operand] for operand in operands]
+            shortcut = {"operator": operator, "operands": ways, "attributes": attributes}
+            nodes[0].metadata[SHORTCUT] = json.dumps(shortcut)
+        return result
 
     def copy(self, value: Value) -> Value:
         """The same value, made by a node of the present body."""

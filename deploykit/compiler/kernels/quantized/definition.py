@@ -14,7 +14,6 @@ import numpy as np
 from deploykit.compiler.building.context import Context
 from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import (
-    Computed,
     Constant,
     Value,
     Weight,
@@ -22,9 +21,10 @@ from deploykit.compiler.building.values import (
     from_dims,
     identity_order,
 )
-from deploykit.compiler.kernels.family import Routine, tagged
+from deploykit.compiler.kernels.family import Routine
 from deploykit.compiler.kernels.geometry import WindowAxis
 from deploykit.compiler.kernels.quantized import depthwise
+from deploykit.compiler.kernels.quantized.fused import emit_layer, unpadded
 from deploykit.compiler.kernels.quantized.layer import Layer, Taps
 from deploykit.compiler.kernels.quantized.product import QuantizedProduct
 from deploykit.compiler.kernels.quantized.staging import shifted_zero_point
@@ -104,6 +104,7 @@ def quantized_layer(context: Context, operands: Operands, scaling: Scaling) -> V
     shape = list(data.shape)
     shape[order[-1]] = channels * operands.groups
     source = context.emit.arranged(context.emit.assume_shape(data, tuple(shape)), order)
+    source, window = unpadded(context, source, window, operands.zero_point)
     rows = [data.shape[0], *(axis.outputs for axis in window)] if window else shape[:-1]
     layer = Layer(
         Taps.of(window),
@@ -117,15 +118,16 @@ def quantized_layer(context: Context, operands: Operands, scaling: Scaling) -> V
     else:
         prepare = _depthwise if operands.is_depthwise else _product
         routine, *packed = prepare(context, operands, scaling, layer, rows)
-    (result,) = context.emit.routine(
-        "quantized_" + ("depthwise" if operands.is_depthwise else "conv" if window else "matmul"),
-        Routine.unscheduled,
-        [Computed(source.expr, identity_order(len(order))), *packed],
-        [([*rows, columns], scaling.requantization.dtype)],
-        notes=tagged(routine, context.choices),
+    kind = "depthwise" if operands.is_depthwise else "conv" if window else "matmul"
+    return emit_layer(
+        context,
+        f"quantized_{kind}",
+        routine,
+        source,
+        packed,
+        [*rows, columns],
+        stages_its_input=not (plan or operands.is_depthwise),
     )
-    assert isinstance(result, Computed)
-    return replace(result, order=order)
 
 
 def _product(

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deploykit.compiler.kernels.geometry import WindowAxis
+from deploykit.compiler.kernels.quantized.finishing import Finish
 from deploykit.compiler.microkernels.requantization import Requantization
+from deploykit.compiler.tir.stages import Buffer
 
 BIAS, MULTIPLIER, SHIFT, OFFSET = range(4)
 
@@ -32,6 +34,15 @@ class Taps:
 
 
 @dataclass(frozen=True)
+class Part:
+    """Some of the input's channels, which are so many of this buffer's."""
+
+    buffer: Buffer
+    first: int
+    count: int
+
+
+@dataclass(frozen=True)
 class Layer:
     window: tuple[Taps, ...]
     """Empty for a matmul."""
@@ -41,6 +52,9 @@ class Layer:
     requantization: Requantization
     has_offset: bool
     has_weight_zero_points: bool = False
+    parts: tuple[Part, ...] = ()
+    """If the input is not one whole buffer. `fused.py` sets this and `finish`."""
+    finish: Finish | None = None
 
     @property
     def column_rows(self) -> int:

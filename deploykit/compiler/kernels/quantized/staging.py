@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tvm import tirx
 
-from deploykit.compiler.kernels.quantized.layer import Layer, Taps
+from deploykit.compiler.kernels.quantized.layer import Layer, Part, Taps
 from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.code import (
@@ -78,13 +78,16 @@ class Stager:
     @property
     def is_needless(self) -> bool:
         is_ready = self.dtype == str(self.source.dtype) and self.depth % self.microkernel.kr == 0
-        return self.is_pointwise and is_ready
+        return self.is_pointwise and is_ready and not self.layer.parts
+
+    @property
+    def _parts(self) -> tuple[Part, ...]:
+        return self.layer.parts or (Part(self.source, 0, self.channels),)
 
     def stage(self, code: Code, row: Expr, group: Expr, target: Buffer, place: Expr) -> None:
         first_channel = group * self.channels
         if self.is_pointwise:
-            origin = code.let(row * self.all_channels + first_channel)
-            self._copy(code, origin, target, place, self.channels)
+            self._copy(code, self._origins(code, row, first_channel), 0, target, place)
         else:
             self._stage_window(code, row, first_channel, target, place)
         # The weights there are zero, but LLVM may not be given undefined values.
@@ -104,13 +107,14 @@ class Stager:
         pixel = batch
         for start, extent in zip(starts, sizes, strict=True):
             pixel = pixel * extent + start
-        origin = code.let(pixel * self.all_channels + first_channel)
+        origins = self._origins(code, pixel, first_channel)
 
         def copy_whole() -> None:
-            is_contiguous = self.layer.groups == 1 and window[-1].dilation == 1
-            run = self.channels * (window[-1].kernel if is_contiguous else 1)
+            has_whole_pixels = self.layer.groups == 1 and not self.layer.parts
+            is_contiguous = has_whole_pixels and window[-1].dilation == 1
+            run = window[-1].kernel if is_contiguous else 1
             with self._taps(code, len(window) - is_contiguous, sizes) as (_, offset, number):
-                self._copy(code, origin + offset, target, place + number * run, run)
+                self._copy(code, origins, offset, target, place + number * run * self.channels, run)
 
         if not any(axis.is_padded for axis in window):
             copy_whole()
@@ -121,7 +125,7 @@ class Stager:
         with code.otherwise(), self._taps(code, len(window), sizes) as (steps, offset, number):
             places = [start + step for start, step in zip(starts, steps, strict=True)]
             with code.when(self._inside(places, [1] * len(window), sizes)):
-                self._copy(code, origin + offset, target, place + number * self.channels)
+                self._copy(code, origins, offset, target, place + number * self.channels)
             with code.otherwise():
                 self._fill(code, target, place + number * self.channels)
 
@@ -140,7 +144,7 @@ class Stager:
     def _taps(
         self, code: Code, rank: int, sizes: Sequence[dims.Dim]
     ) -> Iterator[tuple[list[Expr], Expr, Expr]]:
-        """Loops over the first axes. Gives the distances, the offset, and the tap's number."""
+        """Loops over the first axes. Gives the distances, that in pixels, and the tap's number."""
         with ExitStack() as nest:
             distances: list[Expr] = []
             offset: Expr = 0
@@ -152,12 +156,31 @@ class Stager:
                     distances.append(step * axis.dilation)
                     offset += distances[-1]
                     number = number * axis.kernel + step
-            yield distances, offset * self.all_channels, number
+            yield distances, offset, number
 
-    def _copy(self, code: Code, origin: Expr, target: Buffer, place: Expr, length: int = 0) -> None:
-        for offset, lanes in self._spans(code, length or self.channels):
-            values = self._shifted(load(self.source, origin + offset, lanes))
-            code.store(target, place + offset, convert(values, self.dtype))
+    def _origins(self, code: Code, pixel: Expr, first_channel: Expr) -> list[Expr]:
+        """Where a pixel's channels start, in each part."""
+        return [
+            code.let(pixel * int(part.buffer.shape[-1]) + (first_channel + part.first))
+            for part in self._parts
+        ]
+
+    def _copy(
+        self,
+        code: Code,
+        origins: Sequence[Expr],
+        distance: Expr,
+        target: Buffer,
+        place: Expr,
+        pixels: int = 1,
+    ) -> None:
+        """So many pixels, which are `distance` pixels from the origins."""
+        for part, origin in zip(self._parts, origins, strict=True):
+            start = origin + distance * int(part.buffer.shape[-1])
+            for offset, lanes in self._spans(code, part.count * pixels):
+                values = self._shifted(load(part.buffer, start + offset, lanes))
+                code.store(target, place + offset, convert(values, self.dtype))
+            place = place + part.count
 
     def _fill(self, code: Code, target: Buffer, place: Expr) -> None:
         zero = shifted_zero_point(self.layer.zero_point, str(self.source.dtype), self.microkernel)

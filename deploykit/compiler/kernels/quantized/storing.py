@@ -1,8 +1,11 @@
 """Requantizes a tile of sums from its registers, and stores the bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
+from deploykit.compiler.kernels.quantized.finishing import Destination as Destination
+from deploykit.compiler.kernels.quantized.finishing import tile_on_stack
 from deploykit.compiler.kernels.quantized.layer import MULTIPLIER, OFFSET, SHIFT, Layer
 from deploykit.compiler.microkernels.arithmetic import Arithmetic
 from deploykit.compiler.tir import dims, loops
@@ -38,17 +41,17 @@ class Columns:
         return self.layer.requantization.of(total, *factors, offset)
 
 
-@dataclass(frozen=True)
-class Destination:
-    buffer: Buffer
-    start: Expr
-    stride: Expr
-    """From one row to the next."""
-    count: int
-    """Of a tile's columns, how many exist."""
-
-    def place(self, row: Expr) -> Expr:
-        return self.start + row * self.stride
+@contextmanager
+def finishing(
+    code: Code, arithmetic: Arithmetic, layer: Layer, rows: int, destination: Destination
+) -> Iterator[Destination]:
+    """Gives where to store a tile's bytes. From there they go through the layer's other steps."""
+    if layer.finish is None:
+        yield destination
+        return
+    tile = tile_on_stack(code, rows, destination.count, layer.requantization.dtype)
+    yield tile
+    layer.finish.store(code, arithmetic, tile, rows, destination)
 
 
 def store_tile(
@@ -59,10 +62,11 @@ def store_tile(
     destination: Destination,
 ) -> None:
     """`sums` has the registers of each row. The weights decide between two ways, as they run."""
-    with code.when(columns.is_slow < 1):
-        _store_in_32_bits(code, arithmetic, sums, columns, destination)
-    with code.otherwise():
-        _store_in_64_bits(code, arithmetic.lanes, sums, columns, destination)
+    with finishing(code, arithmetic, columns.layer, len(sums), destination) as target:
+        with code.when(columns.is_slow < 1):
+            _store_in_32_bits(code, arithmetic, sums, columns, target)
+        with code.otherwise():
+            _store_in_64_bits(code, arithmetic.lanes, sums, columns, target)
 
 
 def _store_in_32_bits(

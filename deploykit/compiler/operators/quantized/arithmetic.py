@@ -17,6 +17,7 @@ from deploykit.compiler.operators.quantized.fused import (
     operands_of,
     result_of,
 )
+from deploykit.compiler.operators.quantized.steps import added
 from deploykit.frontend.weighted_sums import WeightedSum, every_pair, fitted_sum, nearest_sum
 
 # So near a tie, relative to the result, a sum may round either way. In float32 it does too.
@@ -37,18 +38,13 @@ def add(context: Context, node: Node) -> Value:
     how = result.requantization
     if found := _in_32_bits(operands, ratios, result):
         plan, rounding = found
-        a, b = (
-            x.codes.astype("int32") * m for x, m in zip(operands, plan.multipliers, strict=True)
-        )
-        total, shift, how = a + b + plan.offset, plan.shift, replace(how, rounding=rounding)
-    else:
-        shift = min(_WIDE_BITS - math.frexp(max(map(abs, ratios)))[1], 62)
-        if shift < 24:
-            raise NeedsFloats("the scale of its result is too small for those of its inputs")
-        multipliers = [round(math.ldexp(ratio, shift)) for ratio in ratios]
-        a, b = (x.centred.astype("int64") * m for x, m in zip(operands, multipliers, strict=True))
-        total = a + b
-    return requantized(context, total.value, scalar(1, "int32"), scalar(shift, "int32"), how)
+        return added(context, node, plan, replace(how, rounding=rounding))
+    shift = min(_WIDE_BITS - math.frexp(max(map(abs, ratios)))[1], 62)
+    if shift < 24:
+        raise NeedsFloats("the scale of its result is too small for those of its inputs")
+    multipliers = [round(math.ldexp(ratio, shift)) for ratio in ratios]
+    a, b = (x.centred.astype("int64") * m for x, m in zip(operands, multipliers, strict=True))
+    return requantized(context, (a + b).value, scalar(1, "int32"), scalar(shift, "int32"), how)
 
 
 def _in_32_bits(

@@ -8,7 +8,7 @@ from deploykit.compiler.building.values import Value, scalar
 from deploykit.compiler.graph import editing
 from deploykit.compiler.graph.integer_only import fusion
 from deploykit.compiler.operators import quantization
-from deploykit.compiler.operators.quantized import arithmetic, averages, products, softmax
+from deploykit.compiler.operators.quantized import arithmetic, averages, products, softmax, steps
 from deploykit.compiler.operators.quantized.fused import NeedsFloats, operands_of, result_of
 from deploykit.frontend.traits import PRODUCTS
 
@@ -92,7 +92,9 @@ CONVERTERS: dict[str, Converter] = {
 MICROSOFT_CONVERTERS: dict[str, Converter] = {"QGemm": _qoperator(quantization.qgemm)}
 OWN_DOMAIN_CONVERTERS: dict[str, Converter] = {
     "AtLeastRank": _at_least_rank,
+    "Lookup": steps.lookup,
     "Quantized": _either(_in_integers, _in_floats),
     "RequantizedConv": products.requantized_product,
     "RequantizedMatMul": products.requantized_product,
+    "WeightedSum": steps.weighted_sum,
 }

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from dataclasses import asdict
 
 import numpy as np
 
@@ -105,15 +106,12 @@ def _add_in_32_bits(call: Call) -> Value | None:
         if not np.array_equal(gemmlowp.rounding_shift(sums, plan.shift).clip(low, high), expected):
             return None
     first, second = (call[i].cast("int32") * plan.multipliers[i] for i in (0, 1))
-    return fixed_point.requantize(
-        first + second + plan.offset,
-        1,
-        plan.shift,
-        rounding,
-        result.dtype,
-        result.zero_point,
-        limits,
+    total = first + second + plan.offset
+    value = fixed_point.requantize(
+        total, 1, plan.shift, rounding, result.dtype, result.zero_point, limits
     )
+    how = call.builder.body.nodes[-1].attributes
+    return call.builder.offer_shortcut(value, "WeightedSum", call.values, **how, **asdict(plan))
 
 
 def _rescaled(x: Array, ratio: float) -> Array:
