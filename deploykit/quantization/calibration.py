@@ -1,7 +1,8 @@
 """The range of each float value of a model in each sample, and the samples that stand out."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -10,6 +11,8 @@ from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend.traits import PRODUCTS
 
 Range = tuple[float, float]
+Watch = Callable[[Sequence[str]], Iterable[Tensors]]
+"""Gives those values for each sample that calibrates."""
 
 # Up to about this ratio 16 bits hold both rare values and ordinary ones, so none need be given up.
 _STRAY_RATIO = 200
@@ -107,3 +110,31 @@ def _above_gap(sizes: Array, ratio: float, most: int) -> Array:
         if ordered[count - 1] >= ratio * ordered[count] > 0:
             return np.asarray(sizes > ordered[count])
     return np.zeros(len(sizes), bool)
+
+
+@dataclass(frozen=True)
+class Channels:
+    """What calibration saw along axis 1 of a value."""
+
+    rank: int
+    sizes: Array
+    """The largest magnitude of each."""
+
+
+def channels_seen(names: Sequence[str], steps: Iterable[Tensors]) -> dict[str, Channels]:
+    """Of those values that are finite, and laid out as a convolution's operand is."""
+    found: dict[str, Channels] = {}
+    for number, values in enumerate(steps):
+        for name in list(found) if number else names:
+            array, earlier = values[name], found.pop(name, None)
+            if array.ndim < 3 or not array.size:
+                continue
+            rows = array.swapaxes(0, 1).reshape(array.shape[1], -1)
+            sizes = np.maximum(rows.max(1), -rows.min(1)).astype(np.float64)
+            if earlier and (earlier.rank, len(earlier.sizes)) != (array.ndim, len(sizes)):
+                continue
+            if np.isfinite(sizes).all():
+                found[name] = Channels(
+                    array.ndim, np.maximum(sizes, earlier.sizes if earlier else 0)
+                )
+    return found

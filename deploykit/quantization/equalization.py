@@ -3,22 +3,19 @@
 The scaling is SmoothQuant's, which shares the difference equally between features and weights.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 
-from deploykit.data.tensors import Array, Tensors
+from deploykit.data.tensors import Array
 from deploykit.frontend import graphs
 from deploykit.frontend.loading import to_array
 from deploykit.quantization import heads
-from deploykit.quantization.calibration import Range
+from deploykit.quantization.calibration import Range, Watch
 from deploykit.quantization.mixing import joins_unlike
 from deploykit.quantization.operators import SELECTS
-
-Watch = Callable[[Sequence[str]], Iterable[Tensors]]
-"""Gives those values for each sample that calibrates."""
 
 # The share of a result's variance that rounding its operand may add: 25 dB.
 _MOST_NOISE = 10**-2.5

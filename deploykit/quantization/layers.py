@@ -68,6 +68,7 @@ class Layers:
         ranges: Mapping[str, Range],
         states: Sequence[State] = (),
         mixed: Collection[str] = (),
+        compensated: Mapping[str, Array] | None = None,
     ) -> None:
         """No one scale suits the `mixed` values, so only a product may round them."""
         self.model = model
@@ -76,6 +77,8 @@ class Layers:
         self.outputs = [value.name for value in model.graph.output]
         self.ranges = dict(ranges)
         self.mixed = set(mixed)
+        self.compensated = compensated or {}
+        """By a layer's result, its weights as they are to be rounded to 8 bits."""
         for state in states:
             self._unite(state.input, state.output)
         self.makers = {name: i for i, node in enumerate(self.nodes) for name in node.output}

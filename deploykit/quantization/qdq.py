@@ -158,6 +158,8 @@ class _Writer:
             scale = np.maximum(scale, needed if axis is not None else needed.max())
         scale = np.asarray(scale, np.float32)
         found = [self._declare(node.input[1], scale, np.zeros(scale.shape, dtype), axis)]
+        if dtype == np.int8:
+            weight = self._layers.compensated.get(node.output[0], weight)
         steps = np.rint(weight / np.expand_dims(scale, others))
         self._stored[found[0].integers] = steps.astype(dtype)
         if bias is not None:

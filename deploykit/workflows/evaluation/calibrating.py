@@ -10,12 +10,14 @@ from deploykit.data.tensors import Array, Tensors, is_float
 from deploykit.errors import InputError
 from deploykit.quantization import heads, mixing
 from deploykit.quantization.calibration import Survey
+from deploykit.quantization.compensation import compensated_weights
+from deploykit.quantization.cross_layer import with_even_channels
 from deploykit.quantization.equalization import equalized
 from deploykit.quantization.layers import Layers
 from deploykit.support import progress
 from deploykit.workflows.evaluation.trials import Trials, spread
 
-_MOST_FOR_MIXING = 64
+_FEW = 64
 _MOST_NAMED = 5
 _REAL_DATA = "Calibrate on a few hundred real inputs, prepared as they will be on the device."
 
@@ -35,8 +37,11 @@ class Calibration:
             self.survey.ranges(trials.calibrated),
             lambda names: trials.float_values(names, trials.calibrated),
         )
-        if self._unequal or (self.strays and trials.samples.rules.states):
+        self._model = with_even_channels(self._model, self._watch_few)
+        if self._model is not model or (self.strays and trials.samples.rules.states):
             self.survey = self._surveyed()
+        with progress.step("Rounding the weights"):
+            self._compensated = compensated_weights(self._model, self._watch_few)
         self.layers = self._layers(trials.calibrated)
 
     def with_rare_values(self) -> Layers | None:
@@ -64,6 +69,9 @@ class Calibration:
         more = len(numbers) - _MOST_NAMED
         return f"{names} and {more:,} more" if more > 0 else names
 
+    def _watch_few(self, names: Sequence[str]) -> Iterator[Tensors]:
+        return self._trials.float_values(names, spread(self._trials.calibrated, _FEW), self._model)
+
     def _surveyed(self) -> Survey:
         names, numbers = heads.float_values(self._model), self._trials.numbers
         with progress.step("Calibrating", len(numbers)) as advance:
@@ -77,13 +85,13 @@ class Calibration:
 
     def _layers(self, numbers: Sequence[int]) -> Layers:
         model, ranges = self._model, self.survey.ranges(numbers)
-        few = spread(numbers, _MOST_FOR_MIXING)
+        few = spread(numbers, _FEW)
         steps = self._trials.float_values(mixing.suspects(model), few, model)
         # No scale can be found for an input that was always zero.
         streamed = self._trials.samples.rules.streamed
         unseen = {spec.name for spec in streamed if ranges.get(spec.name) == (0, 0)}
         mixed = mixing.mixed_values(model, ranges, steps) | self._unequal | unseen
-        return Layers(model, ranges, self._trials.samples.rules.states, mixed)
+        return Layers(model, ranges, self._trials.samples.rules.states, mixed, self._compensated)
 
     def _check_says_something(self) -> None:
         trials = self._trials
