@@ -102,7 +102,7 @@ def read_columns(path: Path) -> dict[str, Column]:
     if path.suffix.lower() not in (".npy", ".npz"):
         raise InputError(
             f"{path}: unknown kind of dataset",
-            "Use .npz, .npy, .safetensors or a folder with a file for each sample.",
+            "Use .npz, .npy, .safetensors, .csv or a folder with a file for each sample.",
         )
     with _reading(path):
         with path.open("rb") as file:

@@ -1,26 +1,25 @@
 """A dataset: samples in order, read one at a time."""
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from deploykit.data.array_files import read_arrays, read_stored_inputs
 from deploykit.data.columns import UNNAMED, ArrayColumn, Column, read_columns
-from deploykit.data.file_order import in_order
+from deploykit.data.conforming import conformed
 from deploykit.data.input_rules import InputRules
-from deploykit.data.tensors import Array, Tensors, TensorSpec
+from deploykit.data.pictures import Placement, picture_size
+from deploykit.data.sample_files import ARRAYS, PICTURES, Listing, list_samples, read_sample_arrays
+from deploykit.data.table_inputs import columns_by_input, row_input
+from deploykit.data.tensors import Array, TensorSpec
+from deploykit.data.text_tables import TABLE_SUFFIXES, Table
 from deploykit.errors import InputError
 from deploykit.support import progress
 from deploykit.support.files import PathLike
 from deploykit.support.terminal import one_line
 
 DatasetSource = PathLike | Mapping[str, Array]
-
-_SAMPLE_SUFFIXES = (".npy", ".npz", ".safetensors", ".pb")
-_TEST_DATA_SET = re.compile(r"test_data_set_\d+")
 
 
 class Dataset(ABC):
@@ -29,8 +28,11 @@ class Dataset(ABC):
     def __init__(self, origin: str) -> None:
         self.origin = origin
         self.notes: list[str] = []
+        self.folder = Path()
         self.files: Sequence[str] = ()
         """The name of each sample, if it is a folder."""
+        self.kind = ARRAYS
+        self.labels_name: str | None = None
         self._fitted: tuple[InputRules, Samples] | None = None
 
     @abstractmethod
@@ -48,6 +50,37 @@ class Dataset(ABC):
     def name_of(self, number: int) -> str:
         return f"sample {number}"
 
+    def path_of(self, number: int) -> Path:
+        return self.folder / self.files[number]
+
+    def feeds(self, rules: InputRules) -> dict[str, TensorSpec]:
+        """The input that each of its arrays feeds. Others are left out."""
+        wanted, found = {spec.name: spec for spec in rules.streamed}, {}
+        for name in self.names():
+            if (own_name := rules.aliases.get(name, name)) in wanted:
+                found[name] = wanted.pop(own_name)
+        spare = [name for name in self.names() if name != self.labels_name]
+        if not found and len(wanted) == 1 and (len(spare) == 1 or UNNAMED in spare):
+            return {UNNAMED if UNNAMED in spare else spare[0]: wanted.popitem()[1]}
+        if wanted:
+            held = ", ".join(f"'{name}'" for name in self.names()) or "nothing"
+            held = "one unnamed array" if list(self.names()) == [UNNAMED] else one_line(held)
+            raise MissingInputs(
+                f"{self.origin}: no samples for input {', '.join(map(str, wanted.values()))}",
+                f"It holds {held}. Several arrays go by the model's names.",
+            )
+        return found
+
+    def inputs(self, rules: InputRules, numbers: Sequence[int]) -> Iterator[dict[str, Array]]:
+        """Those samples' arrays, by the model's names and not yet checked."""
+        specs = self.feeds(rules)
+        for row in self.rows(list(specs), numbers):
+            yield {specs[name].name: array for name, array in row.items()}
+
+    def check(self, samples: "Samples", advance: Callable[[int], None]) -> None:
+        for _ in samples:
+            advance(1)
+
     @property
     def is_uniform(self) -> bool:
         """Whether all samples have the first one's types and shapes."""
@@ -64,7 +97,9 @@ class Samples:
     def __init__(self, dataset: Dataset, rules: InputRules) -> None:
         self.dataset = dataset
         self.rules = rules
-        self._specs = _specs_by_array(dataset, rules)
+        if not rules.streamed:
+            raise InputError(f"{dataset.origin}: the model has no input that a dataset could feed")
+        self._specs = dataset.feeds(rules)
         self._count = dataset.count(list(self._specs))
         if not self._count:
             raise InputError(f"{dataset.origin}: it holds no samples")
@@ -73,8 +108,7 @@ class Samples:
             next(self.take([0]))
             return
         with progress.step("Checking the samples", self._count) as advance:
-            for _ in self:
-                advance(1)
+            dataset.check(self, advance)
 
     def __len__(self) -> int:
         return self._count
@@ -84,12 +118,24 @@ class Samples:
 
     def take(self, numbers: Sequence[int]) -> Iterator[dict[str, Array]]:
         """`numbers` must ascend."""
-        for number, row in zip(numbers, self.dataset.rows(list(self._specs), numbers), strict=True):
-            arrays = {self._specs[n].name: _with_batch(a, self._specs[n]) for n, a in row.items()}
-            yield self.rules.checked(arrays, f"{self.dataset.origin}, {self.name_of(number)}")
+        specs = {spec.name: spec for spec in self.rules.streamed}
+        for number, given in zip(numbers, self.dataset.inputs(self.rules, numbers), strict=True):
+            origin = f"{self.dataset.origin}, {self.name_of(number)}"
+            arrays = {name: conformed(array, specs[name], origin) for name, array in given.items()}
+            yield self.rules.checked(arrays, origin)
 
     def name_of(self, number: int) -> str:
         return self.dataset.name_of(number)
+
+    def picture(self, number: int) -> Path | None:
+        return self.dataset.path_of(number) if self.dataset.kind is PICTURES else None
+
+    def placement(self, number: int) -> Placement:
+        """Of a sample in the model's frame. One that is no picture is a frame already."""
+        if len(self.rules.frames) != 1:
+            raise InputError("boxes and masks are measured in a frame, and the model takes none")
+        (frame,), path = self.rules.frames.values(), self.picture(number)
+        return Placement.of(picture_size(path) if path else (frame.width, frame.height), frame)
 
     @property
     def arrays_used(self) -> list[str]:
@@ -106,14 +152,21 @@ class Samples:
         return [*self.dataset.notes, note] if names else list(self.dataset.notes)
 
 
-def open_dataset(source: DatasetSource, beside: PathLike | None = None) -> Dataset:
-    """`beside` is a file that is no sample, though it may lie among them."""
+def open_dataset(source: DatasetSource, labels: object = None) -> Dataset:
+    """What `labels` names is no sample and no input, though it may lie among them."""
+    labels_name = str(labels) if isinstance(labels, str | Path) else None
+    dataset: Dataset
     if isinstance(source, Mapping):
-        return _Arrays("dataset", {n: ArrayColumn(np.asarray(a)) for n, a in source.items()})
-    path = Path(source)
-    if path.is_dir():
-        return _Folder(path, None if beside is None else Path(beside).resolve())
-    return _Arrays(str(path), read_columns(path))
+        dataset = _Arrays("dataset", {n: ArrayColumn(np.asarray(a)) for n, a in source.items()})
+    elif (path := Path(source)).is_dir():
+        beside = Path(labels_name).resolve() if labels_name else None
+        dataset = _Folder(path, list_samples(path, beside))
+    elif path.suffix.lower() in TABLE_SUFFIXES:
+        dataset = _Table(path)
+    else:
+        dataset = _Arrays(str(path), read_columns(path))
+    dataset.labels_name = labels_name
+    return dataset
 
 
 class _Arrays(Dataset):
@@ -141,25 +194,49 @@ class _Arrays(Dataset):
             yield dict(zip(names, row, strict=True))
 
 
+class _Table(Dataset):
+    """A line for each sample. Its columns are its arrays, and several may feed one input."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path))
+        self._table = Table(path)
+
+    @property
+    def is_uniform(self) -> bool:
+        return False
+
+    def names(self) -> Collection[str]:
+        return self._table.header
+
+    def count(self, names: Sequence[str]) -> int:
+        return self._table.count
+
+    def rows(self, names: Sequence[str], numbers: Sequence[int]) -> Iterator[dict[str, Array]]:
+        columns = {name: self._table.header.index(name) for name in names}
+        for row in self._table.take(numbers):
+            yield {name: np.array(self._table.text(row, i)) for name, i in columns.items()}
+
+    def feeds(self, rules: InputRules) -> dict[str, TensorSpec]:
+        found = columns_by_input(self._table, rules, self.labels_name)
+        return {self._table.header[i]: spec for spec, columns in found.items() for i in columns}
+
+    def inputs(self, rules: InputRules, numbers: Sequence[int]) -> Iterator[dict[str, Array]]:
+        found = columns_by_input(self._table, rules, self.labels_name)
+        for row in self._table.take(numbers):
+            yield {s.name: row_input(self._table, row, columns, s) for s, columns in found.items()}
+
+
 class _Folder(Dataset):
     """A file for each sample."""
 
-    def __init__(self, path: Path, beside: Path | None) -> None:
+    def __init__(self, path: Path, listing: Listing) -> None:
         super().__init__(str(path))
-        self._path = path
-        try:
-            names = [entry.name for entry in path.iterdir() if not entry.name.startswith(".")]
-        except OSError as error:
-            raise InputError(f"{path}: cannot read the dataset: {error.strerror}") from error
-        if beside and beside.parent == path.resolve() and beside.name in names:
-            names.remove(beside.name)
-        self.files = in_order(list(filter(_is_sample, names)))
-        if not self.files:
-            raise InputError(f"{path}: it has no {', '.join(_SAMPLE_SUFFIXES)} files")
-        if others := sorted(name for name in names if not _is_sample(name)):
+        self.folder, self.files, self.kind = path, listing.files, listing.kind
+        if others := listing.ignored:
             more = f" and {len(others) - 1:,} more" if others[1:] else ""
             self.notes.append(f"'{one_line(others[0])}'{more} in the dataset's folder: ignored.")
-        self._names = list(self._read(0))
+        self._medium = listing.kind.medium
+        self._names = [UNNAMED] if self._medium else list(read_sample_arrays(self.path_of(0)))
 
     @property
     def is_uniform(self) -> bool:
@@ -175,51 +252,27 @@ class _Folder(Dataset):
         return len(self.files)
 
     def rows(self, names: Sequence[str], numbers: Sequence[int]) -> Iterator[dict[str, Array]]:
-        for number in numbers:
-            arrays = self._read(number)
+        for path in map(self.path_of, numbers):
+            arrays = read_sample_arrays(path)
             if missing := [name for name in names if name not in arrays]:
-                path = self._path / self.files[number]
                 raise InputError(f"{path}: it has no array '{missing[0]}', as the first sample has")
             yield {name: arrays[name] for name in names}
 
-    def _read(self, number: int) -> Tensors:
-        path = self._path / self.files[number]
-        if not path.is_dir():
-            return read_arrays(path, [UNNAMED])
-        inputs = read_stored_inputs(path)
-        return {UNNAMED: inputs[0][1]} if len(inputs) == 1 else dict(inputs)
+    def inputs(self, rules: InputRules, numbers: Sequence[int]) -> Iterator[dict[str, Array]]:
+        if not self._medium:
+            return super().inputs(rules, numbers)
+        decode, spec = self._medium.decode, self.feeds(rules)[UNNAMED]
+        return ({spec.name: decode(path, spec, rules)} for path in map(self.path_of, numbers))
 
-
-def _is_sample(name: str) -> bool:
-    return name.lower().endswith(_SAMPLE_SUFFIXES) or bool(_TEST_DATA_SET.fullmatch(name.lower()))
-
-
-def _specs_by_array(dataset: Dataset, rules: InputRules) -> dict[str, TensorSpec]:
-    """The input that each of the dataset's arrays feeds. Others are left out."""
-    wanted = {spec.name: spec for spec in rules.streamed}
-    if not wanted:
-        raise InputError(f"{dataset.origin}: the model has no input that a dataset could feed")
-    found = {}
-    for name in dataset.names():
-        if (own_name := rules.aliases.get(name, name)) in wanted:
-            found[name] = wanted.pop(own_name)
-    if not found and len(wanted) == 1 and UNNAMED in dataset.names():
-        return {UNNAMED: wanted.popitem()[1]}
-    if wanted:
-        held = ", ".join(f"'{name}'" for name in dataset.names()) or "nothing"
-        held = "one unnamed array" if list(dataset.names()) == [UNNAMED] else one_line(held)
-        raise MissingInputs(
-            f"{dataset.origin}: no samples for input {', '.join(map(str, wanted.values()))}",
-            f"It holds {held}. Arrays go by the model's names.",
-        )
-    return found
+    def check(self, samples: Samples, advance: Callable[[int], None]) -> None:
+        if not self._medium:
+            super().check(samples, advance)
+            return
+        next(samples.take([0]))
+        for number in range(len(self.files)):
+            self._medium.check(self.path_of(number))
+            advance(1)
 
 
 class MissingInputs(InputError):
     """A dataset lacks an input, which may be state that the user has not declared."""
-
-
-def _with_batch(array: Array, spec: TensorSpec) -> Array:
-    """A batch axis of 1, or a free one, may be left out of a dataset."""
-    can_be_one = bool(spec.shape) and (spec.shape[0] == 1 or isinstance(spec.shape[0], str))
-    return array[np.newaxis] if can_be_one and array.ndim == len(spec.shape) - 1 else array

@@ -7,6 +7,7 @@ import numpy as np
 
 from deploykit.data.array_files import digest_of
 from deploykit.data.state import State, zero_state
+from deploykit.data.steps import Frame
 from deploykit.data.tensors import (
     Array,
     Tensors,
@@ -25,6 +26,8 @@ class InputRules:
     frozen: Mapping[str, str] = field(default_factory=dict)
     max_sizes: Mapping[str, int] = field(default_factory=dict)
     index_limits: Mapping[str, int] = field(default_factory=dict)
+    frames: Mapping[str, Frame] = field(default_factory=dict)
+    """The inputs that take a camera's frame."""
 
     @property
     def streamed(self) -> list[TensorSpec]:

@@ -1,11 +1,8 @@
 """The class of each sample of a dataset, and signs that labels and samples do not match."""
 
-import csv
-import json
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from unicodedata import normalize
 
 import numpy as np
@@ -13,44 +10,110 @@ import numpy as np
 from deploykit.data.columns import UNNAMED
 from deploykit.data.datasets import Dataset, Samples, open_dataset
 from deploykit.data.file_order import by_numbers
-from deploykit.data.scoring import Tally
+from deploykit.data.label_files import TEXT_SUFFIXES, by_file, read_labels
+from deploykit.data.scoring import NO_ANSWER, Tally
 from deploykit.data.tensors import Array, format_shape
-from deploykit.errors import InputError
-from deploykit.support.files import PathLike, check_readable
+from deploykit.data.text_tables import is_number
+from deploykit.errors import InputError, suggest
+from deploykit.support.files import PathLike
 from deploykit.support.terminal import one_line
 
-LabelsSource = PathLike | Array | Mapping[str, int]
+LabelsSource = PathLike | Array | Sequence[int | str] | Mapping[str, int | str]
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".json")
-LABEL_SUFFIXES = (".npy", *_TABLE_SUFFIXES)
-_HEADINGS = ("file", "filename", "path", "image", "name"), ("label", "class", "target")
+LABEL_SUFFIXES = (".npy", *TEXT_SUFFIXES)
+CLASSES_HINT = "Give --classes a file with the model's classes in their order, one name a line."
 
 
-class Labels:
-    """From an array of the dataset, an .npy file, or a table that names each sample's file."""
+def class_folders(dataset: Dataset) -> list[str]:
+    """The subfolder of each sample, if they all lie one deep."""
+    parts = [file.split("/") for file in dataset.files]
+    return [each[0] for each in parts] if all(len(each) == 2 for each in parts) else []
+
+
+class StoredLabels:
+    """One for each sample, as they are stored: numbers of any shape, or names."""
 
     def __init__(self, source: LabelsSource, samples: Samples) -> None:
-        dataset = samples.dataset
+        dataset, self._count = samples.dataset, len(samples)
         self.arrays_used: list[str] = []
-        self.origin, self._name = "labels", UNNAMED
-        self._files_by_position: Sequence[str] = ()
+        self.origin, self._name, self.is_by_position = "labels", UNNAMED, False
+        self.are_folders = False
+        self.listed_classes: Sequence[str] = ()
+        """From a file that lists the classes of the dataset's subfolders."""
         if isinstance(source, Mapping):
-            self._dataset = _by_file(source.items(), self.origin, dataset)
-        elif isinstance(source, np.ndarray | list | tuple):
-            self._dataset = open_dataset({UNNAMED: np.asarray(source)})
-            self._files_by_position = dataset.files
+            self._dataset = self._holding(by_file(source.items(), self.origin, dataset))
+        elif not isinstance(source, str | Path) and not hasattr(source, "__fspath__"):
+            self._dataset, self.is_by_position = self._holding(source), True
         elif str(source) in dataset.names():
             self._dataset, self._name, self.origin = dataset, str(source), dataset.origin
             self.arrays_used.append(self._name)
-        elif Path(source).suffix.lower() in _TABLE_SUFFIXES:
-            self.origin = str(source)
-            self._dataset = _by_file(_read_table(Path(source)), self.origin, dataset)
         else:
-            self._dataset, self.origin = _array_file(Path(source), dataset), str(source)
-            self._files_by_position = dataset.files
+            self.origin = str(source)
+            self._dataset = self._read(Path(self.origin), dataset)
         if (count := self._dataset.count([self._name])) != len(samples):
             raise InputError(f"{self.origin}: it has {count:,} labels for {len(samples):,} samples")
-        self._count = count
+
+    def __iter__(self) -> Iterator[Array]:
+        return self.take(range(self._count))
+
+    def take(self, numbers: Sequence[int]) -> Iterator[Array]:
+        """Text that spells a number is that number."""
+        for row in self._dataset.rows([self._name], numbers):
+            label = row[self._name]
+            if label.dtype.kind in "SU":
+                label = (
+                    np.char.decode(label, errors="replace") if label.dtype.kind == "S" else label
+                )
+                if all(map(is_number, label.flat)):
+                    label = label.astype(np.float64)
+            yield np.asarray(label)
+
+    def _read(self, path: Path, dataset: Dataset) -> Dataset:
+        folders = class_folders(dataset)
+        if folders and path.resolve() == dataset.folder.resolve():
+            self.are_folders = True
+            return self._holding(folders)
+        if path.suffix.lower() not in TEXT_SUFFIXES:
+            self.is_by_position = True
+            return _array_file(path, dataset)
+        labels, self.is_by_position = read_labels(path, dataset, self._count)
+        names = list(map(str, labels))
+        if folders and len(set(names)) == len(names) != self._count and set(folders) <= set(names):
+            self.listed_classes, self.is_by_position, self.are_folders = names, False, True
+            return self._holding(folders)
+        return self._holding(labels)
+
+    def _holding(self, labels: object) -> Dataset:
+        try:
+            array = np.asarray(labels)
+            is_text = array.dtype.hasobject and all(isinstance(each, str) for each in array.flat)
+            array = array.astype(str) if is_text else array
+            if array.dtype.hasobject:
+                raise ValueError
+        except ValueError as error:
+            raise InputError(f"{self.origin}: a label is not a class number or a name") from error
+        return open_dataset({UNNAMED: array})
+
+
+class Labels:
+    """Class numbers, from numbers, one-hot rows or names."""
+
+    def __init__(self, source: LabelsSource, samples: Samples, classes: Sequence[str] = ()) -> None:
+        """`classes` are the model's, in order. Without them, names are numbered as they sort."""
+        self._stored = stored = StoredLabels(source, samples)
+        self._name_of, self._count = samples.name_of, len(samples)
+        self.arrays_used, self.origin = stored.arrays_used, stored.origin
+        self._files_by_position = samples.dataset.files if stored.is_by_position else ()
+        self._is_one_hot = all(map(_is_one_hot, stored))
+        self.names = list(classes or stored.listed_classes)
+        """Of the classes, where they are known."""
+        self._is_named = any(label.dtype.kind == "U" for label in stored)
+        self._is_named |= stored.are_folders and bool(self.names)
+        # Training may have sorted numbered folders as text, with 10 before 2.
+        self._is_order_guessed = (self._is_named or stored.are_folders) and not self.names
+        if self._is_order_guessed and self._is_named:
+            self.names = sorted({_spelled(each) for label in stored for each in label.flat})
+        self._numbers = {_spelled(name): number for number, name in enumerate(self.names)}
         extremes = np.array([(row.min(), row.max()) for row in self])
         self.smallest, self.largest = int(extremes.min()), int(extremes.max())
 
@@ -59,13 +122,16 @@ class Labels:
 
     def take(self, numbers: Sequence[int]) -> Iterator[Array]:
         """For each sample, a vector with one label, or with one for each of its rows."""
-        for number, row in zip(numbers, self._dataset.rows([self._name], numbers), strict=True):
-            labels = row[self._name]
+        for number, labels in zip(numbers, self._stored.take(numbers), strict=True):
+            if self._is_one_hot:
+                labels = np.asarray(labels.argmax(-1))
+            elif self._is_named:
+                labels = np.array([self._number_of(each, number) for each in labels.flat])
             if not _are_class_numbers(labels):
                 raise InputError(
-                    f"{self.origin}: the label of sample {number} is not a class number "
+                    f"{self.origin}: the label of {self._name_of(number)} is not a class number "
                     f"({labels.dtype.name} {format_shape(labels.shape)})",
-                    "Labels are whole numbers from 0.",
+                    "Labels are whole numbers from 0, one-hot rows or names.",
                 )
             yield labels.astype(np.int64).ravel()
 
@@ -75,9 +141,46 @@ class Labels:
 
     def check_fit(self, tally: Tally, numbers: Sequence[int]) -> None:
         """Refuses labels that the answers to those samples fit far better when read otherwise."""
-        self._check_first_class(tally)
+        if not self._is_named:
+            self._check_first_class(tally)
+        if self._is_order_guessed:
+            self._check_names(tally)
         if self._files_by_position and len(tally.answers) == len(numbers):
             self._check_order(np.array(tally.answers), list(numbers))
+
+    def _number_of(self, label: object, sample: int) -> int:
+        if not (name := _spelled(label)):
+            raise InputError(f"{self.origin}: the label of {self._name_of(sample)} is empty")
+        if name not in self._numbers:
+            raise InputError(
+                f"{self.origin}: the label of {self._name_of(sample)} is '{one_line(name)}', "
+                "which is none of the model's classes",
+                one_line(suggest(name, self.names)),
+            )
+        return self._numbers[name]
+
+    def _check_names(self, tally: Tally) -> None:
+        if self.names and tally.classes not in (None, len(self.names)):
+            listing = one_line(", ".join(self.names[:10]) + (", ..." if self.names[10:] else ""))
+            raise InputError(
+                f"{self.origin}: the labels name {len(self.names):,} classes ({listing}), and "
+                f"output '{tally.output}' has {tally.classes:,}, so their numbers are not known",
+                CLASSES_HINT,
+            )
+        # Each name takes its commonest answer that no other name has taken.
+        answers: dict[int, int] = {}
+        for (label, answer), _ in tally.confusion.most_common():
+            if label not in answers and answer not in (NO_ANSWER, *answers.values()):
+                answers[label] = answer
+        right = sum(tally.confusion[pair] for pair in answers.items())
+        shared = sum(tally.confusion[pair] for pair in answers.items() if pair[0] == pair[1])
+        disputed = right + tally.right - 2 * shared
+        if is_far_better(right, tally.right, disputed, tally.confusion.total()):
+            raise InputError(
+                f"{self.origin}: the model's classes seem not to be in the order in which their "
+                "names sort, so no accuracy is given",
+                CLASSES_HINT,
+            )
 
     def _check_first_class(self, tally: Tally) -> None:
         causes = {
@@ -93,7 +196,7 @@ class Labels:
             if len(fitting) < 2:
                 continue
             right = sum(fitting.values())
-            if _is_far_better(right, tally.right, right + tally.right, tally.confusion.total()):
+            if is_far_better(right, tally.right, right + tally.right, tally.confusion.total()):
                 raise InputError(
                     f"{self.origin}: the labels {cause}, so no accuracy is given", remedy
                 )
@@ -111,7 +214,7 @@ class Labels:
         for cause, order in orders.items():
             label_of = dict(zip(order, labels, strict=True))
             fits = answers == [label_of[files[number]] for number in numbers]
-            if _is_far_better(fits.sum(), is_right.sum(), (fits != is_right).sum(), len(numbers)):
+            if is_far_better(fits.sum(), is_right.sum(), (fits != is_right).sum(), len(numbers)):
                 counts[cause] = fits.sum()
         if counts:
             raise InputError(
@@ -122,7 +225,7 @@ class Labels:
             )
 
 
-def _is_far_better(right: int, rival: int, disputed: int, total: int) -> bool:
+def is_far_better(right: int, rival: int, disputed: int, total: int) -> bool:
     """McNemar's test at three standard deviations, for a reading that is mostly right."""
     return right > rival and right - rival >= 3 * math.sqrt(disputed) and 3 * right > total
 
@@ -140,7 +243,7 @@ def _array_file(path: Path, dataset: Dataset) -> Dataset:
         held = f"The dataset holds {one_line(names)}. " if names else ""
         raise InputError(
             f"--labels: '{path}' is neither an .npy file nor an array of {dataset.origin}",
-            f"{held}A table that names files may be {', '.join(_TABLE_SUFFIXES)}.",
+            f"{held}A file of labels may also be {', '.join(TEXT_SUFFIXES)}.",
         )
     labels = open_dataset(path)
     if UNNAMED not in labels.names():
@@ -148,91 +251,12 @@ def _array_file(path: Path, dataset: Dataset) -> Dataset:
     return labels
 
 
-def _by_file(entries: Iterable[tuple[str, object]], origin: str, dataset: Dataset) -> Dataset:
-    """The labels in the dataset's order. A name may have folders before it, and any suffix."""
-    if not dataset.files:
-        raise InputError(
-            f"{origin}: these labels name files, and {dataset.origin} is not a folder of them",
-            "Give an .npy file with a label for each sample.",
-        )
-    stems = Counter(Path(file).stem for file in dataset.files)
-    known = {Path(file).stem: file for file in dataset.files if stems[Path(file).stem] == 1}
-    known |= {file: file for file in dataset.files}
-    # macOS and others spell an accent differently.
-    known = {normalize("NFC", name): file for name, file in known.items()}
-    labels: dict[str, int] = {}
-    for given, label in entries:
-        path = PurePosixPath(normalize("NFC", str(given)).replace("\\", "/"))
-        file = known.get(path.name)
-        # The 5 of t_100.5 is no suffix.
-        if file is None and not path.suffix[1:].isdigit():
-            file = known.get(path.stem)
-        if file is None:
-            continue
-        if (number := _class_number(label)) is None:
-            raise InputError(
-                f"{origin}: the label of '{one_line(file)}' is not a class number: "
-                f"{one_line(repr(label))}",
-                "Labels are whole numbers from 0.",
-            )
-        if labels.setdefault(file, number) != number:
-            raise InputError(f"{origin}: '{one_line(file)}' has two different labels")
-    if missing := [file for file in dataset.files if file not in labels]:
-        more = f" and {len(missing) - 1:,} more" if missing[1:] else ""
-        raise InputError(
-            f"{origin}: it has no label for '{one_line(missing[0])}'{more}",
-            "Each entry is a file's name, and then its class number.",
-        )
-    return open_dataset({UNNAMED: np.array([labels[file] for file in dataset.files])})
+def _is_one_hot(label: Array) -> bool:
+    if label.dtype.kind not in "biuf" or not label.ndim or label.shape[-1] < 2:
+        return False
+    return bool(((label == 0) | (label == 1)).all() and (label.sum(-1) == 1).all())
 
 
-def _class_number(label: object) -> int | None:
-    try:
-        number = np.asarray(float(label) if isinstance(label, str) else label)
-    except ValueError:
-        return None
-    return int(number.item()) if number.size == 1 and _are_class_numbers(number) else None
-
-
-def _read_table(path: Path) -> list[tuple[str, object]]:
-    """Names and labels. A heading is one more entry, which names no file."""
-    check_readable(path, "file of labels")
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        if path.suffix.lower() != ".json":
-            lines = enumerate(map(str.strip, text.split("\n")), 1)
-            return _entries({n: _cells(line) for n, line in lines if _is_entry(line)})
-        entries = json.loads(text, object_pairs_hook=tuple)
-        if not isinstance(entries, tuple):
-            raise ValueError('it must be one object, such as {"a.npy": 3}')
-        return list(entries)
-    except (OSError, ValueError, RecursionError, csv.Error) as error:
-        raise InputError(f"{path}: not a readable table of labels: {error}") from error
-
-
-def _is_entry(line: str) -> bool:
-    return bool(line.strip(",;#")) and not line.startswith("# ")
-
-
-def _cells(line: str) -> list[str]:
-    for delimiter in "\t,;":
-        cells = next(
-            csv.reader([line.rstrip(delimiter)], delimiter=delimiter, skipinitialspace=True)
-        )
-        if len(cells) > 1:
-            return [cell.strip() for cell in cells]
-    return line.rsplit(maxsplit=1)
-
-
-def _entries(rows: Mapping[int, list[str]]) -> list[tuple[str, object]]:
-    """`rows` go by line number. Without a heading that names the columns, there are two."""
-    heading = [cell.lower() for cell in next(iter(rows.values()), [])]
-    named = [[heading.index(word) for word in words if word in heading] for words in _HEADINGS]
-    name, label = (found[0] for found in named) if all(named) else (0, 1)
-    for number, cells in rows.items():
-        if len(cells) <= max(name, label) or (len(cells) > 2 and not all(named)):
-            raise ValueError(
-                f"line {number} must have a file's name and a class number, and any other "
-                "columns need a heading with 'file' and 'label'"
-            )
-    return [(cells[name], cells[label]) for cells in rows.values()]
+def _spelled(label: object) -> str:
+    """A name. Among names, a class called 7 has been read as a number."""
+    return normalize("NFC", label).strip() if isinstance(label, str) else f"{label:g}"

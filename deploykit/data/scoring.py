@@ -36,7 +36,7 @@ def best_classes(name: str, scores: Array, rows: int) -> tuple[Array, int | None
     if scores.size == rows > 1 and scores.shape[-1] == rows:
         raise InputError(
             f"a sample has {rows:,} labels, as many as output '{name}' has scores",
-            "A label is one class number. If yours are one-hot, save labels.argmax(-1).",
+            "A label is one class number, or a one-hot row. For other labels, give --metric.",
         )
     if scores.size == rows:
         positive = _as_probability(name, wide, scores.dtype.name).reshape(rows, 1)
@@ -84,9 +84,15 @@ class Tally:
     in_top5: int = 0
     classes: int | None = None
     """None if the output is a class number."""
+    is_ranking: bool = False
+    """Whether the output is a pipeline's best classes, out of `classes`."""
+    _ranks: int = 5
 
     def add(self, scores: Array, labels: Array) -> None:
-        best, self.classes = best_classes(self.output, scores, labels.size)
+        if self.is_ranking and labels.size == 1:
+            best, self._ranks = scores.reshape(1, -1)[:, :5], scores.size
+        else:
+            best, self.classes = best_classes(self.output, scores, labels.size)
         is_numbered = all(isinstance(column, int) for column in self.columns)
         if is_numbered and len(self.columns) == self.classes:
             best = np.where(best == NO_ANSWER, NO_ANSWER, np.array(self.columns)[best])
@@ -119,7 +125,8 @@ class Tally:
 
     @property
     def top5_accuracy(self) -> float | None:
-        return None if self.classes is None else self.in_top5 / self.confusion.total()
+        is_known = self.classes is not None and self._ranks >= min(5, self.classes)
+        return self.in_top5 / self.confusion.total() if is_known else None
 
     def classes_seen(self) -> list[int]:
         """The columns of the scores if they are the classes, and any label or answer besides."""

@@ -101,7 +101,7 @@ def evaluate(
     """
     check_threads(threads)
     _check_goal(labels is not None, against is not None, min_accuracy)
-    stored = open_dataset(dataset, labels if isinstance(labels, str | Path) else None)
+    stored = open_dataset(dataset, labels)
     if against is not None:
         check_readable(Path(against), "model of --against")
     subject = resolve_subject(source, profile, options)

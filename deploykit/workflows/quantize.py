@@ -66,7 +66,7 @@ def quantize(
     check_goal(labels is not None, max_drop, min_snr)
     _check_paths(path, destination)
     target = None if profile is None else load_profile(profile)
-    stored = open_dataset(dataset, labels if isinstance(labels, str | Path) else None)
+    stored = open_dataset(dataset, labels)
     source = prepare_model(path, shapes or {}, constants=constants, keeps_random_nodes=True)
     _check_is_float(source)
     rules, outputs = rules_of(source.graph, state or {}), output_specs(source.graph)

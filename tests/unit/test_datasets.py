@@ -38,6 +38,9 @@ WRITERS = {
     "with batch.npy": lambda path: np.save(path, X[:, None]),
     "big-endian.npy": lambda path: np.save(path, X.astype(">f4")),
     "columns.npy": lambda path: np.save(path, np.asfortranarray(X)),
+    "float64.npy": lambda path: np.save(path, X.astype(np.float64)),
+    "flat.npy": lambda path: np.save(path, X.reshape(12, 6)),
+    "other name.npz": lambda path: np.savez(path, image=X[..., None]),
     "unnamed.npz": lambda path: np.savez(path, X),
     "packed é.npz": lambda path: np.savez_compressed(path, files=np.array([{}]), x=X),
     "a.safetensors": lambda path: safetensors.numpy.save_file({"a": X + 1, "x": X}, path),
@@ -68,10 +71,12 @@ def test_a_scalar_serves_every_sample_and_other_arrays_are_noted(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"x": X.astype(np.float64)}, "sample 0: input 'x' has dtype float64"),
+        ({"x": X.astype(np.int64)}, "sample 0: input 'x' has dtype int64"),
+        ({"x": X.astype(np.uint8)}, "does not say how those integers are scaled"),
+        ({"x": X.astype(np.float64) * 1e60}, "too large for float32"),
         ({"x": X[:, :1]}, r"sample 0: input 'x' has shape \[1, 1, 3\]"),
         ({"x": X[:0]}, "no samples"),
-        ({"image": X}, "no samples for input 'x'"),
+        ({"image": X, "mask": X}, "no samples for input 'x'"),
         ({"x": np.array([{}])}, "not a plain array"),
     ],
 )

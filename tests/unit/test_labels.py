@@ -81,10 +81,10 @@ def test_labels_may_name_their_files(samples, tmp_path):
     [
         ("a.csv", "my 1.npy,1", "no label for 'my 0.npy' and 28 more"),
         ("a.csv", "my 1.npy,1\nmy 1,2", "two different labels"),
-        ("a.csv", "my 1.npy,cat", "the label of 'my 1.npy' is not a class number"),
+        ("a.csv", lines("my {}.npy,{}.5\n"), "the label of my 0.npy is not a class number"),
         ("a.csv", "my 1.npy,1,2", "line 1 must have a file's name and a class number"),
-        ("a.txt", "\n3\n4\n", "line 2 must have"),
-        ("a.json", "[1, 2]", "must be one object"),
+        ("a.txt", "\n3\n4\n", "2 labels for 30 samples"),
+        ("a.json", "3", "must be a list, or one object"),
         ("a.json", '{"my 1.npy": 1, "my 1.npy": 2}', "two different labels"),
         ("a.json", '{"my 1.npy": {"class": 1}}', "not a class number"),
     ],

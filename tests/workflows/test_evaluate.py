@@ -88,7 +88,7 @@ def test_an_integer_tflite_model_is_compared_in_real_numbers(tmp_path):
         (["--labels", "label"], "The dataset holds 'image', 'labels'"),
         (["--labels", "short.npy"], "it has 3 labels for 4 samples"),
         (["--labels", "large.npy"], "a label is 10, but output 'probabilities' has 10 classes"),
-        (["--labels", "one-hot.npy"], "one-hot"),
+        (["--labels", "two-hot.npy"], "one-hot"),
         (["--labels", "labels", "--min-accuracy", "97"], "from 0 to 1"),
         (["--labels", "labels", "--scores", "probability"], "Did you mean 'probabilities'"),
         (["--against", "absent.onnx"], "cannot read the model of --against"),
@@ -99,7 +99,7 @@ def test_wrong_input_is_named(host_bundle, cli, tmp_path, flags, message):
     np.savez("d.npz", image=np.load(DATA)["image"][:4], labels=np.arange(4))
     np.save("short.npy", np.arange(3))
     np.save("large.npy", np.arange(7, 11))
-    np.save("one-hot.npy", np.eye(10)[:4])
+    np.save("two-hot.npy", np.eye(10)[:4] + np.eye(10)[6:])
     saved(model_of("y = Relu(x)", {"x": normal(1, 5)}), tmp_path / "narrow.onnx")
     outcome = cli("evaluate", host_bundle, "--dataset", "d.npz", *flags)
     assert (outcome.status, message in outcome.err) == (2, True), outcome.err

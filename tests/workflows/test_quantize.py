@@ -181,7 +181,7 @@ def test_a_variance_stays_in_float(tmp_path, without_costs):
         ("m.onnx", ["--max-drop", "1"], "needs --labels"),
         ("m.onnx", ["--dataset", "one.npy"], "it holds one sample"),
         ("m.onnx", ["--dataset", "nan.npy"], "'x' has a NaN"),
-        ("m.onnx", ["--dataset", "wide.npy"], "sample 0: input 'x' has dtype float64"),
+        ("m.onnx", ["--dataset", "wide.npy"], "sample 0: input 'x' has dtype int64"),
         ("exp.onnx", [], "no float32 layer"),
         ("qdq.onnx", [], "quantized already"),
     ],
@@ -195,7 +195,7 @@ def test_wrong_input_is_named(cli, tmp_path, model, flags, message):
     for name, body in bodies.items():
         proto = model_of(body, {"x": X[:1]}, w=normal(12, 4), s=np.float32(1))
         saved(proto, tmp_path / f"{name}.onnx")
-    for name, array in {"d": X, "one": X[:1], "nan": X * np.nan, "wide": X.astype(float)}.items():
+    for name, array in {"d": X, "one": X[:1], "nan": X * np.nan, "wide": X.astype(int)}.items():
         np.save(name, array)
     given = {
         "--dataset": "d.npy",
