@@ -195,7 +195,7 @@ class Armv8Loop(Loop):
             ("filters", _FILTERS_AHEAD, 16 * tile.nr),
             ("inputs", _INPUTS_AHEAD, 16 * tile.mr),
         ]
-        if is_last and tile.accumulates:
+        if is_last:
             streams.append(("sums", 4 * tile.mr * tile.nr, 4 * tile.mr * tile.nr))
         return [
             f"prfm pldl1keep, [%[{operand}], #{ahead + offset}]"
@@ -229,7 +229,6 @@ class Armv7Loop(Loop):
         if tile.accumulates:
             rows = (self._listed(8 + 2 * row, 2) for row in range(tile.mr))
             lines += [f"vld1.32 {registers}, [%[sums]:64]!" for registers in rows]
-            lines += self._prefetches("sums", 0, 32 * tile.mr)
             lines.append(f"sub %[sums], %[sums], #{32 * tile.mr}")
         return lines
 
@@ -254,5 +253,7 @@ class Armv7Loop(Loop):
                     lines.append(f"{name}.s16 q{total}, d{filters}, d{2 * row + k // 4}[{k % 4}]")
                 lines += after[k, row]
         for row in range(tile.mr * is_last):
+            if 32 * row % self.line_bytes == 0:
+                lines.append(f"pld [%[sums], #{32 * tile.mr}]")
             lines.append(f"vst1.32 {self._listed(8 + 2 * row, 2)}, [%[sums]:64]!")
         return lines

@@ -6,6 +6,7 @@ then one along the other, which keeps it within the registers and its code short
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -149,11 +150,18 @@ class _Loops:
         block = code.let(index(place[0]))
         inputs = code.array(self.block_length, "int16"), 0
         slots = self._tiles_in(code, block) * self.product.mr
-        with code.loop(self.plan.slices) as part, code.loop(slots) as slot:
+        with code.loop(self.plan.slices) as part, self._rolled(code, slots) as slot:
             self._transform_inputs(code, block, part, slot, inputs)
-        with code.loop(self.panels) as panel:
+        with self._rolled(code, self.panels) as panel:
             self._panel(code, block, panel, inputs)
         return code.finish()
+
+    def _rolled(self, code: Code, extent: Expr) -> AbstractContextManager[Expr]:
+        """A loop whose length LLVM cannot see. It would unroll it, and overflow the code cache."""
+        if dims.is_value(extent, 1):
+            return code.loop(1)
+        zero = Columns(self.columns, self.layer, self.product.nr, 0).is_slow >> 1
+        return code.loop(code.let(zero + extent))
 
     def _patches_in(self, code: Code, block: Expr) -> Expr:
         most = self.plan.patches
@@ -197,12 +205,12 @@ class _Loops:
         start += part * (self.plan.points * self.input_stride)
         start = code.let(start + slot // mr * (mr * depth) + slot % mr * chunk)
         halfway = code.array(n * n * span, "int16")
-        with code.loop(depth // span) as number:
+        with self._rolled(code, depth // span) as number:
             channel = part * depth + number * span
             if self.plan.depth > self.channels:
                 channel = smaller(channel, self.channels - span)
             self._transform_across(code, (batch, top, left, code.let(channel)), halfway)
-            with code.loop(n) as column:
+            with self._rolled(code, n) as column:
                 first = code.let(start + number * (span * mr) + column * self.input_stride)
                 for within in range(0, span, chunk):
                     places = ((row * n + column) * span + within for row in range(n))
@@ -240,12 +248,12 @@ class _Loops:
 
         above = code.let(tirx.max(smaller(-top, n), 0))
         inside = code.let(tirx.max(smaller(height - top, n) - above, 0))
-        with code.when(tirx.all(left >= 0, left + n <= width)), code.loop(inside) as step:
+        with code.when(tirx.all(left >= 0, left + n <= width)), self._rolled(code, inside) as step:
             transform(above + step, is_at_side=False)
-        with code.otherwise(), code.loop(inside) as step:
+        with code.otherwise(), self._rolled(code, inside) as step:
             transform(above + step, is_at_side=True)
         level = self.layer.zero_point - input_shift(dtype)
-        with code.loop(n - inside) as step:
+        with self._rolled(code, n - inside) as step:
             row = code.let(tirx.Select(index(step) < above, index(step), step + inside))
             for point, gain in enumerate(gains):
                 value = splat(tirx.const(level * gain, "int16"), span)
@@ -260,28 +268,28 @@ class _Loops:
         tiles, length = self._tiles_in(code, block), product.depth * product.nr
 
         def multiply(part: Expr, point: Expr, filters: Place) -> None:
-            with code.loop(tiles) as tile:
+            with self._rolled(code, tiles) as tile:
                 start = inputs[1] + (part * plan.points + point) * self.input_stride
                 lhs = inputs[0], start + tile * (product.mr * product.depth)
                 target = sums, point * self.sum_stride + tile * (product.mr * product.nr)
                 product.write(code, lhs, filters, target)
 
-        with code.loop(plan.slices) as part:
+        with self._rolled(code, plan.slices) as part:
             number = code.let(panel * plan.slices + part)
             if plan.stores_filters:
-                with code.loop(plan.points) as point:
+                with self._rolled(code, plan.points) as point:
                     multiply(part, point, (self.weights, (number * plan.points + point) * length))
             else:
                 stride = _spaced(length, 2)
                 filters = code.array(ROWS_AT_ONCE * n * stride, "int16")
-                with code.loop(dims.ceil_div(n, ROWS_AT_ONCE)) as group:
+                with self._rolled(code, dims.ceil_div(n, ROWS_AT_ONCE)) as group:
                     for row in range(0, n, ROWS_AT_ONCE):
                         with code.when(tirx.EQ(group, row // ROWS_AT_ONCE)):
                             self._transform_filters(code, number, row, filters, stride)
                     first = code.let(group * (ROWS_AT_ONCE * n))
-                    with code.loop(smaller(ROWS_AT_ONCE * n, plan.points - first)) as step:
+                    with self._rolled(code, smaller(ROWS_AT_ONCE * n, plan.points - first)) as step:
                         multiply(part, first + step, (filters, step * stride))
-        with code.loop(self._patches_in(code, block)) as slot:
+        with self._rolled(code, self._patches_in(code, block)) as slot:
             patch = code.let(block * plan.patches + slot)
             self._store_patch(code, (sums, slot * product.nr), panel, patch)
 
@@ -292,7 +300,7 @@ class _Loops:
         n, multiplier = self.algorithm.points, self.product.multiplier
         steps, width = self.product.depth // multiplier.kr, self.product.nr * multiplier.kr
         transform, step_length = self.algorithm.of_filter, TAPS**2 * width
-        with code.loop(steps) as step:
+        with self._rolled(code, steps) as step:
             start = code.let((number * steps + step) * step_length)
             for within, lanes in pieces(width, multiplier.chunk if self.has_vectors else 1):
                 places = (start + tap * width + within for tap in range(TAPS**2))
@@ -314,7 +322,7 @@ class _Loops:
         n, m, nr, lanes = algorithm.points, algorithm.outputs, self.product.nr, arithmetic.lanes
         height, width = map(size, self.output_sizes)
         halfway = code.array(m * n * nr, "uint32")
-        with code.loop(n) as column:
+        with self._rolled(code, n) as column:
             first = code.let(sums[1] + column * self.sum_stride)
             places = [first + row * n * self.sum_stride for row in range(n)]
             for within in range(0, nr, lanes):
@@ -324,7 +332,7 @@ class _Loops:
         columns = Columns(self.columns, self.layer, nr, panel)
         batch, top, left = self._corner(code, patch)
         first_column = smaller(panel * nr, max(0, self.all_columns - nr))
-        with code.loop(smaller(m, height - top)) as row:
+        with self._rolled(code, smaller(m, height - top)) as row:
             vectors = []
             for within in range(0, nr, lanes):
                 places = [(row * n + column) * nr + within for column in range(n)]
