@@ -12,7 +12,7 @@ import onnx
 
 from deploykit.data.tensors import Array, Tensors
 from deploykit.errors import InputError
-from deploykit.frontend import bounded_sums, graphs, quantized_weights
+from deploykit.frontend import bounded_sums, dead_filters, graphs, quantized_weights
 from deploykit.frontend.constants import evaluate
 from deploykit.frontend.loading import to_array
 
@@ -23,6 +23,8 @@ FIXED_POINT = "FixedPoint"
 PACK_DOT_PRODUCTS = "PackDotProducts"
 PACK_ROTATED = "PackRotated"
 PACK_COLUMNS = "PackColumns"
+SORT_FILTERS = "SortFilters"
+REQUANTIZE_BIAS = "RequantizeBias"
 BOUND_SUMS = "BoundSums"
 
 
@@ -88,5 +90,7 @@ _OWN_STEPS: dict[str, Callable[..., list[Array]]] = {
     PACK_DOT_PRODUCTS: quantized_weights.pack_dot_products,
     PACK_ROTATED: quantized_weights.pack_rotated,
     PACK_COLUMNS: quantized_weights.pack_columns,
+    SORT_FILTERS: dead_filters.sort_filters,
+    REQUANTIZE_BIAS: dead_filters.requantize_bias,
     BOUND_SUMS: bounded_sums.bound_sums,
 }
