@@ -9,6 +9,11 @@ Kind = Literal["boxes", "classes", "mask"]
 
 BOXES, SCORES, CLASSES, MASK = "boxes", "scores", "classes", "mask"
 
+STEPS = "deploykit.steps"
+"""In a pipeline's metadata, as JSON: its `Steps`."""
+EMBEDDED_PIPELINE = "deploykit.pipeline"
+"""In a bare model's metadata, as JSON: the settings of the steps that loading puts around it."""
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -45,6 +50,8 @@ class Decoded:
     max_iou: float | None = None
     blends: bool = False
     """Whether a box is the mean of those that it suppresses, weighted by their scores."""
+    per_class: bool = True
+    """Whether a box suppresses only those of its own class."""
 
     @property
     def outputs(self) -> tuple[str, ...]:

@@ -16,7 +16,7 @@ from deploykit.frontend.traits import movers
 
 Classes = tuple[int | str, ...]
 
-_CLASSES = "deploykit.classes"
+CLASS_NAMES = "deploykit.classes"
 _CLASSIFIERS = {
     "LinearClassifier": "classlabels_ints",
     "SVMClassifier": "classlabels_ints",
@@ -31,7 +31,7 @@ _MOVES = movers("rearranges") | {
 
 def make_outputs_tensors(model: onnx.ModelProto) -> bool:
     """Says whether the model was changed."""
-    own = [entry for entry in model.metadata_props if entry.key == _CLASSES]
+    own = [entry for entry in model.metadata_props if entry.key == CLASS_NAMES]
     for entry in own:
         model.metadata_props.remove(entry)
     graph = model.graph
@@ -49,7 +49,7 @@ def make_outputs_tensors(model: onnx.ModelProto) -> bool:
         if output.name in names.values:
             output.type.tensor_type.elem_type = onnx.TensorProto.INT64
             classes[output.name] = tuple(names.numbers)
-    model.metadata_props.add(key=_CLASSES, value=json.dumps(classes))
+    model.metadata_props.add(key=CLASS_NAMES, value=json.dumps(classes))
     if had_maps or had_doubles or names.numbers:
         del graph.value_info[:]
         if "" not in graphs.opsets(model):
@@ -60,7 +60,7 @@ def make_outputs_tensors(model: onnx.ModelProto) -> bool:
 
 def classes_of(model: onnx.ModelProto) -> dict[str, Classes]:
     """By output: the class of each column of scores, or the name that each number stands for."""
-    stored = next((entry.value for entry in model.metadata_props if entry.key == _CLASSES), "{}")
+    stored = next((entry.value for entry in model.metadata_props if entry.key == CLASS_NAMES), "{}")
     return {name: tuple(classes) for name, classes in json.loads(stored).items()}
 
 

@@ -1,35 +1,48 @@
 """The table of model formats. Each loader gives an ONNX graph, and what the reference is to run."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import onnx
 
+from deploykit.data.steps import EMBEDDED_PIPELINE
 from deploykit.errors import InputError
 from deploykit.frontend import graphs
 from deploykit.frontend.classifiers import make_outputs_tensors
 from deploykit.frontend.foreign_files import refuse_foreign_file
 from deploykit.frontend.loading import load_model
 from deploykit.frontend.old_opsets import OLDEST_OPSET
-from deploykit.frontend.overrides import Overrides, freeze_inputs, replace_weights
+from deploykit.frontend.overrides import Overrides, cut_at, freeze_inputs, replace_weights
 from deploykit.frontend.randomness import seed_random_nodes, write_out_random_numbers
-from deploykit.frontend.translated import Translated
+from deploykit.frontend.translated import Translated, metadata_of
 from deploykit.support.files import check_readable
+
+if TYPE_CHECKING:
+    from deploykit.frontend.pipeline.composition import Pipeline
+    from deploykit.frontend.pipeline.settings import PipelineFile
 
 Source = Path | onnx.ModelProto | Translated
 """For the reference: the user's own file, or an ONNX model if that had to be changed."""
 
 
 @dataclass(frozen=True)
+class Loaded:
+    proto: onnx.ModelProto
+    source: Source
+    pipeline: "Pipeline | None" = None
+
+
+@dataclass(frozen=True)
 class _Format:
-    load: Callable[[Path, Overrides], tuple[onnx.ModelProto, Source]]
+    load: Callable[[Path, Overrides], Loaded]
     suffixes: tuple[str, ...]
     identifier: bytes | None = None
     """Bytes 4 to 8 of a FlatBuffer."""
 
 
-def _load_onnx(path: Path, overrides: Overrides) -> tuple[onnx.ModelProto, Source]:
+def _load_onnx(path: Path, overrides: Overrides) -> Loaded:
     if overrides.signature is not None:
         raise InputError(f"--signature: {path} is an ONNX model, which has no signatures")
     model = load_model(path)
@@ -38,30 +51,60 @@ def _load_onnx(path: Path, overrides: Overrides) -> tuple[onnx.ModelProto, Sourc
         replace_weights(model, overrides.params)
     if overrides.constants:
         freeze_inputs(model, overrides.constants)
+    if overrides.outputs:
+        cut_at(model, overrides.outputs)
     was_random = seed_random_nodes(model)
     if was_random and not overrides.keeps_random_nodes:
         write_out_random_numbers(model)
     # No reference runs the oldest operator sets as they are defined.
     is_old = graphs.opsets(model).get("", OLDEST_OPSET) < OLDEST_OPSET
     is_changed = overrides.params or overrides.constants or is_old or had_maps or was_random
-    return model, model if is_changed else path
+    return Loaded(model, model if is_changed or overrides.outputs else path)
 
 
-def _load_tflite(path: Path, overrides: Overrides) -> tuple[onnx.ModelProto, Source]:
+def _load_tflite(path: Path, overrides: Overrides) -> Loaded:
     from deploykit.frontend.tflite.loader import load_tflite
 
     translated = load_tflite(path, overrides)
-    return translated.model, translated
+    return Loaded(translated.model, translated)
+
+
+def _load_pipeline(path: Path, overrides: Overrides) -> Loaded:
+    from deploykit.frontend.pipeline.settings import read_pipeline
+
+    return _with_steps(read_pipeline(path), overrides)
+
+
+def _with_steps(settings: "PipelineFile", overrides: Overrides) -> Loaded:
+    from deploykit.frontend.pipeline.loader import load_pipeline
+
+    if is_pipeline(settings.model_path):
+        raise InputError(f"{settings.where('model')}: the model must be an ONNX or TFLite file")
+    network = _format_of(settings.model_path).load(
+        settings.model_path, replace(overrides, outputs=settings.cut)
+    )
+    translated = network.source if isinstance(network.source, Translated) else None
+    return Loaded(*load_pipeline(settings, translated or network.proto, overrides.shapes))
 
 
 _FORMATS: Mapping[str, _Format] = {
     "onnx": _Format(_load_onnx, (".onnx",)),
     "tflite": _Format(_load_tflite, (".tflite", ".lite"), b"TFL3"),
+    "pipeline": _Format(_load_pipeline, (".yaml", ".yml")),
 }
 
 
-def load_any(path: Path, overrides: Overrides) -> tuple[onnx.ModelProto, Source]:
-    return _format_of(path).load(path, overrides)
+def load_any(path: Path, overrides: Overrides) -> Loaded:
+    loaded = _format_of(path).load(path, overrides)
+    if text := metadata_of(loaded.proto).get(EMBEDDED_PIPELINE):
+        from deploykit.frontend.pipeline.settings import read_embedded
+
+        return _with_steps(read_embedded(path, text), overrides)
+    return loaded
+
+
+def is_pipeline(path: Path) -> bool:
+    return _format_of(path) is _FORMATS["pipeline"]
 
 
 def is_tflite(path: Path) -> bool:

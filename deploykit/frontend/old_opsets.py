@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx.version_converter
 
 from deploykit.errors import InputError
 from deploykit.frontend import graphs
@@ -32,6 +33,25 @@ def lift_opset(source: onnx.ModelProto) -> onnx.ModelProto:
     for graph in list(graphs.all_graphs(model.graph))[::-1]:
         _store(graph, [new for node in graph.node for new in _right_aligned(node, ranks)])
     return model
+
+
+def at_opset(model: onnx.ModelProto, least: int) -> onnx.ModelProto:
+    if graphs.opsets(model).get("", least) >= least:
+        return model
+    try:
+        result = onnx.version_converter.convert_version(model, least)
+    except (
+        RuntimeError,
+        onnx.version_converter.ConvertError,
+        onnx.shape_inference.InferenceError,
+    ) as error:
+        raise InputError(
+            f"it cannot be converted to operator set {least}: {str(error).splitlines()[0]}",
+            f"Export it with an opset_version of {least} or more.",
+        ) from error
+    needed = onnx.helper.find_min_ir_version_for(result.opset_import, ignore_unknown=True)
+    result.ir_version = max(result.ir_version, needed)
+    return result
 
 
 def _store(graph: onnx.GraphProto, nodes: list[onnx.NodeProto]) -> None:

@@ -1,7 +1,7 @@
 """Changes that the user asks for in a model: new weights, and inputs frozen to constants."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,6 +27,8 @@ class Overrides:
     constants: Mapping[str, PathLike] = field(default_factory=dict)
     signature: str | None = None
     keeps_random_nodes: bool = False
+    outputs: Sequence[str] = ()
+    """Values at which to cut the model. With none, it keeps its own outputs."""
 
 
 def replace_weights(model: onnx.ModelProto, path: Path) -> None:
@@ -38,6 +40,32 @@ def replace_weights(model: onnx.ModelProto, path: Path) -> None:
     check_weights(given := read_weights(path), specs, path)
     for name, array in given.items():
         stored[name].CopyFrom(onnx.numpy_helper.from_array(array, name))
+
+
+def cut_at(model: onnx.ModelProto, names: Sequence[str]) -> None:
+    """Makes those values the outputs, and drops all that they do not need."""
+    graph = model.graph
+    made = [name for node in graph.node for name in node.output if name]
+    check_has_values(names, [*(value.name for value in (*graph.output, *graph.input)), *made])
+    declared = {value.name: value for value in (*graph.input, *graph.value_info, *graph.output)}
+    outputs = [declared.get(name) or onnx.ValueInfoProto(name=name) for name in names]
+    nodes = graphs.needed_nodes(graphs.sorted_nodes(graph), names)
+    used = {*names, *(name for node in nodes for name in graphs.names_read(node))}
+    graph.CopyFrom(
+        onnx.helper.make_graph(
+            nodes,
+            graph.name or "cut",
+            [value for value in graph.input if value.name in used],
+            outputs,
+            [tensor for tensor in graph.initializer if tensor.name in used],
+        )
+    )
+
+
+def check_has_values(wanted: Sequence[str], names: Sequence[str]) -> None:
+    for name in wanted:
+        if name not in names:
+            raise InputError(f"outputs: the model has no value '{name}'", suggest(name, names))
 
 
 def freeze_inputs(model: onnx.ModelProto, files: Mapping[str, PathLike]) -> None:

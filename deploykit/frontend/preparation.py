@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import onnx
+import pydantic
 
+from deploykit.data.steps import STEPS, Steps
 from deploykit.data.tensors import Array, TensorSpec
 from deploykit.errors import InputError
 from deploykit.frontend import graphs
@@ -21,6 +23,9 @@ from deploykit.frontend.signature import Shapes, input_specs
 from deploykit.frontend.translated import ALIASES, FORMAT, Translated, metadata_of
 from deploykit.frontend.weight_selection import is_weight, names_needed_by_value
 from deploykit.support.files import PathLike
+
+if TYPE_CHECKING:
+    from deploykit.frontend.pipeline.composition import Pipeline
 
 INPUT_COUNT = "deploykit.input_count"
 
@@ -59,6 +64,11 @@ class Graph:
         return metadata_of(self.proto).get(FORMAT)
 
     @property
+    def steps(self) -> Steps:
+        text = metadata_of(self.proto).get(STEPS)
+        return pydantic.TypeAdapter(Steps).validate_json(text) if text else Steps()
+
+    @property
     def _input_count(self) -> int:
         return next(int(p.value) for p in self.proto.metadata_props if p.key == INPUT_COUNT)
 
@@ -69,6 +79,7 @@ class Model:
     graph: Graph
     weights: dict[str, Array]
     source: Source
+    pipeline: "Pipeline | None" = None
 
 
 def prepare_model(
@@ -82,19 +93,31 @@ def prepare_model(
     """With `keeps_random_nodes` it can be saved as the user's model, but not compiled."""
     params = None if params is None else Path(params)
     overrides = Overrides(shapes, params, constants or {}, signature, keeps_random_nodes)
-    proto, source = load_any(path, overrides)
+    loaded = load_any(path, overrides)
+    proto, source = loaded.proto, loaded.source
     try:
         if graphs.opsets(proto).get("", OLDEST_OPSET) < OLDEST_OPSET:
             source = proto = _normalised(proto)
-        # A translation has its shapes already.
-        graph, weights = split_model(proto, {} if isinstance(source, Translated) else shapes)
+        has_its_shapes = isinstance(source, Translated) or loaded.pipeline
+        graph, weights = split_model(proto, {} if has_its_shapes else shapes)
         if isinstance(source, Translated):
             note_ends(graph.proto, source.runtime.quantized_ends)
         else:
             note_ends(graph.proto, find_ends(graph.proto, weights))
     except InputError as error:
         raise InputError(f"{path}: {error.message}", error.hint) from error
-    return Model(path, graph, weights, source)
+    return Model(path, graph, weights, source, loaded.pipeline)
+
+
+def network_of(model: Model) -> Model:
+    """A pipeline's model without the steps around it. Any other model is its own."""
+    if not model.pipeline:
+        return model
+    pipeline = model.pipeline
+    graph, weights = split_model(pipeline.network, {})
+    note_ends(graph.proto, pipeline.ends)
+    source = pipeline.translated or pipeline.network
+    return replace(model, graph=graph, weights=weights, source=source, pipeline=None)
 
 
 def split_model(source: onnx.ModelProto, shapes: Shapes) -> tuple[Graph, dict[str, Array]]:

@@ -1,6 +1,7 @@
 """What a format's own runtime offers as a reference, and how it fails."""
 
-from typing import Protocol
+import os
+from typing import Any, Protocol
 
 from deploykit.data.tensors import Array, Tensors
 
@@ -16,3 +17,11 @@ class Runner(Protocol):
 
     def run(self, inputs: Tensors) -> dict[str, Array]:
         """Raises ReferenceFailure if it cannot."""
+
+
+def import_onnx_runtime() -> Any:
+    # It would otherwise report usage to its makers, and leave a device identifier on disk.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime

@@ -1,6 +1,5 @@
 """The independent answer: the user's own file, run by code that shares nothing with TVM."""
 
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,8 +12,10 @@ from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend.graphs import all_nodes
 from deploykit.frontend.loading import load_model
 from deploykit.frontend.own_operators import has_own_operators, in_standard_operators
-from deploykit.frontend.runner import ReferenceFailure
+from deploykit.frontend.runner import ReferenceFailure, import_onnx_runtime
 from deploykit.reference.signedness import has_byte_products, without_mixed_signs
+
+__all__ = ["ONNX_REFERENCE", "ONNX_RUNTIME", "Reference", "import_onnx_runtime"]
 
 ONNX_RUNTIME = "ONNX Runtime"
 ONNX_REFERENCE = "onnx.reference"
@@ -57,14 +58,6 @@ class Reference:
         except Exception as error:
             raise ReferenceFailure(f"{self.name}: {_first_line(error)}") from error
         return dict(zip(self._output_names, map(np.asarray, outputs), strict=True))
-
-
-def import_onnx_runtime() -> Any:
-    # It would otherwise report usage to its makers, and leave a device identifier on disk.
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    return onnxruntime
 
 
 def _onnx_runtime(model: Path | onnx.ModelProto, threads: int) -> _Run:

@@ -61,7 +61,7 @@ def check_paths(arguments: Mapping[str, Any], outputs: Collection[str] = OUTPUTS
         written += [(name, each) for each in _paths_in(path)]
     if written:
         read = {key: value for key, value in arguments.items() if key not in outputs}
-        # Only a file that exists can be a model's external data, which is slow to look for.
+        # Only a file that exists can be one that a model names, and those are slow to look for.
         is_replacing = any(os.path.lexists(path) for _, path in written)
         check_apart(written, files_read(read, with_external_data=is_replacing))
 
@@ -72,7 +72,7 @@ def files_read(arguments: Mapping[str, Any], with_external_data: bool = True) ->
         for path in _paths_in(arguments.get(key)):
             yield name, path
             if with_external_data and key in _MODELS:
-                yield from (("the model's external data", file) for file in _external_data(path))
+                yield from _files_behind(path)
     profiles = arguments.get("profile")
     for profile in profiles if isinstance(profiles, list | tuple) else [profiles]:
         yield from _profile_files(profile)
@@ -96,13 +96,20 @@ def _paths_in(value: object) -> list[Path]:
 # What cannot be read is left for the verb to report. The imports are slow, and seldom needed.
 
 
-def _external_data(model: Path) -> list[Path]:
-    with suppress(InputError, OSError):
-        if model.is_file():
-            from deploykit.frontend.loading import external_files
+def _files_behind(model: Path) -> Iterator[Named]:
+    if not model.is_file():
+        return
+    from deploykit.frontend.formats import is_pipeline
+    from deploykit.frontend.loading import external_files
+    from deploykit.frontend.pipeline.settings import files_named_by
 
-            return external_files(model)
-    return []
+    named = []
+    with suppress(InputError, OSError):
+        named = files_named_by(model) if is_pipeline(model) else []
+    yield from (("a file that the pipeline names", path) for path in named)
+    for path in named or [model]:
+        with suppress(InputError, OSError):
+            yield from (("the model's external data", file) for file in external_files(path))
 
 
 def _profile_files(profile: str | os.PathLike[str] | None) -> Iterator[Named]:

@@ -12,6 +12,7 @@ from deploykit.errors import InputError, suggest
 from deploykit.frontend import graphs
 from deploykit.frontend.overrides import Overrides, note_frozen, read_constant
 from deploykit.frontend.signature import input_specs
+from deploykit.frontend.tflite.cutting import cut_at
 from deploykit.frontend.tflite.file import (
     DAMAGED_HINT,
     MAX_FILE_BYTES,
@@ -40,6 +41,8 @@ def load_tflite(path: Path, overrides: Overrides) -> Translated:
         file = read_file(path.read_bytes())
         if overrides.params is not None:
             file = _with_weights(file, overrides.params)
+        if overrides.outputs:
+            file = cut_at(file, chosen_signature(file, overrides.signature), overrides.outputs)
         return _translated(file, overrides)
     except InputError as error:
         raise InputError(f"{path}: {error.message}", error.hint) from error

@@ -10,6 +10,7 @@ import pydantic
 from deploykit.compiler.calls import KernelCall
 from deploykit.data.noise import ChannelNoise
 from deploykit.data.state import State
+from deploykit.data.steps import Steps
 from deploykit.data.tensors import TensorSpec
 from deploykit.errors import InputError
 from deploykit.profile.schema import Profile
@@ -61,6 +62,8 @@ class Manifest(_Record):
     """The least precise floating-point type on the way to each output."""
     classes: dict[str, tuple[int | str, ...]] = {}
     """By output: the class of each column of scores, or the name that each number stands for."""
+    steps: Steps = Steps()
+    """What a pipeline takes and gives."""
     kernels: tuple[KernelCall, ...]
     """In order of execution, and then those inside branches and loops."""
     reference: str | None

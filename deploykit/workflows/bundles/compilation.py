@@ -256,6 +256,7 @@ def describe(model: Model, found: Description, profile: Profile, options: BuildO
         input_aliases=model.graph.input_aliases,
         precisions=coarsest_floats(model.graph),
         classes=classes_of(model.graph.proto),
+        steps=model.graph.steps,
         kernels=tuple(found.kernels),
         is_integer_only=found.is_integer_only,
         reference=None,

@@ -51,6 +51,7 @@ def input_rules(manifest: Manifest) -> InputRules:
         manifest.frozen_inputs,
         manifest.max_sizes,
         manifest.index_limits,
+        frames=manifest.steps.frames,
     )
 
 

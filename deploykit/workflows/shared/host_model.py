@@ -20,4 +20,5 @@ def rules_of(graph: Graph, state: Mapping[str, str]) -> InputRules:
         graph.input_aliases,
         graph.frozen_inputs,
         index_limits=index_limits(graph),
+        frames=graph.steps.frames,
     )

@@ -1,0 +1,1 @@
+"""What turns a model's outputs into answers. Each is a row in `table.py`."""

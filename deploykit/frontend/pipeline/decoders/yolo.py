@@ -1,0 +1,77 @@
+"""YOLOv5 and YOLOv8, and those that give the same table: a box and its scores for each anchor."""
+
+import numpy as np
+
+from deploykit.frontend.pipeline.decoders.decoding import Decoding
+from deploykit.frontend.pipeline.decoders.detection import Candidates, corners_of
+from deploykit.frontend.pipeline.heads import Head, rows_where
+from deploykit.frontend.tflite.builder import Value
+
+# The centres of the anchors cover the image, whatever it shows.
+_LARGEST_FRACTION = 8
+
+
+def anchor_counts(size: tuple[int, int], each: int) -> set[int]:
+    """Of the usual heads, with `each` anchors in a cell."""
+    heads = (8, 16, 32), (16, 32), (8, 16, 32, 64), (4, 8, 16, 32)
+    cells = {stride: -(-size[0] // stride) * -(-size[1] // stride) for stride in (4, 8, 16, 32, 64)}
+    return {each * sum(cells[stride] for stride in strides) for strides in heads}
+
+
+def yolov8(decoding: Decoding) -> list[Candidates]:
+    name, table = _table(decoding, anchors_in_cell=1, first_class=4)
+    scores = _class_scores(decoding, name, table, 4)
+    rows = rows_where(scores.best() > scores.bound(decoding.settings.min_score or 0))
+    return [Candidates(_corners(decoding, name, table, rows), scores.at(rows))]
+
+
+def yolov5(decoding: Decoding) -> list[Candidates]:
+    """A score is that of the class, times that of there being an object."""
+    name, table = _table(decoding, anchors_in_cell=3, first_class=5)
+    objects = table.columns(4, 5)
+    rows = rows_where(objects.best() > objects.bound(decoding.settings.min_score or 0))
+    scores = _class_scores(decoding, name, table, 5).at(rows) * objects.at(rows)
+    return [Candidates(_corners(decoding, name, table, rows), scores)]
+
+
+def _table(decoding: Decoding, anchors_in_cell: int, first_class: int) -> tuple[str, Head]:
+    (name,) = decoding.named("one table")
+    sizes = decoding.network.spec(name).shape[-2:]
+    usual = anchor_counts(decoding.size, anchors_in_cell).intersection(sizes)
+    rows = max(usual or map(int, sizes), default=0)
+    table = decoding.network.table(name, lambda size: size == rows)
+    least = first_class + (decoding.settings.class_count or 1)
+    if table.width < least:
+        raise decoding.misfit(name, f"at least {least} numbers for each anchor")
+    # Each family's table would pass for the other's, with boxes that are plausible and wrong.
+    if not usual and table.rows in anchor_counts(decoding.size, 3 // anchors_in_cell):
+        if anchors_in_cell == 1:
+            raise decoding.misfit(name, "one anchor in each cell. With three, it is yolov5")
+        if table.row_axis == 1:
+            raise decoding.misfit(name, "three anchors in each cell. With one, it is yolov8")
+    return name, table
+
+
+def _class_scores(decoding: Decoding, name: str, table: Head, first: int) -> Head:
+    """Any columns after them are for masks or key points."""
+    count = decoding.settings.class_count or table.width - first
+    return decoding.network.columns(name, table, first, first + count)
+
+
+def _corners(decoding: Decoding, name: str, table: Head, rows: Value) -> Value:
+    settings = decoding.settings
+    boxes = decoding.network.columns(name, table, 0, 4)
+    if not settings.units:
+        is_small = _largest_centre(decoding, name, table) < _LARGEST_FRACTION
+        settings.units = "fractions" if is_small else "pixels"
+    found = boxes.at(rows)
+    if settings.units == "fractions":
+        found = found * np.tile(decoding.size, 2)
+    return corners_of(found.cut(1, 0, 2), found.cut(1, 2, 4))
+
+
+def _largest_centre(decoding: Decoding, name: str, table: Head) -> float:
+    sample = decoding.network.sample(name).reshape(table.value.fixed(0), table.value.fixed(1))
+    if table.quantization and sample.dtype.kind in "iu":
+        sample = table.quantization.dequantized(sample)
+    return float(np.moveaxis(sample, table.row_axis, 0)[:, :2].max())

@@ -1,0 +1,203 @@
+"""Reads a pipeline's settings and the files that they name, and writes them again."""
+
+import base64
+import binascii
+import io
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import yaml
+
+from deploykit.data.array_files import read_arrays
+from deploykit.data.tensors import Array
+from deploykit.errors import InputError, suggest
+from deploykit.frontend.loading import load_model
+from deploykit.frontend.pipeline.decoders.table import DECODERS
+from deploykit.frontend.pipeline.schema import FORMAT_VERSION, Output, Settings
+from deploykit.support.documents import Document, read_document
+from deploykit.support.files import check_readable
+
+_WHAT = "pipeline file"
+_FILE_KEYS = ("through", "anchors")
+_MOST_NAMES_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class PipelineFile:
+    settings: Settings
+    document: Document
+    model_path: Path
+    models: dict[str, onnx.ModelProto]
+    """By output: the file of `through`."""
+    anchors: dict[str, Array]
+
+    def where(self, *keys: str) -> str:
+        return self.document.where(*keys)
+
+    def values_of(self, key: str) -> list[str]:
+        """Those of the model that an output reads. Empty if a decoder picks among its outputs."""
+        output = self.settings.outputs[key]
+        if output.values:
+            return output.values
+        if key in self.models:
+            names = [value.name for value in real_inputs(self.models[key])]
+            return names if len(names) > 1 else [key]
+        return [] if output.decode and DECODERS[output.decode].pick else [key]
+
+    @property
+    def cut(self) -> list[str]:
+        """The values at which the model is cut. Empty if its own outputs stay."""
+        lists = [self.values_of(key) for key in self.settings.outputs]
+        return list(dict.fromkeys(name for each in lists for name in each)) if all(lists) else []
+
+    def embedded(self) -> str:
+        """What `read_embedded` takes. It holds the files, and none of their paths."""
+        files = {
+            "through": {key: model.SerializeToString() for key, model in self.models.items()},
+            "anchors": {key: _npy_bytes(array) for key, array in self.anchors.items()},
+        }
+        texts = {
+            kind: {key: base64.b64encode(content).decode() for key, content in by_key.items()}
+            for kind, by_key in files.items()
+        }
+        values = self._values(lambda path: Path(path).name)
+        return json.dumps({"settings": values | {"model": "."}, **texts})
+
+    def text_for(self, model: Path, folder: Path) -> str:
+        """Of a file in that folder, with the same steps around another model."""
+        if (self.models or self.anchors) and self.document.path == self.model_path:
+            message = f"{self.model_path}: the files of its pipeline are inside it"
+            raise InputError(message, "Write an .onnx file, which holds them too.")
+        values = self._values(lambda path: os.path.relpath(self.document.beside(path), folder))
+        values["model"] = os.path.relpath(model, folder)
+        return yaml.safe_dump(values, sort_keys=False, allow_unicode=True, default_flow_style=None)
+
+    def _values(self, respelled: Any) -> dict[str, Any]:
+        values = self.settings.model_dump(exclude_none=True)
+        for output in values["outputs"].values():
+            output |= {key: respelled(output[key]) for key in _FILE_KEYS if key in output}
+        return values
+
+
+def read_pipeline(path: Path) -> PipelineFile:
+    document = _read(path)
+    settings = _validated(document)
+    models, anchors = {}, {}
+    for key, output in settings.outputs.items():
+        if output.through:
+            models[key] = load_model(Path(document.beside(output.through)))
+        if output.anchors:
+            anchors[key] = _read_anchors(Path(document.beside(output.anchors)))
+        if isinstance(output.names, str):
+            output.names = _read_names(Path(document.beside(output.names)))
+    return PipelineFile(settings, document, Path(document.beside(settings.model)), models, anchors)
+
+
+def read_embedded(path: Path, text: str) -> PipelineFile:
+    """The settings that a model carries."""
+    try:
+        stored = json.loads(text)
+        document = Document(path, dict(stored["settings"]), {}, ())
+        models = {
+            key: onnx.load_model_from_string(base64.b64decode(content))
+            for key, content in stored["through"].items()
+        }
+        anchors = {
+            key: np.load(io.BytesIO(base64.b64decode(content)))
+            for key, content in stored["anchors"].items()
+        }
+    except (ValueError, LookupError, TypeError, AttributeError, binascii.Error) as error:
+        raise InputError(f"{path}: the pipeline in its metadata is damaged: {error}") from error
+    return PipelineFile(_validated(document), document, path, models, anchors)
+
+
+def files_named_by(path: Path) -> list[Path]:
+    """They are found even in a file that has some other fault."""
+    document = _read(path)
+    return [Path(document.beside(text)) for text in _paths_in(document.values)]
+
+
+def real_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """Old files list their initializers among the inputs too."""
+    stored = {tensor.name for tensor in model.graph.initializer}
+    return [value for value in model.graph.input if value.name not in stored]
+
+
+def _paths_in(values: dict[str, Any]) -> Iterator[str]:
+    found = [values.get("model")]
+    outputs = values.get("outputs")
+    for output in outputs.values() if isinstance(outputs, dict) else ():
+        if isinstance(output, dict):
+            found += [output.get(key) for key in (*_FILE_KEYS, "names")]
+            found += [text] if (text := str(output.get("decode"))).lower().endswith(".onnx") else []
+    return (text for text in found if isinstance(text, str))
+
+
+def _read(path: Path) -> Document:
+    """Names are taken as they are spelled, where YAML would make numbers of some."""
+    document = read_document(path, _WHAT)
+    values = dict(document.values)
+    if isinstance(listed := values.get("outputs"), list):
+        values["outputs"] = {str(name): {} for name in listed}
+    for section in ("inputs", "outputs"):
+        entries = document.values.get(section)
+        names = [keys[1] for keys in document.lines if len(keys) == 2 and keys[0] == section]
+        if isinstance(entries, dict) and len(names) == len(entries):
+            values[section] = dict(zip(names, entries.values(), strict=True))
+    return replace(document, values=values)
+
+
+def _validated(document: Document) -> Settings:
+    document.check_version(FORMAT_VERSION)
+    document.refuse_nulls()
+    settings = document.validate(Settings)
+    for key, output in settings.outputs.items():
+        _check_keys(output, document, key)
+    return settings
+
+
+def _check_keys(output: Output, document: Document, key: str) -> None:
+    """A key that its decoder would pass over is a mistake."""
+    if output.decode and output.decode not in DECODERS:
+        where = document.where("outputs", key, "decode")
+        hint = f"{suggest(output.decode, DECODERS)} Or name an .onnx file of your own."
+        raise InputError(f"{where}: there is no decoder '{output.decode}'", hint)
+    known = {"decode", "through"}
+    if output.decode:
+        known |= {"values", "names", *DECODERS[output.decode].defaults}
+    elif output.through:
+        known.add("values")
+    if others := sorted(output.model_fields_set - known):
+        what = f"'decode: {output.decode}'" if output.decode else "an output that is not decoded"
+        raise InputError(
+            f"{document.where('outputs', key, others[0])}: {what} takes no '{others[0]}'",
+            f"It takes {', '.join(sorted(known))}.",
+        )
+
+
+def _read_anchors(path: Path) -> Array:
+    arrays = list(read_arrays(path, ["anchors"]).values())
+    is_table = len(arrays) == 1 and arrays[0].ndim >= 2 and arrays[0].shape[-1] == 4
+    if not is_table or arrays[0].dtype.kind not in "fiu" or not np.isfinite(arrays[0]).all():
+        raise InputError(f"{path}: the anchors must be one array, with four numbers in each row")
+    return arrays[0].reshape(-1, 4).astype(np.float32)
+
+
+def _read_names(path: Path) -> list[str]:
+    check_readable(path, "file of class names", _MOST_NAMES_BYTES)
+    try:
+        return [line.strip() for line in path.read_text("utf-8-sig").rstrip().splitlines()]
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: not UTF-8 text", "Save it as UTF-8.") from error
+
+
+def _npy_bytes(array: Array) -> bytes:
+    content = io.BytesIO()
+    np.save(content, array)
+    return content.getvalue()
