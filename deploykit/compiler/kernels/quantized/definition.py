@@ -24,6 +24,7 @@ from deploykit.compiler.building.values import (
 from deploykit.compiler.kernels.family import Routine
 from deploykit.compiler.kernels.geometry import WindowAxis
 from deploykit.compiler.kernels.quantized import depthwise
+from deploykit.compiler.kernels.quantized.dead_filters import may_skip_filters, sort_filters
 from deploykit.compiler.kernels.quantized.fused import emit_layer, unpadded
 from deploykit.compiler.kernels.quantized.layer import Layer, Taps
 from deploykit.compiler.kernels.quantized.product import QuantizedProduct
@@ -143,6 +144,10 @@ def _product(
         columns // layer.groups,
     )
     kernel = tile.microkernel
+    skips = may_skip_filters(layer, math.prod(operands.filters.shape[:-1]), columns)
+    for_skipping: list[Value] = []
+    if skips:
+        operands, scaling, for_skipping = _live_filters_first(context, operands, scaling, layer)
     weights, zero_points = _wide_filters(context, operands)
     zero_point = shifted_zero_point(layer.zero_point, operands.data.dtype, kernel)
     bias = weights.like(scaling.bias)
@@ -160,10 +165,31 @@ def _product(
     packed_columns = _packed_columns(
         context, rows_of_columns, layer, columns, tile.nr, layer.groups
     )
-    routine = QuantizedProduct(layer, tile, parameters.mc)
-    if packed.excess:
-        return routine, packed.weights, packed_columns, packed.excess
-    return routine, packed.weights, packed_columns
+    routine = QuantizedProduct(layer, tile, parameters.mc, skips_dead_filters=skips)
+    lists: list[Value] = [packed.excess] if packed.excess else []
+    return routine, *[packed.weights, packed_columns, *lists, *for_skipping]
+
+
+def _live_filters_first(
+    context: Context, operands: Operands, scaling: Scaling, layer: Layer
+) -> tuple[Operands, Scaling, list[Value]]:
+    """The same layer with its columns sorted, and the buffers that tell its kernel how."""
+    rows = [per_column(context, value, operands.filters.shape[-1]) for value in scaling.values]
+    order, buffers = sort_filters(layer, *_wide_filters(context, operands), rows)
+
+    def arranged(value: Value) -> Value:
+        is_uniform = isinstance(value, Constant) and np.ptp(value.array.astype(np.int64)) == 0
+        if is_uniform or math.prod(value.shape) == 1:
+            return value
+        return order.like(value).take(order, axis=len(value.shape) - 1).value
+
+    filters, zero_points = arranged(operands.filters), arranged(operands.filter_zero_points)
+    bias, multiplier, shift, *offset = map(arranged, scaling.values)
+    return (
+        replace(operands, filters=filters, filter_zero_points=zero_points),
+        Scaling(bias, multiplier, shift, offset[0] if offset else None, scaling.requantization),
+        buffers,
+    )
 
 
 def _winograd(

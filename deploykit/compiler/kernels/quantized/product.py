@@ -14,6 +14,7 @@ import numpy as np
 
 from deploykit.compiler.kernels.family import Routine, Work
 from deploykit.compiler.kernels.gemm.tile_size import typical
+from deploykit.compiler.kernels.quantized.dead_filters import DeadFilters
 from deploykit.compiler.kernels.quantized.layer import BIAS, Layer
 from deploykit.compiler.kernels.quantized.staging import Stager
 from deploykit.compiler.kernels.quantized.storing import Columns, Destination, store_tile
@@ -40,13 +41,14 @@ _PRODUCTS_PER_OPERATION = 16
 class QuantizedProduct(Routine):
     """Its buffers are the input, the packed weights, the packed columns and the output.
 
-    If the tile has lists of excess, they come just before the output.
+    Before the output come any lists of excess, and then any buffers of `DeadFilters`.
     """
 
     name: ClassVar[str] = "quantized"
     layer: Layer
     tile: Tile
     mc: int
+    skips_dead_filters: bool = False
 
     def write(self, buffers: Sequence[Buffer], cpu: Cpu) -> loops.Stmt:
         return _Loops(self, buffers, cpu).build()
@@ -85,6 +87,11 @@ class _Loops:
     def __init__(self, product: QuantizedProduct, buffers: Sequence[Buffer], cpu: Cpu) -> None:
         self.layer, self.tile = product.layer, product.tile
         source, self.weights, self.columns, *lists, self.output = buffers
+        self.dead: DeadFilters | None = None
+        if product.skips_dead_filters:
+            *lists, places, results = lists
+            arithmetic = self.tile.microkernel.arithmetic
+            self.dead = DeadFilters(places, results, self.layer, arithmetic, self.output)
         self.excess = lists[0] if lists else None
         *row_extents, self.all_columns = map(dims.plain, self.output.shape)
         kernel = self.tile.microkernel
@@ -126,7 +133,12 @@ class _Loops:
             code = Code()
             group, block, share = (code.let(index(each)) for each in place)
             tiles = _part(code, block, self.tiles_per_block, size(self.tiles))
-            self._block(code, group, tiles, _part(code, share, per_share, self.panels))
+            panels = _part(code, share, per_share, self.panels)
+            if self.dead:
+                first = self._first_row(code, tiles[0])
+                end = smaller((tiles[0] + tiles[1]) * self.tile.mr, size(self.rows))
+                panels = self.dead.start_block(code, (first, end - first), panels, self.tile.nr)
+            self._block(code, group, tiles, panels)
             return code.finish()
 
         work = self.rows * self.depth * self.all_columns // _PRODUCTS_PER_OPERATION
@@ -215,9 +227,11 @@ class _Loops:
             stride=self.all_columns,
             count=min(nr, self.per_group),
         )
-        store_tile(
-            code, arithmetic, sums if rows.single is None else sums[:1], columns, destination
-        )
+        sums = sums if rows.single is None else sums[:1]
+        if self.dead:
+            self.dead.store_tile(code, sums, columns, destination)
+        else:
+            store_tile(code, arithmetic, sums, columns, destination)
 
     def _initial(
         self, code: Code, mr: int, columns: Columns, row_sums: Operand | None
