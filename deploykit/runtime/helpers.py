@@ -15,7 +15,9 @@ _FLAGS = ["-O2", "-g0", "-fPIC", *OWN_CODE_WARNINGS]
 
 
 def build_helpers(profile: Profile) -> Path:
-    return _compiled("kernel/half.c", _beside_kernels(profile), "half.o")
+    # Without the first, a loop that copies would become a call of memcpy, in memcpy too.
+    flags = ["-fno-builtin", "-fno-unroll-loops", "-fno-vectorize", *_beside_kernels(profile)]
+    return _compiled("kernel/helpers.c", flags, "helpers.o", included="kernel/*.c")
 
 
 def compile_c(profile: Profile, source: Path, output: Path, includes: Sequence[Path]) -> None:
@@ -41,15 +43,15 @@ def build_qemu_plugin(name: str, definitions: Mapping[str, object]) -> Path:
     """Compiles native/qemu/NAME.c for this machine, with those macros defined."""
     flags = ["-target", f"{platform.machine()}-linux-gnu", "-shared"]
     flags += [f"-D{macro}={value}" for macro, value in definitions.items()]
-    return _compiled(f"qemu/{name}.c", flags, f"{name}.so")
+    return _compiled(f"qemu/{name}.c", flags, f"{name}.so", included="qemu/*.h")
 
 
-def _compiled(source: str, flags: list[str], name: str) -> Path:
+def _compiled(source: str, flags: list[str], name: str, included: str) -> Path:
     def make(scratch: Path) -> Path:
         arguments = ["cc", *_FLAGS, *flags, str(NATIVE / source), "-o", str(scratch / name)]
         run_commands([zig_command(f"compiling {source}", arguments)])
         return scratch / name
 
-    hashes = native_hashes(source, f"{Path(source).parent}/*.h")
+    hashes = native_hashes(source, included)
     key = content_key(version("ziglang"), _FLAGS, flags, hashes)
     return ensure_cached(cache_path("objects", key, name), make)
