@@ -8,6 +8,7 @@ from ai_edge_litert.interpreter import Interpreter as LiteRtInterpreter
 from ai_edge_litert.interpreter import OpResolverType
 from helpers import open_session
 
+from deploykit.device.selection import DeviceRequest, reached
 from deploykit.frontend.preparation import prepare_model
 from deploykit.frontend.tflite.schema import packed
 from deploykit.profile.lookup import load_profile
@@ -217,3 +218,23 @@ def assert_on_device(graph, profile, folder):
     ):
         outputs = session.load(program_of(compiled.bundle)).run(graph.feeds)
     assert_same(outputs, by_litert(path, graph.feeds)[0])
+
+
+def run_to_the_bit(graph, profile, folder, threads=1, least_values=5):
+    """Even floats must be LiteRT's exactly. Gives each kernel's operators."""
+    path, profile = graph.save(folder / "model.tflite"), load_profile(profile)
+    is_host = profile.name == "host"
+    with (
+        temporary_bundle(path, profile, {}, graph.feeds, aot=not is_host) as compiled,
+        reached(profile, DeviceRequest("local" if is_host else "qemu", aot=not is_host)) as device,
+        device.open() as session,
+    ):
+        session.use_threads(threads)
+        outputs = session.load(program_of(compiled.bundle)).run(graph.feeds)
+    expected = by_litert(path, graph.feeds)[0]
+    assert_same(outputs, expected)
+    for name, wanted in expected.items():
+        np.testing.assert_array_equal(outputs[name], wanted, name)
+        assert len(np.unique(wanted)) >= least_values, name
+    running = compiled.description.running
+    return [" ".join(node.partition(":")[0] for node in call.nodes) for call, _ in running]

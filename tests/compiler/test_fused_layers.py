@@ -4,37 +4,13 @@ import numpy as np
 import pytest
 from aot import outputs_ahead_of_time
 from helpers import model_of, normal, saved
-from tflite_files import SAME, VALID, Subgraph, assert_same, by_litert
+from tflite_files import SAME, VALID, Subgraph, run_to_the_bit
 
 from deploykit.compiler.pipeline import lower
-from deploykit.device.selection import DeviceRequest, reached
 from deploykit.frontend.preparation import prepare_model
 from deploykit.profile.lookup import load_profile
-from deploykit.workflows.bundles.compilation import temporary_bundle
-from deploykit.workflows.shared.programs import program_of
 
 STEP = ("int8", 0.05, -20)
-
-
-def run(graph, profile, folder, threads=1):
-    """Holds the results to LiteRT's. Gives each kernel's operators, and the compiler's notes."""
-    path, profile = graph.save(folder / "model.tflite"), load_profile(profile)
-    is_host = profile.name == "host"
-    with (
-        temporary_bundle(path, profile, {}, graph.feeds, aot=not is_host) as compiled,
-        reached(profile, DeviceRequest("local" if is_host else "qemu", aot=not is_host)) as device,
-        device.open() as session,
-    ):
-        session.use_threads(threads)
-        outputs = session.load(program_of(compiled.bundle)).run(graph.feeds)
-    expected = by_litert(path, graph.feeds)[0]
-    assert_same(outputs, expected)
-    for name, wanted in expected.items():
-        np.testing.assert_array_equal(outputs[name], wanted, name)
-        assert len(np.unique(wanted)) > 4, name
-    running = compiled.description.running
-    kinds = [" ".join(node.partition(":")[0] for node in call.nodes) for call, _ in running]
-    return kinds, compiled.description.notes
 
 
 def convolved(g, x, channels, filters, size, padding=SAME, stride=1, kind="CONV_2D"):
@@ -83,7 +59,7 @@ def yolo_block(batch):
     ("profile", "batch"), [("host", -1), ("aarch64-dotprod", 2), ("armeb", 1), ("mips", 1)]
 )
 def test_a_block_of_yolo_is_one_kernel_for_each_convolution(profile, batch, tmp_path):
-    kernels, _ = run(yolo_block(batch), profile, tmp_path, threads=3)
+    kernels = run_to_the_bit(yolo_block(batch), profile, tmp_path, threads=3)
     # Winograd's method reads its input in place, so a slice stays.
     assert [kinds.replace("STRIDED_SLICE ", "") for kinds in kernels if "CONV" in kinds] == [
         "PAD CONV_2D LOGISTIC MUL",
@@ -101,7 +77,7 @@ def test_a_layer_whose_input_is_also_its_residual_does_not_overwrite_it(tmp_path
     for size in (1, 3, 1):
         x = g.add("ADD", [x, convolved(g, x, 16, 16, size)], STEP, "Add", hidden=True)
     g.returns(x)
-    kernels, _ = run(g, "aarch64-dotprod", tmp_path)
+    kernels = run_to_the_bit(g, "aarch64-dotprod", tmp_path)
     assert kernels[0] == "LOGISTIC MUL" and kernels[-2:] == ["CONV_2D ADD"] * 2
 
 

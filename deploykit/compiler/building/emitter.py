@@ -38,6 +38,8 @@ _LARGEST_EMBEDDED_CONSTANT = 1024
 class Fusion(IntEnum):
     """How TVM may fuse a kernel with its neighbours. The numbers are those of its OpPatternKind."""
 
+    AS_BROADCAST = 1
+    """It is fused with elementwise operators, and into a reduction that follows."""
     TAKES_EPILOGUE = 4
     """Elementwise operators that follow are fused into it."""
     NEVER = 8

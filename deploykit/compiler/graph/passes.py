@@ -13,6 +13,7 @@ from deploykit.compiler.graph.fused_activations import split_fused_activations
 from deploykit.compiler.graph.integer_only.fusion import fuse_quantized_operators
 from deploykit.compiler.graph.integer_only.movement import hoist_quantizers, sink_dequantizers
 from deploykit.compiler.graph.integer_only.neighbours import mark_neighbours
+from deploykit.compiler.graph.integer_only.no_fpu import quantize_in_integers
 from deploykit.compiler.graph.integer_only.requantized_products import fuse_requantized_products
 from deploykit.compiler.graph.integer_only.shortcuts import take_shortcuts
 from deploykit.compiler.graph.integer_only.tables import tabulate_floats, tabulate_functions
@@ -39,7 +40,7 @@ INTEGER_ONLY: tuple[_Pass, ...] = (
     fuse_requantized_products,
     mark_neighbours,
 )
-WITHOUT_FPU: tuple[_Pass, ...] = (tabulate_floats,)
+WITHOUT_FPU: tuple[_Pass, ...] = (tabulate_floats, quantize_in_integers)
 """For quantized models, after all the others."""
 PASSES: tuple[_Pass, ...] = (
     to_latest_opset,

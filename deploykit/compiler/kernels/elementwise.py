@@ -25,14 +25,19 @@ from deploykit.compiler.tir.stages import (
     find,
     is_call,
     loads,
+    substitute,
     uses,
 )
 
 _VECTORS_PER_TASK = 256
 _MOST_SEGMENTS = 16
+_MOST_REGISTERS = 4
+_MOST_LANES = 32
 
 
 def elementwise(stage: Stage, cpu: Cpu) -> loops.Stmt:
+    stage = _with_long_rows(stage)
+
     def store(index: list[Expr]) -> loops.Stmt:
         return loops.store(stage.buffer, index, stage.value_at(index))
 
@@ -57,7 +62,7 @@ def elementwise(stage: Stage, cpu: Cpu) -> loops.Stmt:
                 _segment(part, inner, outer, *span, cpu) for part, span in segments
             ),
         )
-    length, piece = extents[inner], _VECTORS_PER_TASK * lanes
+    length, piece = extents[inner], _VECTORS_PER_TASK * cpu.lanes("float32")
     if dims.is_static(length) and length <= 2 * piece:
         return in_tasks(extents[:inner], stage, lambda outer: line(outer, 0, length))
     return in_tasks(
@@ -116,4 +121,60 @@ def _segment(
 def _lanes(stage: Stage, inner: int, cpu: Cpu) -> int:
     if not is_strided(stage, stage.axes[inner]):
         return 1
-    return vector_lanes(stage, cpu.lanes(stage.dtype))
+    return widest_lanes(stage, stage.axes[inner], cpu)
+
+
+def widest_lanes(stage: Stage, axis: Axis, cpu: Cpu) -> int:
+    """Narrow integers fill a register, as long as what they are widened to takes only a few."""
+    lanes = vector_lanes(stage, cpu.lanes(stage.dtype))
+    data = [str(load.ty) for load in loads(stage.value) if uses(load, axis.var)]
+    if lanes == 1 or not dims.is_static(axis.extent) or not data:
+        return lanes
+    computed = [str(cast.ty) for cast in find(stage.value, tirx.Cast) if uses(cast, axis.var)]
+    types = [stage.dtype, *data, *computed]
+    if not all("int" in dtype for dtype in types):
+        return lanes
+    bits = [tvm.DataType(dtype).bits for dtype in types]
+    fitting = cpu.vector_bits * _MOST_REGISTERS // max(bits)
+    return int(max(lanes, min(cpu.vector_bits // min(bits), fitting, _MOST_LANES)))
+
+
+def _with_long_rows(stage: Stage) -> Stage:
+    """Merges the last two axes for as long as all that moves along them does so contiguously.
+
+    The merged axis runs on past the end of a buffer's last one.
+    """
+    for position in reversed(range(len(stage.axes) - 1)):
+        outer, inner = stage.axes[position], stage.axes[-1]
+        if not dims.is_static(outer.extent, inner.extent) or not _are_one_run(stage, position):
+            break
+        if outer.extent > 1:
+            merged = Axis(tirx.Var("merged", "int64"), outer.extent * inner.extent)
+            zeros = {axis.var: 0 for axis in stage.axes[position:-1]}
+            value = substitute(stage.value, zeros | {inner.var: merged.var})
+            units = (Axis(tirx.Var("unit", "int64"), 1) for _ in stage.axes[position:-1])
+            stage = replace(stage, axes=[*stage.axes[:position], *units, merged], value=value)
+    return stage
+
+
+def _are_one_run(stage: Stage, position: int) -> bool:
+    """That axis and the last. Those between them are 1 long."""
+    outer, inner = stage.axes[position], stage.axes[-1]
+    depth, sizes = len(stage.axes) - position, list(stage.buffer.shape)[position:]
+
+    def is_in_step(load: Expr) -> bool:
+        indices, shape = list(load.indices)[-depth:], list(load.source.shape)[-depth:]
+        has_sizes = len(shape) == depth and all(map(tvm_ffi.structural_equal, shape, sizes))
+        axes = zip(indices, stage.axes[position:], strict=False)
+        return has_sizes and all(
+            index.same_as(axis.var) or (axis.extent == 1 and dims.is_value(dims.plain(index), 0))
+            for index, axis in axes
+        )
+
+    def hidden(load: Expr) -> Expr:
+        if not is_in_step(load):
+            return load
+        return loops.load(load.source, *list(load.indices)[:-depth], *[0] * depth)
+
+    rest = tvm_ffi.structural_map(stage.value, (tvm.ir.TensorLoad, hidden))
+    return not uses(rest, outer.var) and not uses(rest, inner.var)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from tvm import tirx
 
+from deploykit.compiler.kernels.elementwise import widest_lanes
 from deploykit.compiler.kernels.vectorizing import (
     in_tasks,
     innermost,
@@ -32,6 +33,10 @@ def reduction(stage: Stage, cpu: Cpu) -> loops.Stmt:
         return _reduce_along_vectors(stage, inner_step, lanes)
     if inner is None or not is_contiguous(stage, stage.axes[inner]):
         lanes = 1
+    elif dims.is_static(length := stage.axes[inner].extent):
+        # Each output that is left over takes a pass of its own.
+        widest = widest_lanes(stage, stage.axes[inner], cpu)
+        lanes = min((lanes, widest), key=lambda width: sum(divmod(length, width)))
     return _reduce_across_vectors(stage, inner, lanes)
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tvm import relax
+from tvm import relax, tirx
 
 from deploykit.compiler.building.broadcasting import mapped
 from deploykit.compiler.building.context import Context, Converter, Node
@@ -13,6 +13,8 @@ from deploykit.compiler.building.values import Value, from_dims, order_of
 from deploykit.compiler.tir import dims, scalars
 from deploykit.data.tensors import is_float
 from deploykit.errors import Unsupported
+
+_MOST_PACKED_PLACES = 2**23
 
 _Reduction = Callable[[Tensor, Sequence[int], bool], Tensor]
 
@@ -122,12 +124,38 @@ def _place_of_extreme(context: Context, node: Node) -> Value:
     axis, keys = node.axis(0, rank), _sort_keys(Tensor(context, node[0]), largest)
     if dims.is_value(keys.shape[axis], 0):
         raise Unsupported("its axis is empty")
+    keep = bool(node.attributes.get("keepdims", 1))
+    if keys.dtype in ("int8", "uint8") and dims.provably(keys.shape[axis] <= _MOST_PACKED_PLACES):
+        counts_down = largest != bool(node.attributes.get("select_last_index"))
+        return _place_by_packing(keys, axis, keep, largest, counts_down).value
     is_best = keys.equals(keys.reduce("Max" if largest else "Min", [axis]))
     places = Tensor.range(context, keys.shape[axis]).astype("int32").along(axis, rank)
     kind, never = ("Max", 0) if node.attributes.get("select_last_index") else ("Min", 2**31 - 1)
     candidates = places.like(never).replaced(is_best, places)
-    keep = bool(node.attributes.get("keepdims", 1))
     return candidates.reduce(kind, [axis], keep).astype("int64").value
+
+
+def _place_by_packing(
+    data: Tensor, axis: int, keep: bool, largest: bool, counts_down: bool
+) -> Tensor:
+    """Each byte gets its place in the bits below it, so that one reduction finds both."""
+    length = data.shape[axis]
+    is_short = dims.provably(length <= 256)
+    wide = data.dtype.replace("8", "16") if is_short else "int32"
+    last = 255 if is_short else _MOST_PACKED_PLACES - 1
+    places = Tensor.range(data.context, length)
+    places = (last - places if counts_down else places).astype(wide).along(axis, len(data.shape))
+
+    def packed(byte: Any, place: Any) -> Any:
+        return (byte.astype(wide) << tirx.const(last.bit_length(), wide)) | place
+
+    def unpacked(key: Any) -> Any:
+        place = key.astype("int64") & last
+        return last - place if counts_down else place
+
+    keys = data.like(mapped(data.context, "pack", packed, data.value, places.value))
+    best = keys.reduce("Max" if largest else "Min", [axis], keep)
+    return data.like(mapped(data.context, "place", unpacked, best.value))
 
 
 def _softmax(data: Tensor, axis: int) -> Tensor:

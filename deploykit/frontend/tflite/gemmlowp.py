@@ -13,7 +13,9 @@ from deploykit.frontend.tflite.builder import Value
 from deploykit.frontend.tflite.fixed_point import high_product, lookup, requantize, shift_right
 
 # The first guess of Newton's division, 48/17 - 32/17 * d, with 2 integer bits.
-_GUESS_OFFSET, _GUESS_SLOPE = round(48 / 17 * 2**29), round(-32 / 17 * 2**29)
+GUESS_OFFSET, GUESS_SLOPE = round(48 / 17 * 2**29), round(-32 / 17 * 2**29)
+SUM_BITS = 12
+"""The integer bits of a sum of exponentials."""
 POWERS_OF_TWO = (1 << np.arange(31)).astype(np.int32)
 
 
@@ -68,7 +70,7 @@ class FixedPoint:
     def _two_over_one_plus(self, a: Array) -> Array:
         """With 2 integer bits."""
         half = (a + self.one + 1) >> 1
-        x = self._constant(_GUESS_OFFSET) + self.product(half, self._constant(_GUESS_SLOPE))
+        x = self._constant(GUESS_OFFSET) + self.product(half, self._constant(GUESS_SLOPE))
         for _ in range(3):
             error = 2 ** (self.bits - 3) - self.product(half, x)
             x = x + self._saturated(self.product(x, error) << 2)
@@ -108,7 +110,7 @@ def reciprocal(x: Value) -> tuple[Value, Value]:
 
 def _half_over(half: Value) -> Value:
     """1 / (2 * half), for a number from 0.5 to 1."""
-    guess = high_product(half, _GUESS_SLOPE) + _GUESS_OFFSET
+    guess = high_product(half, GUESS_SLOPE) + GUESS_OFFSET
     for _ in range(3):
         error = 2**29 - high_product(half, guess)
         guess = guess + shift_left(high_product(guess, error), 2)

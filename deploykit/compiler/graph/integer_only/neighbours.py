@@ -12,6 +12,7 @@ from deploykit.compiler.graph import editing
 
 _SOLE_READER_OF = "deploykit.sole_reader_of"
 _FEEDS_ONLY_LAYERS = "deploykit.feeds_only_layers"
+_FEEDS_ONLY_ARG_MAX = "deploykit.feeds_only_arg_max"
 _ALIASES = ("Identity", "Transpose")
 
 
@@ -22,6 +23,10 @@ def mark_neighbours(model: ir.Model) -> None:
             node.metadata_props[_SOLE_READER_OF] = json.dumps(positions)
         elif node.op_type == "Concat" and _feeds_only_layers(node.outputs[0]):
             node.metadata_props[_FEEDS_ONLY_LAYERS] = ""
+        elif node.op_type == "ArgMax" and editing.attribute(node, "axis") in (-1, 3):
+            maker = editing.private_maker_of(node)
+            if maker and maker.op_type == "Interpolate":
+                maker.metadata_props[_FEEDS_ONLY_ARG_MAX] = ""
 
 
 def is_sole_reader(node: onnx.NodeProto, index: int) -> bool:
@@ -30,6 +35,10 @@ def is_sole_reader(node: onnx.NodeProto, index: int) -> bool:
 
 def feeds_only_layers(node: onnx.NodeProto) -> bool:
     return editing.metadata(node, _FEEDS_ONLY_LAYERS) is not None
+
+
+def feeds_only_arg_max(node: onnx.NodeProto) -> bool:
+    return editing.metadata(node, _FEEDS_ONLY_ARG_MAX) is not None
 
 
 def _operator_of(node: ir.Node) -> str:

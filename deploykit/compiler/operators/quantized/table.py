@@ -7,9 +7,12 @@ from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Value, scalar
 from deploykit.compiler.graph import editing
 from deploykit.compiler.graph.integer_only import fusion
+from deploykit.compiler.kernels.softmax import softmax_of_bytes
 from deploykit.compiler.operators import quantization
 from deploykit.compiler.operators.quantized import arithmetic, averages, products, softmax, steps
 from deploykit.compiler.operators.quantized.fused import NeedsFloats, operands_of, result_of
+from deploykit.compiler.operators.quantized.interpolation import interpolate
+from deploykit.compiler.operators.quantized.thresholds import quantize_floats
 from deploykit.frontend.traits import PRODUCTS
 
 _IN_INTEGERS: dict[str, Converter] = {
@@ -92,9 +95,12 @@ CONVERTERS: dict[str, Converter] = {
 MICROSOFT_CONVERTERS: dict[str, Converter] = {"QGemm": _qoperator(quantization.qgemm)}
 OWN_DOMAIN_CONVERTERS: dict[str, Converter] = {
     "AtLeastRank": _at_least_rank,
+    "Interpolate": interpolate,
     "Lookup": steps.lookup,
     "Quantized": _either(_in_integers, _in_floats),
+    "QuantizeFloats": quantize_floats,
     "RequantizedConv": products.requantized_product,
     "RequantizedMatMul": products.requantized_product,
+    "SoftmaxOfBytes": softmax_of_bytes,
     "WeightedSum": steps.weighted_sum,
 }

@@ -7,6 +7,7 @@ import numpy as np
 
 from deploykit.data.tensors import DLPACK_CODES, is_float
 from deploykit.errors import Unsupported
+from deploykit.frontend import graphs
 from deploykit.frontend.tflite import fixed_point, floats
 from deploykit.frontend.tflite.builder import Value
 from deploykit.frontend.tflite.call import Call, Complex, Operand, Translator
@@ -123,7 +124,22 @@ def _quantize(call: Call) -> Value:
     low, high = (limit - zero_points for limit in result.limits)
     scaled = x / fixed_point.per_axis(result.scales, result, x)
     steps = fixed_point.rounded(scaled, low, high, call.context.is_exact(source))
-    return (steps + zero_points).cast(result.dtype)
+    codes = (steps + zero_points).cast(result.dtype)
+    is_usual = 2.0**-60 <= result.scale <= 2.0**60
+    if result.scales.size > 1 or result.dtype not in ("int8", "uint8") or not is_usual:
+        return codes
+    return call.builder.offer_shortcut(
+        codes,
+        "QuantizeFloats",
+        [x],
+        scale=float(result.scale),
+        zero_point=result.zero_point,
+        low=result.limits[0],
+        high=result.limits[1],
+        rounding="away",
+        nan=result.zero_point,
+        to=graphs.element_type(result.dtype),
+    )
 
 
 def _fake_quant(call: Call) -> Value:

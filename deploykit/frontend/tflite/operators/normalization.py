@@ -6,13 +6,15 @@ import numpy as np
 
 from deploykit.data.tensors import Array
 from deploykit.errors import Unsupported
+from deploykit.frontend import graphs
 from deploykit.frontend.tflite import fixed_point, gemmlowp
 from deploykit.frontend.tflite.builder import Value
 from deploykit.frontend.tflite.call import Call, Translator
 from deploykit.frontend.tflite.fixed_point import lookup, requantize, round_away
+from deploykit.frontend.tflite.gemmlowp import SUM_BITS
 
 # Of the scaled differences from a row's largest value, and of the sum of their exponentials.
-_DIFFERENCE_BITS, _SUM_BITS = 5, 12
+_DIFFERENCE_BITS = 5
 _INT32 = gemmlowp.FixedPoint(32)
 
 
@@ -48,14 +50,20 @@ def _exponentials(scaled: Array, counts: Array) -> Array:
 def _softmax_of_bytes(call: Call, beta: float) -> Value:
     table = _exponentials(*_scaled_differences(beta * float(call.tensor(0).scale)))
     exponentials = lookup(_below_largest(call[0]), table, 0)
-    total = fixed_point.shift_right(exponentials, _SUM_BITS).reduce("Sum", [-1])
+    stored_table = call.builder.body.nodes[-1].inputs[-1] if exponentials.array is None else None
+    total = fixed_point.shift_right(exponentials, SUM_BITS).reduce("Sum", [-1])
     inverse, length = gemmlowp.reciprocal(total)
     dtype = call.result.dtype
-    shift = length + (30 + _SUM_BITS - 8 * np.dtype(dtype).itemsize)
+    shift = length + (30 + SUM_BITS - 8 * np.dtype(dtype).itemsize)
     # Beyond 62 bits every result is the lowest, and LiteRT aborts.
     inverse = (shift > 62).select(0, inverse)
     lowest = fixed_point.limits_of(dtype)[0]
-    return requantize(exponentials, inverse, shift.apply("Min", 62), "twice", dtype, lowest)
+    result = requantize(exponentials, inverse, shift.apply("Min", 62), "twice", dtype, lowest)
+    # The sum of a longer row may overflow.
+    if stored_table is None or not 0 < (call[0].shape[-1] or 0) < 2**SUM_BITS:
+        return result
+    operands, to = [call[0], stored_table], graphs.element_type(dtype)
+    return call.builder.offer_shortcut(result, "SoftmaxOfBytes", operands, to=to)
 
 
 def _softmax_of_int16(call: Call, beta: float) -> Value:
@@ -95,11 +103,11 @@ def _log_softmax(call: Call) -> Value:
     distances = _below_largest(call[0])
     scaled, counts = _scaled_differences(float(call.tensor(0).scale))
     exponentials = lookup(distances, _exponentials(scaled, counts), 0)
-    total = fixed_point.shift_right(exponentials, _SUM_BITS).reduce("Sum", [-1])
+    total = fixed_point.shift_right(exponentials, SUM_BITS).reduce("Sum", [-1])
     # The results are in sixteenths, and so end at -16.
     floor = -16 << (31 - _DIFFERENCE_BITS)
     table = np.where(counts, np.maximum(scaled, floor), floor).astype(np.int32)
-    logarithms = lookup(distances, table, 0) - gemmlowp.logarithm(total, _SUM_BITS)
+    logarithms = lookup(distances, table, 0) - gemmlowp.logarithm(total, SUM_BITS)
     highest = fixed_point.limits_of(dtype)[1]
     return requantize(logarithms, 1, 31 - _DIFFERENCE_BITS - 4, "away", dtype, highest)
 

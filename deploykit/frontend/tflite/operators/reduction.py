@@ -59,7 +59,8 @@ def _quantized_sum(call: Call, axes: list[int], keep: bool) -> Value:
 def _arg_extreme(call: Call) -> Value:
     axis = normalised_axis(call.integers(1)[0], call[0].rank)
     op_type, last = ("ArgMax", -math.inf) if call.kind == "ARG_MAX" else ("ArgMin", math.inf)
-    x = floats.without_nan(widened(call[0]), last)
+    is_byte = call[0].dtype in ("int8", "uint8")
+    x = floats.without_nan(call[0] if is_byte else widened(call[0]), last)
     return x.apply(op_type, axis=axis, keepdims=0).cast(call.result.dtype)
 
 

@@ -11,6 +11,8 @@ from deploykit.frontend.tflite.call import Call, Translator
 
 _ONE = 2**10
 """Of the fixed-point coordinates with which signed integers are interpolated."""
+_MOST_EXACT_BITS = 13
+"""With no more in both its shares, a byte's interpolation rounds nowhere in float32."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,8 @@ def _bilinear(call: Call) -> Value:
         return _bilinear_in_fixed_point(x, axes, options.halfPixelCenters)
     rows, columns = (_neighbours(axis, options.halfPixelCenters) for axis in axes)
     if x.dtype == "uint8":
-        return _bilinear_of_bytes(x, rows, columns)
+        result = _bilinear_of_bytes(x, rows, columns)
+        return _with_shortcut(result, x, [rows, columns], 1, "up", _MOST_EXACT_BITS)
     for number, near in ((1, rows), (2, columns)):
         x = x.take(near.lower, number) * (1 - near.share) + x.take(near.upper, number) * near.share
     return x
@@ -99,17 +102,43 @@ def _bilinear_of_bytes(x: Value, rows: _Neighbours, columns: _Neighbours) -> Val
 
 
 def _bilinear_in_fixed_point(x: Value, axes: list[_Axis], has_half_pixels: bool) -> Value:
-    total = x.cast("int32" if x.dtype == "int8" else "int64")
+    total, neighbours = x.cast("int32" if x.dtype == "int8" else "int64"), []
     for axis in axes:
         step = (axis.span * _ONE + axis.new_span / 2) / axis.new_span
         places = axis.places * step + (step / 2 - _ONE // 2 if has_half_pixels else 0)
         lower = (places / _ONE).apply("Max", 0).apply("Min", axis.size - 1)
         upper = ((places + (_ONE - 1)) / _ONE).apply("Min", axis.size - 1)
         share = axis.along(places - lower * _ONE).cast(total.dtype)
+        neighbours.append(_Neighbours(lower, upper, share))
         total = (
             total.take(lower, axis.number) * (_ONE - share) + total.take(upper, axis.number) * share
         )
-    return fixed_point.requantize(total, 1, 20, "away", x.dtype)
+    result = fixed_point.requantize(total, 1, 20, "away", x.dtype)
+    return _with_shortcut(result, x, neighbours, _ONE, "away", 20) if x.dtype == "int8" else result
+
+
+def _with_shortcut(
+    result: Value, x: Value, axes: list[_Neighbours], one: int, rounding: str, most_bits: int
+) -> Value:
+    """There is one if the shares, out of `one`, are fractions with few enough bits in all."""
+    attributes: dict[str, Any] = {"rounding": rounding}
+    for name, near in zip(("rows", "columns"), axes, strict=True):
+        lower, upper, share = near.lower.array, near.upper.array, near.share.array
+        if lower is None or upper is None or share is None or not share.size:
+            return result
+        if min(lower.min(), upper.min()) < 0 or lower.max() >= x.fixed(1 + (name == "columns")):
+            return result
+        fractions = share.ravel().astype(np.float64) / one
+        bits = next((n for n in range(most_bits + 1) if not (fractions * 2**n % 1).any()), None)
+        if bits is None:
+            return result
+        most_bits -= bits
+        # At an edge both neighbours are one pixel, whose share may be out of range.
+        shares = np.where(lower == upper, 0, fractions * 2**bits).astype(int)
+        lists = {"lower": lower, "upper": upper, "share": shares}
+        attributes |= {f"{name}_{key}": array.tolist() for key, array in lists.items()}
+        attributes[f"{name}_bits"] = bits
+    return x.builder.offer_shortcut(result, "Interpolate", [x], **attributes)
 
 
 TRANSLATORS: dict[str, Translator] = {
