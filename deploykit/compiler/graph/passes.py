@@ -9,6 +9,7 @@ import onnx_ir as ir
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.graph.channels_last import channels_first
 from deploykit.compiler.graph.dequantized_products import match_dequantized_products
+from deploykit.compiler.graph.frame_tables import extend_frame_tables
 from deploykit.compiler.graph.fused_activations import split_fused_activations
 from deploykit.compiler.graph.integer_only.fusion import fuse_quantized_operators
 from deploykit.compiler.graph.integer_only.movement import hoist_quantizers, sink_dequantizers
@@ -34,6 +35,7 @@ _Pass = Callable[[ir.Model], None]
 INTEGER_ONLY: tuple[_Pass, ...] = (
     sink_dequantizers,
     hoist_quantizers,
+    extend_frame_tables,
     tabulate_functions,
     take_shortcuts,
     fuse_quantized_operators,
