@@ -17,6 +17,8 @@ ROUNDS = "deploykit.rounds"
 """Marks a node that rounds its first operand to steps, so that its last bit can decide one."""
 DETAIL = "deploykit.detail"
 """Marks a node that is only our way to compute an operator, and no branch or activation in it."""
+SHIFTS_LEFT = "deploykit.shifts_left"
+"""Marks a Mul by powers of two before a Requantize, whose shift is 31 wherever they are not 1."""
 SHORTCUT = "deploykit.shortcut"
 """On an operator's last node, as JSON: one `operator` of the compiler's that gives the same bits,
 with its `attributes` and `operands`. Each operand is a path: which input to follow at each node."""

@@ -81,6 +81,25 @@ def test_a_layer_whose_input_is_also_its_residual_does_not_overwrite_it(tmp_path
     assert kernels[0] == "LOGISTIC MUL" and kernels[-2:] == ["CONV_2D ADD"] * 2
 
 
+@pytest.mark.parametrize("profile", ["host", "armeb"])
+def test_a_layer_whose_sums_are_scaled_up_is_still_one_kernel(profile, tmp_path):
+    """Calibration leaves such scales where a channel hardly moves. Its sums then wrap around."""
+    g = Subgraph()
+    x = g.input("int8", (1, 5, 6, 70), 1.0, value=g.values("int8", (1, 5, 6, 70), 3))
+    scales = np.resize([0.01, 0.02, 1.3, 5.0, 0.7 * 2**20, 0.7 * 2**31, 2.0**40], 70)
+    operands = x, g.weights("int8", (1, 3, 3, 70), scales, axis=3, bound=2)
+    options = {"padding": SAME, "strideH": 1, "strideW": 1}
+    bias = g.weights("int32", [70], scales, bound=5)
+    g.add("DEPTHWISE_CONV_2D", [*operands, bias], ("int8", 1.0), "DepthwiseConv2D", **options)
+    operands = (
+        x,
+        g.weights("int8", (9, 1, 1, 70), 2.5, bound=1),
+        g.weights("int32", [9], 2.5, bound=5),
+    )
+    g.add("CONV_2D", operands, ("int8", 1.0), "Conv2D", **options)
+    assert run_to_the_bit(g, profile, tmp_path) == ["DEPTHWISE_CONV_2D", "CONV_2D"]
+
+
 def test_the_same_in_qdq_form(tmp_path):
     def layer(name, source, filters):
         return f"""

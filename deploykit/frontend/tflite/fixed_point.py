@@ -109,6 +109,8 @@ def multiply(
         # more than 31 bits, which x86 and AArch64 take modulo 32.
         factors = (1 << np.maximum(exponent, 0) % 32).astype(np.int32)
         x = x.cast("int32") * _collapsed(factors)
+        if x.array is None:
+            x.builder.body.nodes[-1].metadata[translated.SHIFTS_LEFT] = ""
     return requantize(
         x, multiplier, 31 - np.minimum(exponent, 0), "twice", dtype, zero_point, limits
     )

@@ -1,9 +1,10 @@
 """Reads a quantized layer from each of its forms: QDQ, QOperator and TFLite's."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 
 import numpy as np
+from tvm import tirx
 
 from deploykit.compiler.building.context import Context, Node, normalised_axis
 from deploykit.compiler.building.tensor import Tensor
@@ -17,6 +18,7 @@ from deploykit.compiler.kernels.quantized.definition import (
     quantized_layer,
     suits_kernels,
 )
+from deploykit.compiler.microkernels.requantization import Requantization
 from deploykit.compiler.operators import transposed_convolution
 from deploykit.compiler.operators.fixed_point import requantization_of, requantized
 from deploykit.compiler.operators.integer_products import integer_convolution, integer_matmul
@@ -29,7 +31,8 @@ from deploykit.compiler.operators.quantized.fused import (
     result_of,
 )
 from deploykit.compiler.operators.quantized.layers import Filters, layer, window_and_groups
-from deploykit.compiler.tir import dims
+from deploykit.compiler.tir import dims, scalars
+from deploykit.compiler.tir.stages import Expr
 from deploykit.frontend.traits import traits_of
 
 
@@ -139,12 +142,33 @@ def _quantization(node: Node, index: int) -> Quantization:
     return known
 
 
+@dataclass(frozen=True)
+class _ShiftingLeft(Requantization):
+    """What a shift lacks of 31 is shifted left first, in 32 bits that wrap around."""
+
+    def of(self, x: Expr, multiplier: Expr, shift: Expr, offset: Expr | None = None) -> Expr:
+        distance = tirx.max(31 - shift, 0).astype("uint32")
+        raised = scalars.cast(scalars.cast(x, "uint32") << distance, "int32")
+        return super().of(raised, multiplier, tirx.max(shift, 31), offset)
+
+
+def _less_exponents(context: Context, shift: Value, factors: Value) -> Value:
+    """The factors are powers of two, of which the highest is negative."""
+    magnitudes = abs(Tensor(context, factors).astype("int64")).reshape(-1, 1)
+    powers = Constant(2 ** np.arange(1, 32, dtype=np.int64))
+    exponents = (~(magnitudes < powers)).astype("int32").reduce("Sum", [1], keep=False)
+    return (Tensor(context, shift) - exponents).value
+
+
 def requantized_product(context: Context, node: Node) -> Value:
     """`graph/integer_only/requantized_products.py` defines these nodes."""
     is_convolution, how = node.op_type == "RequantizedConv", requantization_of(node)
     zero_point = node.optional(3) or scalar(0, node[0].dtype)
     filter_zero_points = node.optional(4) or scalar(0, node[1].dtype)
-    scaling = Scaling(node.optional(2) or scalar(0, "int32"), node[5], node[6], None, how)
+    shift = node[6]
+    if factors := node.optional(7):
+        how, shift = _ShiftingLeft(**asdict(how)), _less_exponents(context, shift, factors)
+    scaling = Scaling(node.optional(2) or scalar(0, "int32"), node[5], shift, None, how)
 
     def in_order(result: Value) -> Tensor:
         tensor = Tensor(context, result)
@@ -163,4 +187,4 @@ def requantized_product(context: Context, node: Node) -> Value:
         sums = in_order(integer_convolution(context, node, *sides))
     else:
         sums = in_order(integer_matmul(context, *sides))
-    return requantized(context, (sums + scaling.bias).value, node[5], node[6], how)
+    return requantized(context, (sums + scaling.bias).value, node[5], shift, how)
