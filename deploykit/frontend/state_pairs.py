@@ -10,6 +10,7 @@ import onnx
 from deploykit.data.aliases import by_own_name
 from deploykit.data.state import State
 from deploykit.data.tensors import TensorSpec
+from deploykit.data.wildcards import is_pattern, matches, merged
 from deploykit.errors import InputError, suggest
 from deploykit.frontend import graphs
 from deploykit.frontend.inferred_shapes import ANY_RANK
@@ -43,10 +44,51 @@ def with_state(model: Model, given: Mapping[str, str]) -> tuple[Model, dict[str,
 
 
 def named_pairs(graph: Graph, given: Mapping[str, str]) -> dict[str, str]:
-    """By the model's own names."""
-    pairs = by_own_name(given, graph.input_aliases, "--state")
-    check_names(pairs, [spec.name for spec in graph.inputs], graph.output_names)
+    """By the model's own names, with each * spelled out."""
+    inputs, outputs = [spec.name for spec in graph.inputs], graph.output_names
+    aliases = graph.input_aliases
+    patterns = [name for name in given if is_pattern(name, [*inputs, *aliases])]
+    pairs = by_own_name({n: o for n, o in given.items() if n not in patterns}, aliases, "--state")
+    by_pattern = {}
+    for pattern in patterns:
+        fitting = matches(pattern, inputs) or matches(pattern, aliases)
+        if not fitting:
+            raise InputError(f"--state: no input is like '{pattern}'", suggest(pattern, inputs))
+        own = {aliases.get(name, name): texts for name, texts in fitting.items()}
+        by_pattern[pattern] = {
+            name: _output_like(given[pattern], name, texts, outputs)
+            for name, texts in own.items()
+            if name not in pairs
+        }
+        if len(set(by_pattern[pattern].values())) < len(by_pattern[pattern]):
+            raise InputError(
+                f"--state {pattern}={given[pattern]}: one output would feed several inputs",
+                "Write a * on both sides, just before the text that they share.",
+            )
+    pairs = merged(pairs, by_pattern, "--state")
+    check_names(pairs, inputs, outputs)
     return pairs
+
+
+def _output_like(pattern: str, name: str, texts: Sequence[str], outputs: Sequence[str]) -> str:
+    """The one whose * stands for the same text as in the input's name, or else for most of its end.
+
+    So 'past*=present*' pairs past_key_values.0.key with present.0.key.
+    """
+    fitting = matches(pattern, outputs)
+    found = [output for output, own in fitting.items() if own == texts]
+    if not found:
+        words = _words("/".join(texts))
+        endings = {output: _words("/".join(own)) for output, own in fitting.items()}
+        lengths = {o: len(end) for o, end in endings.items() if end and words[-len(end) :] == end}
+        found = [output for output in lengths if lengths[output] == max(lengths.values())]
+    if len(found) != 1:
+        count = "several outputs" if found else "no output"
+        raise InputError(
+            f"--state: input '{name}' pairs with {count} like '{pattern}'",
+            "Each * must stand for the same text on both sides. A pair may be spelled out as well.",
+        )
+    return found[0]
 
 
 def check_names(pairs: Mapping[str, str], inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -102,7 +144,7 @@ def states_of(
 
 
 def likely_pairs(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> dict[str, str]:
-    """Inputs and outputs that are named alike and fit, or that fit nothing but each other."""
+    """Inputs and outputs that fit, and that are named alike or come in the same order."""
     fitting = {spec.name: [o.name for o in outputs if _can_feed(o, spec)] for spec in inputs}
     pairs: dict[str, str] = {}
     for position, spec in enumerate(inputs):
@@ -111,12 +153,19 @@ def likely_pairs(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) ->
         is_named = bool(_STATE_WORDS.search(spec.name.lower()))
         # The first input and output are the stream's own, unless their names say otherwise.
         later = [name for name in free if name != outputs[0].name]
-        has_rival = any(fitting[o.name] == fitting[spec.name] for o in inputs if o is not spec)
         if len(alike) == 1 and (position or is_named or len(inputs) > 1):
             pairs[spec.name] = alike[0]
-        elif len(later) == 1 and (is_named or (position and not has_rival and spec.shape[1:])):
+        elif len(later) == 1 and is_named:
             pairs[spec.name] = later[0]
-    return pairs
+    for spec in inputs[1:]:
+        rivals = [o.name for o in inputs[1:] if fitting[o.name] == fitting[spec.name]]
+        rivals = [name for name in rivals if name not in pairs]
+        later = [n for n in fitting[spec.name] if n not in (outputs[0].name, *pairs.values())]
+        # Beside a first input of its own shape, one with a telling name is a second operand.
+        is_operand = fitting[spec.name] == fitting[inputs[0].name] and not spec.name[-1:].isdigit()
+        if spec.shape[1:] and len(rivals) == len(later) and not is_operand:
+            pairs |= zip(rivals, later, strict=True)
+    return {spec.name: pairs[spec.name] for spec in inputs if spec.name in pairs}
 
 
 def state_flags(pairs: Mapping[str, str]) -> str:
