@@ -68,6 +68,15 @@ class Document:
             raise InputError(f"{self.where(*keys)}: {name}: {_cause(fault)}") from error
 
 
+class _Loader(yaml.SafeLoader):
+    """Takes 1:8 for text, as YAML 1.2 does, and not for a number in base 60."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        is_in_base_60 = tag.endswith((":int", ":float")) and ":" in value
+        return self.DEFAULT_SCALAR_TAG if is_in_base_60 else tag
+
+
 def _cause(fault: Mapping[str, Any]) -> str:
     """pydantic's message, with what was found, since "1" and 1 look alike."""
     cause, found = str(fault["msg"]).removeprefix("Value error, "), fault["input"]
@@ -122,7 +131,7 @@ def read_document(path: Path, what: str) -> Document:
                 raise InputError(f"{path}:{lines[keys]}: {_name(keys)} is blank", _BLANK_HINT)
             if value.tag == _NULL:
                 nulls.append(keys)
-        return Document(path, yaml.safe_load(content), lines, tuple(nulls))
+        return Document(path, yaml.load(content, _Loader), lines, tuple(nulls))
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{path}{line}: {error.problem}", _spacing_hint(error)) from error
