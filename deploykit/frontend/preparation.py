@@ -80,6 +80,13 @@ class Model:
     weights: dict[str, Array]
     source: Source
     pipeline: "Pipeline | None" = None
+    unslid: Source | None = None
+    """If `source` computes only the new rows of a window, the model that computes them all."""
+
+    @property
+    def stream_source(self) -> Source:
+        """What a stream is compared with."""
+        return self.source if self.unslid is None else self.unslid
 
 
 def prepare_model(

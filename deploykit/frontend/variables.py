@@ -1,9 +1,11 @@
 """Makes a model's variables into inputs and outputs, so that a device can carry them.
 
-They are those of a TFLite file, and the generator of random numbers. Users see none of them.
+They are those of a TFLite file, the generator of random numbers, and the older rows of a sliding
+window. Users see none of them.
 """
 
 import json
+from collections.abc import Iterable
 from dataclasses import replace
 
 import onnx
@@ -48,15 +50,38 @@ def with_variables(model: Model) -> Model:
         return model
     proto, initial = exposed(source)
     # These have the sizes that the user fixed.
-    declared = {spec.name: spec for spec in model.graph.inputs}
-    for value in proto.graph.input:
-        if value.name in declared:
-            value.CopyFrom(graphs.value_info(declared[value.name]))
+    declare_inputs(proto, model.graph.inputs)
     graph, weights = split_model(proto, {})
     note_ends(graph.proto, quantized_ends(model.graph.proto))
     for name, array in initial.items():
         graph.proto.graph.initializer.append(onnx.numpy_helper.from_array(array, _INITIAL + name))
     return replace(model, graph=graph, weights=weights)
+
+
+def declare_inputs(model: onnx.ModelProto, specs: Iterable[TensorSpec]) -> None:
+    declared = {spec.name: spec for spec in specs}
+    for value in model.graph.input:
+        if value.name in declared:
+            value.CopyFrom(graphs.value_info(declared[value.name]))
+
+
+def add_variable(model: onnx.ModelProto, name: str, initial: Array, final: str) -> None:
+    model.graph.initializer.append(onnx.numpy_helper.from_array(initial, name))
+    model.ir_version = max(model.ir_version, 4)
+    metadata = metadata_of(model)
+    listed = json.loads(metadata.get(STATE, "[]"))
+    listed.append({"name": name, "initial": name, "final": final})
+    onnx.helper.set_model_props(model, {**metadata, STATE: json.dumps(listed)})
+
+
+def with_initial_values(graph: Graph, values: Tensors) -> Graph:
+    """A copy in which those of its variables start otherwise."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(graph.proto)
+    stored = {tensor.name: tensor for tensor in proto.graph.initializer}
+    for name, array in values.items():
+        stored[_INITIAL + name].CopyFrom(onnx.numpy_helper.from_array(array, _INITIAL + name))
+    return Graph(proto)
 
 
 def variables_of(graph: Graph) -> dict[str, Array]:

@@ -1,6 +1,7 @@
 """A stream on this machine: in the reference, and in the evaluations that judge rounding."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -10,11 +11,13 @@ import numpy as np
 import onnx
 
 from deploykit.data.input_rules import InputRules
-from deploykit.data.state import State, carried
+from deploykit.data.state import Initial, State, carried
 from deploykit.data.tensors import Array, Tensors
+from deploykit.frontend import graphs
 from deploykit.frontend.formats import Source
 from deploykit.frontend.loading import load_model
 from deploykit.frontend.runner import ReferenceFailure
+from deploykit.frontend.traits import traits_of
 from deploykit.frontend.translated import Translated
 from deploykit.frontend.variables import exposed, variable_pairs
 from deploykit.reference.interpreter import Compute, Interpreter
@@ -52,36 +55,46 @@ class ListedStream(list[dict[str, Array]]):
 def reference_outputs(source: Source, names: Sequence[str], stream: Stream) -> Iterator[Tensors]:
     """The reference carries its own state. It raises ReferenceFailure at a step that it refuses."""
     rules = stream.rules
-    states = [state for state in rules.states if state.input_index < len(rules.specs)]
     if isinstance(source, Translated):
-        yield from source.runtime.stream(stream, states, rules.afresh)
+        yield from source.runtime.stream(stream, _states(rules, {}), rules.afresh)
         return
     variables: Tensors = {}
     pairs = variable_pairs(source) if isinstance(source, onnx.ModelProto) else {}
     if pairs and isinstance(source, onnx.ModelProto):
         source, variables = exposed(source)
-    states += [State(name, final, -1, -1, ()) for name, final in pairs.items()]
+    states = _states(rules, pairs)
     run = Reference(source, [*names, *pairs.values()]).run
     for _, outputs in carried(run, stream, states, lambda x: {**variables, **rules.afresh(x)}):
         yield {name: outputs[name] for name in names}
 
 
+def _states(rules: InputRules, variables: Mapping[str, str]) -> list[State]:
+    """The user's, and the reference's own variables. Those of a slid model are others."""
+    users = [state for state in rules.states if state.input_index < len(rules.specs)]
+    return users + [State(name, final, -1, -1, ()) for name, final in variables.items()]
+
+
 class Replay:
     """A stream in one evaluation, which is run only as far as it is asked about."""
 
-    def __init__(self, run: Run, stream: Stream, variables: Tensors, lean: int = 0) -> None:
-        rules = stream.rules
-        states = [_leaning(state, lean) for state in rules.states]
+    def __init__(
+        self, run: Run, skip: Run | None, stream: Stream, states: Sequence[State], initial: Initial
+    ) -> None:
+        """`skip` gives only the next state, for a step that nobody asks about."""
         self._run = run
         self._has_state = bool(states)
-        self._steps = enumerate(
-            carried(run, stream, states, lambda x: {**variables, **rules.afresh(x)})
-        )
+        self._wanted, numbers = -1, itertools.count()
+
+        def step(inputs: Tensors) -> Tensors:
+            return skip(inputs) if skip and next(numbers) != self._wanted else run(inputs)
+
+        self._steps = enumerate(carried(step, stream, states, initial))
 
     def at(self, number: int, sample: Tensors) -> Tensors:
         """The outputs of that step, which must be later than the last one asked for."""
         if not self._has_state:
             return self._run(sample)
+        self._wanted = number
         for step, (_, outputs) in self._steps:
             if step == number:
                 return outputs
@@ -120,19 +133,65 @@ class Evaluations:
         """With every rounding leaning up for 1, down for -1, and as it is for 0."""
         model = nudged(self.model, lean) if lean else self.model
         reference = Reference(model, [value.name for value in model.graph.output])
-        return Replay(reference.run, self._stream, self._exposed[1], lean)
+        return self._replay(reference.run, lean)
 
     def by_nodes(self, interpreter: Interpreter, compute: Compute) -> Replay:
-        return Replay(partial(interpreter.run, compute=compute), self._stream, self._exposed[1])
+        return self._replay(partial(interpreter.run, compute=compute))
+
+    def _replay(self, run: Run, lean: int = 0) -> Replay:
+        rules, variables = self._stream.rules, self._exposed[1]
+        states = [_leaning(state, lean) for state in _states(rules, variable_pairs(self.model))]
+        return Replay(
+            run, self._skip, self._stream, states, lambda x: {**variables, **rules.afresh(x)}
+        )
+
+    @cached_property
+    def _skip(self) -> Run | None:
+        """A state that is only moved, as a window is, needs no evaluation of the whole model."""
+        states = _states(self._stream.rules, variable_pairs(self.model))
+        finals = list(dict.fromkeys(state.output for state in states))
+        if not finals:
+            return None
+        graph = self.model.graph
+        nodes = graphs.needed_nodes(graphs.sorted_nodes(graph), finals)
+        if not all(traits_of(node.op_type).moves for node in nodes):
+            return None
+        read = {name for node in nodes for name in node.input}
+        stored = [tensor for tensor in graph.initializer if tensor.name in read]
+        outputs = [onnx.ValueInfoProto(name=name) for name in finals]
+        part = onnx.helper.make_graph(nodes, "state", graph.input, outputs, stored)
+        return Interpreter(onnx.ModelProto(opset_import=self.model.opset_import, graph=part)).run
 
 
 def varied_stream(first: Tensors, rules: InputRules, steps: int) -> ListedStream:
     """A stream made of one valid sample, whose signals are shifted from step to step."""
 
     def shifted(array: Array, step: int) -> Array:
-        # Wider integers are sizes, flags or masks more often than signals.
-        is_signal = array.dtype.kind not in "iub" or array.dtype.itemsize <= 2
-        return np.roll(array, 7 * step) if is_signal and array.size > 1 else array
+        return np.roll(array, 7 * step) if _is_signal(array) and array.size > 1 else array
 
     names = [spec.name for spec in rules.streamed]
     return ListedStream(({n: shifted(first[n], k) for n in names} for k in range(steps)), rules)
+
+
+def with_fresh_rows(stream: ListedStream, pools: Tensors) -> ListedStream:
+    """The stream with new values at each step for those inputs, drawn from the given ones.
+
+    A few shifted rows would repeat, and so hide a window that is a step early or late.
+    """
+    random = np.random.default_rng(0)
+
+    def drawn(pool: Array, shape: tuple[int, ...]) -> Array:
+        first, second = (pool[random.integers(pool.size, size=shape)] for _ in range(2))
+        if not _is_signal(pool):
+            return first
+        share = random.beta(0.5, 0.5, shape)
+        between = share * first + (1 - share) * second
+        return np.asarray(np.rint(between) if pool.dtype.kind in "iub" else between, pool.dtype)
+
+    steps = (x | {name: drawn(pool, x[name].shape) for name, pool in pools.items()} for x in stream)
+    return ListedStream(steps, stream.rules)
+
+
+def _is_signal(array: Array) -> bool:
+    """Wider integers are sizes, flags or masks more often than signals."""
+    return array.dtype.kind not in "iub" or array.dtype.itemsize <= 2

@@ -1,0 +1,1 @@
+"""Turns a model over a sliding window into one that computes only its new rows."""
