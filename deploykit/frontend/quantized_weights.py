@@ -67,7 +67,7 @@ def pack_dot_products(weights: Array, width: int, groups: int, kr: int) -> list[
 def pack_rotated(weights: Array, width: int, groups: int) -> list[Array]:
     """For each panel: [two steps of 8, turn, four columns, step, column, 2], and any last step.
 
-    With it, each column's sum of the weights of its second steps.
+    With it, each column's sum of the weights of its second steps. Only stored bundles call it.
     """
     (panels,) = pack_dot_products(weights, width, groups, 8)
     count, steps = panels.shape[:2]
@@ -80,13 +80,45 @@ def pack_rotated(weights: Array, width: int, groups: int) -> list[Array]:
     return [packed, weights[np.arange(len(weights)) // 8 % 2 == 1].sum(0, dtype=np.int32)]
 
 
+def pair_lanes(size: int) -> Array:
+    """[turn, lane]: which of a chunk of 16, 8 or 4 activations each byte of a register meets.
+
+    Each half of the register has two neighbouring lanes for each of four columns.
+    """
+    half, column, within = np.unravel_index(np.arange(16), (2, 4, 2))
+    turns = np.array({16: [0, 2, 3, 1], 8: [0, 1], 4: [0]}[size])
+    lanes: Array = size // 2 * half + (2 * (column ^ turns[:, None]) + within) % (size // 2)
+    return lanes
+
+
+def pack_pairs(weights: Array, width: int, groups: int) -> list[Array]:
+    """For each panel: [turn, four columns, lane], in chunks of 16 and then any of 8 and of 4.
+
+    With it, each column's sum of the weights in upper halves.
+    """
+    padded = np.pad(weights, [(0, -len(weights) % 4), (0, 0)])
+    turns, start = [], 0
+    for size in (16, 8, 4):
+        while start + size <= len(padded):
+            turns.append(start + pair_lanes(size))
+            start += size
+    steps = np.vstack(turns)
+    lane_columns = np.arange(16) % 8 // 2
+    columns = panel_columns(weights.shape[1], width, groups)
+    vectors = columns.reshape(len(columns), 1, -1, 4)[..., lane_columns]
+    packed = padded[steps[None, :, None, :], vectors]
+    surplus = padded[np.unique(steps[:, 8:])].sum(axis=0, dtype=np.int32)
+    return [packed.reshape(len(columns), -1), surplus]
+
+
 def pack_columns(
-    *rows: Array, width: int, groups: int, rounding: str, has_offset: int
+    *rows: Array, width: int, groups: int, rounding: str, has_offset: int, least_shift: int = 0
 ) -> list[Array]:
     """Each panel's share of the rows, and then 1 unless 32 bits can requantize all of that panel.
 
     The rows are the bias, the multipliers, the shifts, the offsets if any, and any others.
-    An offset is stored as its lower half and then its upper.
+    An offset is stored as its lower half and then its upper. NEON's assembly gives its own
+    `least_shift`, and gets 31 less each shift.
     """
     bias, multiplier, shift, *others = (row.astype(np.int64) for row in rows)
     # Zero is zero at any shift.
@@ -94,7 +126,8 @@ def pack_columns(
     if has_offset:
         is_plain &= others[0] == 0
     shift = np.where(is_plain, _LEAST_QUICK_SHIFT, shift)
-    is_slow = shift < _LEAST_QUICK_SHIFT
+    is_slow = shift < (least_shift or _LEAST_QUICK_SHIFT)
+    shift = 31 - shift if least_shift else shift
     if rounding in ("away", "even"):
         odd_factor = np.abs(multiplier) // np.maximum(multiplier & -multiplier, 1)
         is_slow |= (multiplier != 0) & (odd_factor <= _LARGEST_TIED_FACTOR)

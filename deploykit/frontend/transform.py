@@ -22,6 +22,7 @@ PACK_PANELS = "PackPanels"
 FIXED_POINT = "FixedPoint"
 PACK_DOT_PRODUCTS = "PackDotProducts"
 PACK_ROTATED = "PackRotated"
+PACK_PAIRS = "PackPairs"
 PACK_COLUMNS = "PackColumns"
 SORT_FILTERS = "SortFilters"
 REQUANTIZE_BIAS = "RequantizeBias"
@@ -89,6 +90,7 @@ _OWN_STEPS: dict[str, Callable[..., list[Array]]] = {
     FIXED_POINT: quantized_weights.fixed_point,
     PACK_DOT_PRODUCTS: quantized_weights.pack_dot_products,
     PACK_ROTATED: quantized_weights.pack_rotated,
+    PACK_PAIRS: quantized_weights.pack_pairs,
     PACK_COLUMNS: quantized_weights.pack_columns,
     SORT_FILTERS: dead_filters.sort_filters,
     REQUANTIZE_BIAS: dead_filters.requantize_bias,

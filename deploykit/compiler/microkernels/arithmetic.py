@@ -16,13 +16,12 @@ from deploykit.compiler.tir.code import (
     filled,
     joined,
     lanes_of,
-    load,
     shuffle,
     splat,
     split,
     vector_type,
 )
-from deploykit.compiler.tir.stages import Buffer, Expr
+from deploykit.compiler.tir.stages import Expr
 
 
 @dataclass(frozen=True)
@@ -58,22 +57,6 @@ class Arithmetic:
 
     def multiply_add(self, accumulators: Expr, lhs: Expr, rhs: Expr) -> Expr:
         return accumulators + convert(lhs, "int32") * convert(rhs, "int32")
-
-    def add_pairs(self, accumulators: Expr, terms: Expr) -> Expr:
-        """Each sum gains two neighbouring int16."""
-        even, odd = (shuffle([terms], range(first, lanes_of(terms), 2)) for first in (0, 1))
-        return accumulators + convert(even, "int32") + convert(odd, "int32")
-
-    def byte_vectors(self, code: Code, buffer: Buffer, place: Expr, count: int) -> list[Expr]:
-        """So many times eight bytes, as factors of `byte_products`."""
-        return [code.let(load(buffer, place + 8 * i, 8)) for i in range(count)]
-
-    def permuted(self, values: Expr, lanes: Sequence[int]) -> Expr:
-        """Those lanes of sixteen bytes."""
-        return shuffle([values], lanes)
-
-    def byte_products(self, lhs: Expr, rhs: Expr) -> Expr:
-        return convert(lhs, "int16") * convert(rhs, "int16")
 
     def factors(
         self, code: Code, multipliers: Expr, shifts: Expr, how: Requantization

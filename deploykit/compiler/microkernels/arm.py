@@ -13,10 +13,9 @@ from deploykit.compiler.tir.code import (
     filled,
     intrinsic,
     joined,
-    load,
     split,
 )
-from deploykit.compiler.tir.stages import Buffer, Expr
+from deploykit.compiler.tir.stages import Expr
 
 # LLVM's names for ARMv7 and for AArch64.
 _NAMES = {
@@ -42,25 +41,6 @@ class Neon(Arithmetic):
 
     def multiply_add(self, accumulators: Expr, lhs: Expr, rhs: Expr) -> Expr:
         return accumulators + self._call("multiply long", "int32x4", lhs, rhs)
-
-    def add_pairs(self, accumulators: Expr, terms: Expr) -> Expr:
-        if self.is_64_bit:
-            return accumulators + intrinsic("int32x4", "aarch64.neon.saddlp", terms)
-        return intrinsic("int32x4", "arm.neon.vpadals", accumulators, terms)
-
-    def byte_vectors(self, code: Code, buffer: Buffer, place: Expr, count: int) -> list[Expr]:
-        if self.is_64_bit:
-            return super().byte_vectors(code, buffer, place, count)
-        # On ARMv7 each half of a register is a register.
-        return split(code.let(load(buffer, place, 8 * count)), 8)
-
-    def permuted(self, values: Expr, lanes: Sequence[int]) -> Expr:
-        """One TBL, on AArch64. Without the fence, LLVM may take five instructions for it."""
-        indices = joined([tirx.const(lane, "int8") for lane in lanes])
-        return intrinsic("int8x16", "aarch64.neon.tbl1", values, _fenced(indices))
-
-    def byte_products(self, lhs: Expr, rhs: Expr) -> Expr:
-        return self._call("multiply long", "int16x8", lhs, rhs)
 
     def factors(
         self, code: Code, multipliers: Expr, shifts: Expr, how: Requantization

@@ -7,6 +7,7 @@ function. Whatever uses one needs a portable twin, which the host runs in its pl
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import tvm
@@ -23,6 +24,14 @@ _TEST_OF_BYTE_ORDER = "%is_big = icmp eq i16 bitcast (<2 x i8> <i8 0, i8 1> to i
 def address(buffer: Buffer, place: Expr) -> Expr:
     """As an operand. It is aligned only as its element is."""
     return tirx.address_of(load(buffer, place))
+
+
+class Either(NamedTuple):
+    """An operand that is one of two addresses, between which TVM cannot choose."""
+
+    condition: Expr
+    then: Expr
+    otherwise: Expr
 
 
 def assembly(
@@ -42,10 +51,11 @@ def assembly(
     Vectors are ARM's, of 128 bits. Labels must be numbers, as in `1:` and `b.ne 1b`.
     """
     inputs, outputs = inputs or {}, outputs or {}
-    arguments = [index(x) if isinstance(x, int) else x for x in operands.values()]
-    arguments += inputs.values()
+    values = [index(x) if isinstance(x, int) else x for x in (*operands.values(), *inputs.values())]
+    groups = [list(value) if isinstance(value, Either) else [value] for value in values]
+    arguments = [argument for group in groups for argument in group]
     results = [code.array(_lanes(dtype), _element(dtype)) for dtype in outputs.values()]
-    types = [_llvm_type(str(argument.ty)) for argument in arguments]
+    types = [[_llvm_type(str(argument.ty)) for argument in group] for group in groups]
     function = _function(lines, list(operands), list(inputs), types, outputs, clobbers)
     name = "assembly_" + hashlib.sha256(function.encode()).hexdigest()[:16]
     call = tirx.call_extern("int32", name, *arguments, *(address(each, 0) for each in results))
@@ -61,11 +71,15 @@ def _function(
     lines: Sequence[str],
     operands: list[str],
     inputs: list[str],
-    types: list[str],
+    groups: list[list[str]],
     outputs: Mapping[str, str],
     clobbers: Sequence[str],
 ) -> str:
-    """What follows the name. It takes the operands, the inputs, and where to put each output."""
+    """What follows the name. It takes the operands, the inputs, and where to put each output.
+
+    `groups` has the type of each operand and input, or the three of an `Either`.
+    """
+    types = [group[-1] for group in groups]
 
     def numbered(found: re.Match[str]) -> str:
         modifier, number = found[1], operands.index(found[2])
@@ -85,8 +99,14 @@ def _function(
     ]
     made = [*types[: len(operands)], *changed.values()]
     result = "{" + ", ".join(made) + "}" if len(made) > 1 else made[0]
-    parameters = [f"{each} %a{number}" for number, each in enumerate(types)]
-    body = [_TEST_OF_BYTE_ORDER]
+    parameters, body = [], [_TEST_OF_BYTE_ORDER]
+    for number, group in enumerate(groups):
+        if len(group) == 1:
+            parameters.append(f"{group[0]} %a{number}")
+        else:
+            parts = [f"{each} %a{number}.{place}" for place, each in enumerate(group)]
+            parameters += parts
+            body.append(f"%a{number} = select {', '.join(parts)}")
     given = [f"{each} {_in_lanes(body, each, f'%a{number}')}" for number, each in enumerate(types)]
     call = f'asm sideeffect "{text}", "{",".join(constraints)}"({", ".join(given)})'
     body.append(f"%all = call {result} {call}")
@@ -127,7 +147,7 @@ def _lanes(dtype: str) -> int:
 
 def _llvm_type(dtype: str) -> str:
     if not re.fullmatch(r"(u?int|float)\d+(x\d+)?", dtype):
-        return "ptr"
+        return "i1" if dtype == "bool" else "ptr"
     element = np.dtype(_element(dtype))
     floats = {2: "half", 4: "float", 8: "double"}
     scalar = floats[element.itemsize] if element.kind == "f" else f"i{8 * element.itemsize}"

@@ -75,6 +75,12 @@ class Code:
         self.add(tirx.For(var, index(0), index(extent), tirx.ForKind.SERIAL, loops.sequence(body)))
 
     @contextmanager
+    def as_long_as(self, condition: Expr) -> Iterator[None]:
+        with self._block() as body:
+            yield
+        self.add(loops.as_long_as(condition, *body))
+
+    @contextmanager
     def when(self, condition: Expr) -> Iterator[None]:
         with self._block() as body:
             yield

@@ -15,7 +15,13 @@ from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Constant, Value, Weight
 from deploykit.compiler.kernels.quantized.finishing import tile_on_stack
 from deploykit.compiler.kernels.quantized.layer import Layer
-from deploykit.compiler.kernels.quantized.storing import Columns, Destination, finishing, store_tile
+from deploykit.compiler.kernels.quantized.storing import (
+    Columns,
+    Destination,
+    finishing,
+    spill,
+    store_tile,
+)
 from deploykit.compiler.microkernels.arithmetic import Arithmetic
 from deploykit.compiler.tir import dims
 from deploykit.compiler.tir.code import Code, convert, index, load, smaller
@@ -79,6 +85,10 @@ class DeadFilters:
         return convert(load(self.places, 0), "int32")
 
     @property
+    def is_sparse(self) -> Expr:
+        return self._live > DENSE
+
+    @property
     def _columns(self) -> int:
         return int(self.results.shape[0])
 
@@ -87,7 +97,7 @@ class DeadFilters:
     ) -> tuple[Expr, Expr]:
         """Fills the rows if it must, and gives the panels to take. Each is a first and a count."""
         first, count = map(index, panels)
-        is_sparse, is_first = self._live > DENSE, tirx.EQ(first, 0)
+        is_sparse, is_first = self.is_sparse, tirx.EQ(first, 0)
         with code.when(tirx.all(is_sparse, is_first)):
             self._fill(code, *rows)
         live_panels = tirx.Select(is_first, (self._live + (nr - 1)) // nr, index(0))
@@ -111,7 +121,7 @@ class DeadFilters:
         with code.when(self._live <= DENSE):
             store_tile(code, self.arithmetic, sums, columns, where)
         with code.otherwise():
-            self._scatter(
+            self.scatter(
                 code, self._requantized(code, sums, columns, where.count), len(sums), where
             )
 
@@ -121,9 +131,7 @@ class DeadFilters:
         """In a loop, to keep small what few layers need."""
         lanes, nr = self.arithmetic.lanes, columns.width
         spilled = code.array(len(sums) * nr, "int32")
-        for row, registers in enumerate(sums):
-            for number, register in enumerate(registers):
-                code.store(spilled, row * nr + number * lanes, register)
+        spill(code, sums, spilled)
         tile = tile_on_stack(code, len(sums), count, self.layer.requantization.dtype)
         unfinished = replace(columns, layer=replace(self.layer, finish=None))
         with code.loop(self._unseen(code, len(sums))) as row:
@@ -132,7 +140,7 @@ class DeadFilters:
             store_tile(code, self.arithmetic, [registers], unfinished, line)
         return tile
 
-    def _scatter(self, code: Code, tile: Destination, rows: int, where: Destination) -> None:
+    def scatter(self, code: Code, tile: Destination, rows: int, where: Destination) -> None:
         first = code.let(convert(convert(index(where.start), "uint32") % self._columns, "int32"))
         with code.loop(self._unseen(code, tile.count)) as lane:
             column = convert(load(self.places, 1 + first + lane), "int32")

@@ -30,10 +30,12 @@ from deploykit.compiler.kernels.quantized.layer import Layer, Taps
 from deploykit.compiler.kernels.quantized.product import QuantizedProduct
 from deploykit.compiler.kernels.quantized.staging import shifted_zero_point
 from deploykit.compiler.kernels.quantized.tiles.choice import ProductParameters, choose_tile
+from deploykit.compiler.kernels.quantized.tiles.scheduled import ScheduledTile
 from deploykit.compiler.kernels.quantized.tiles.tile import pack_dot_products
 from deploykit.compiler.kernels.quantized.winograd.definition import pack_filters, plan_for
 from deploykit.compiler.kernels.quantized.winograd.plan import Plan
 from deploykit.compiler.kernels.quantized.winograd.routine import QuantizedWinograd, input_shift
+from deploykit.compiler.microkernels.neon.requantizing import least_shift
 from deploykit.compiler.microkernels.requantization import Requantization
 from deploykit.compiler.tir import dims
 from deploykit.frontend import transform
@@ -160,7 +162,12 @@ def _product(
     if packed.surplus:
         bias -= packed.surplus
     is_symmetric = isinstance(zero_points.value, Constant) and not zero_points.value.array.any()
-    layer = replace(layer, has_weight_zero_points=not is_symmetric)
+    layer = replace(
+        layer,
+        has_weight_zero_points=not is_symmetric,
+        has_one_weight_zero_point=_is_uniform(zero_points.value),
+        is_for_assembly=isinstance(tile, ScheduledTile),
+    )
     rows_of_columns = [bias.value, *scaling.values[1:], *[zero_points.value] * (not is_symmetric)]
     packed_columns = _packed_columns(
         context, rows_of_columns, layer, columns, tile.nr, layer.groups
@@ -178,8 +185,7 @@ def _live_filters_first(
     order, buffers = sort_filters(layer, *_wide_filters(context, operands), rows)
 
     def arranged(value: Value) -> Value:
-        is_uniform = isinstance(value, Constant) and np.ptp(value.array.astype(np.int64)) == 0
-        if is_uniform or math.prod(value.shape) == 1:
+        if _is_uniform(value):
             return value
         return order.like(value).take(order, axis=len(value.shape) - 1).value
 
@@ -190,6 +196,11 @@ def _live_filters_first(
         Scaling(bias, multiplier, shift, offset[0] if offset else None, scaling.requantization),
         buffers,
     )
+
+
+def _is_uniform(value: Value) -> bool:
+    is_even = isinstance(value, Constant) and np.ptp(value.array.astype(np.int64)) == 0
+    return bool(is_even) or math.prod(value.shape) == 1
 
 
 def _winograd(
@@ -246,6 +257,7 @@ def _packed_columns(
         groups=groups,
         rounding=layer.requantization.rounding,
         has_offset=int(layer.has_offset),
+        **({"least_shift": least_shift(layer.requantization)} if layer.is_for_assembly else {}),
     )[0]
 
 

@@ -70,7 +70,7 @@ def choose_depthwise(
     channels = layer.groups
     kernel = next(row for row in microkernels if row.arithmetic.lanes <= channels)
     lanes = kernel.arithmetic.lanes
-    room = (kernel.registers or cpu.registers) * 5 // 8
+    room = (cpu.registers if lanes == 4 else kernel.registers or cpu.registers) * 5 // 8
     # Eight bytes or more are a whole load, and longer strips share more.
     usual = min(kernel.arithmetic.registers_per_load, 4 if lanes == 4 and room > 16 else 2)
     vectors = min(parameters.vectors or usual, channels // lanes)

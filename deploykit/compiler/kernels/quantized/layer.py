@@ -52,6 +52,10 @@ class Layer:
     requantization: Requantization
     has_offset: bool
     has_weight_zero_points: bool = False
+    has_one_weight_zero_point: bool = False
+    """Whether all columns share it."""
+    is_for_assembly: bool = False
+    """Whether its columns are packed as NEON's assembly reads them."""
     parts: tuple[Part, ...] = ()
     """If the input is not one whole buffer. `fused.py` sets this and `finish`."""
     finish: Finish | None = None

@@ -6,7 +6,7 @@ for that: then those that are left, as all are in a batch of one, are multiplied
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -16,9 +16,12 @@ from deploykit.compiler.kernels.family import Routine, Work
 from deploykit.compiler.kernels.gemm.tile_size import typical
 from deploykit.compiler.kernels.quantized.dead_filters import DeadFilters
 from deploykit.compiler.kernels.quantized.layer import BIAS, Layer
+from deploykit.compiler.kernels.quantized.runs import Place, Runs
 from deploykit.compiler.kernels.quantized.staging import Stager
 from deploykit.compiler.kernels.quantized.storing import Columns, Destination, store_tile
-from deploykit.compiler.kernels.quantized.tiles.tile import Operand, Tile
+from deploykit.compiler.kernels.quantized.tiles.scheduled import ScheduledTile
+from deploykit.compiler.kernels.quantized.tiles.tile import Operand, Sums, Tile
+from deploykit.compiler.microkernels.neon.product import Steps
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.code import Code, Register, convert, index, load, size, smaller, splat
@@ -28,6 +31,11 @@ from deploykit.compiler.tir.stages import Buffer, Expr
 _MC = 64
 # So that the scratch stays small beside the model.
 _WEIGHTS_PER_STAGED_BYTE = 6
+# Where they do, a block only spreads the cost of starting one.
+_SMALL_BLOCK_BYTES = 4096
+_LINE_BYTES = 64
+# With so few, the weights arrive no faster than they are used.
+_MOST_ROWS_THAT_PREFETCH = 16
 _LEAST_TASKS = 8
 # Tasks that share rows each stage them, which so many columns repay.
 _LEAST_TASK_COLUMNS = 128
@@ -65,13 +73,23 @@ class QuantizedProduct(Routine):
 
 @dataclass(frozen=True)
 class _Rows:
-    """Those of one tile."""
+    """Those of one tile, or of a block."""
 
     first: Expr
     lhs: Operand
     sums: Operand | None
+    """Of each row. If the weights have one zero point, already times minus that."""
     single: Expr | None = None
     """If it is only one of them, which."""
+
+    def at(self, code: Code, first: Expr) -> "_Rows":
+        """Those of the same block from another row on."""
+
+        def moved(operand: Operand) -> Operand:
+            start = operand.start + (first - self.first) * operand.stride
+            return replace(operand, start=code.let(start))
+
+        return _Rows(first, moved(self.lhs), moved(self.sums) if self.sums else None)
 
     def only(self, offset: Expr) -> "_Rows":
         """One of them, however many rows an instruction takes."""
@@ -85,7 +103,7 @@ class _Rows:
 
 class _Loops:
     def __init__(self, product: QuantizedProduct, buffers: Sequence[Buffer], cpu: Cpu) -> None:
-        self.layer, self.tile = product.layer, product.tile
+        self.layer, self.tile, self.cpu = product.layer, product.tile, cpu
         source, self.weights, self.columns, *lists, self.output = buffers
         self.dead: DeadFilters | None = None
         if product.skips_dead_filters:
@@ -111,14 +129,20 @@ class _Loops:
             or fixed_rows >= _LEAST_OVERLAPPED_TILES * self.tile.mr
         )
         self.overlaps = self.has_whole_tiles and fixed_rows % self.tile.mr != 0
+        self.has_small_weights = self.depth * self.per_group <= cpu.l1_bytes // 2
         self.tiles_per_block = self._choose_tiles_per_block(product.mc, cpu)
+        # The output is then written line after line of the cache.
+        is_wide = self.has_small_weights and self.all_columns > _LINE_BYTES
+        self.runs_along_rows = self.tiles_per_block == 1 or (is_wide and self.panels > 1)
 
     def _choose_tiles_per_block(self, mc: int, cpu: Cpu) -> int:
-        if not mc and self.depth * self.per_group <= cpu.l1_bytes // 2:
-            return 1
         row_bytes = self.depth * np.dtype(self.stager.dtype).itemsize
         room = min(cpu.l2_bytes // 2, self.depth * self.per_group // _WEIGHTS_PER_STAGED_BYTE)
-        most = max(1, (mc or min(_MC, room // row_bytes)) // self.tile.mr)
+        rows = min(_MC, room // row_bytes)
+        if self.has_small_weights:
+            rows = min(_MC, _SMALL_BLOCK_BYTES // row_bytes, typical(self.rows) // _LEAST_TASKS)
+            rows = rows if self.tile.microkernel.arithmetic.lanes > 1 else 1
+        most = max(1, (mc or rows) // self.tile.mr)
         if not dims.is_static(self.tiles):
             return int(most)
         return int(dims.ceil_div(self.tiles, dims.ceil_div(self.tiles, most)))
@@ -133,12 +157,7 @@ class _Loops:
             code = Code()
             group, block, share = (code.let(index(each)) for each in place)
             tiles = _part(code, block, self.tiles_per_block, size(self.tiles))
-            panels = _part(code, share, per_share, self.panels)
-            if self.dead:
-                first = self._first_row(code, tiles[0])
-                end = smaller((tiles[0] + tiles[1]) * self.tile.mr, size(self.rows))
-                panels = self.dead.start_block(code, (first, end - first), panels, self.tile.nr)
-            self._block(code, group, tiles, panels)
+            self._block(code, group, tiles, _part(code, share, per_share, self.panels))
             return code.finish()
 
         work = self.rows * self.depth * self.all_columns // _PRODUCTS_PER_OPERATION
@@ -149,49 +168,117 @@ class _Loops:
         self, code: Code, group: Expr, tiles: tuple[Expr, Expr], panels: tuple[Expr, Expr]
     ) -> None:
         """`tiles` and `panels` are each a first and a count."""
-        mr, block_rows = self.tile.mr, self.tiles_per_block * self.tile.mr
-        staged = code.array(block_rows * self.depth, self.stager.dtype) if self.is_staged else None
-        row_sums = code.array(block_rows, "int32") if self.layer.has_weight_zero_points else None
-
-        def lhs_of(tile: Expr, first_row: Expr) -> Operand:
-            if staged is not None:
-                return Operand(staged, tile * (mr * self.depth), self.depth)
-            stride = self.stager.all_channels
-            start = code.let(first_row * stride + group * self.stager.channels)
-            return Operand(self.stager.source, start, stride)
-
-        if staged is not None or row_sums is not None:
-            with code.loop(tiles[1]) as tile:
-                first_row = self._first_row(code, tiles[0] + tile)
-                lhs = lhs_of(tile, first_row)
-                with code.loop(self._rows_from(code, first_row)) as offset:
-                    place = lhs.start + offset * lhs.stride
-                    if staged is not None:
-                        self.stager.stage(code, code.let(first_row + offset), group, staged, place)
-                    if row_sums is not None:
-                        code.store(row_sums, tile * mr + offset, self._sum(code, lhs.buffer, place))
+        first = self._first_row(code, tiles[0])
+        end = code.let(smaller((tiles[0] + tiles[1]) * self.tile.mr, size(self.rows)))
+        if self.dead:
+            panels = self.dead.start_block(code, (first, end - first), panels, self.tile.nr)
+        block = self._prepared(code, group, first, code.let(end - first))
+        if isinstance(self.tile, ScheduledTile):
+            self._in_runs(code, self.tile, group, panels, block, tiles, end)
+            return
         with code.loop(panels[1]) as panel, code.loop(tiles[1]) as tile:
-            first_row = self._first_row(code, tiles[0] + tile)
-            sums = None if row_sums is None else Operand(row_sums, tile * mr, 1)
-            rows = _Rows(first_row, lhs_of(tile, first_row), sums)
+            rows = block.at(code, self._first_row(code, tiles[0] + tile))
             self._multiply(code, group, panels[0] + panel, rows)
+
+    def _prepared(self, code: Code, group: Expr, first: Expr, count: Expr) -> _Rows:
+        """Stages a block's rows if it must, and sums each if the weights have zero points."""
+        block_rows, stride = self.tiles_per_block * self.tile.mr, self.stager.all_channels
+        if self.is_staged:
+            lhs = Operand(code.array(block_rows * self.depth, self.stager.dtype), 0, self.depth)
+            self.stager.stage(code, first, count, group, lhs.buffer, self.depth)
+        else:
+            start = code.let(first * stride + group * self.stager.channels)
+            lhs = Operand(self.stager.source, start, stride)
+        if not self.layer.has_weight_zero_points:
+            return _Rows(first, lhs, None)
+        sums, factor = code.array(block_rows, "int32"), 1
+        if self.layer.has_one_weight_zero_point:
+            columns = Columns(self.columns, self.layer, self.tile.nr, 0)
+            factor = code.let(-columns.load(self.layer.column_rows - 1, 0))
+        with code.loop(count) as row:
+            code.store(
+                sums, row, factor * self._sum(code, lhs.buffer, lhs.start + row * lhs.stride)
+            )
+        return _Rows(first, lhs, Operand(sums, 0, 1))
+
+    def _in_runs(
+        self,
+        code: Code,
+        tile: ScheduledTile,
+        group: Expr,
+        panels: tuple[Expr, Expr],
+        block: _Rows,
+        tiles: tuple[Expr, Expr],
+        end: Expr,
+    ) -> None:
+        whole = code.let(end // tile.mr - tiles[0])
+
+        def rows_of(number: Expr) -> _Rows:
+            return block.at(code, self._first_row(code, tiles[0] + number))
+
+        count = tiles[1] if self.has_whole_tiles else whole
+        self._runs(code, tile, group, panels, (count, whole), rows_of)
+        if not self.has_whole_tiles:
+            rest = block.at(code, code.let(end - end % tile.mr))
+            count = code.let(end - rest.first)
+            self._runs(
+                code,
+                tile.for_one_row(),
+                group,
+                panels,
+                (count, count),
+                lambda number: rest.at(code, rest.first + number),
+            )
+
+    def _runs(
+        self,
+        code: Code,
+        tile: ScheduledTile,
+        group: Expr,
+        panels: tuple[Expr, Expr],
+        counts: tuple[Expr, Expr],
+        rows_of: Callable[[Expr], _Rows],
+    ) -> None:
+        """`counts` are of all the tiles, and of those that have not moved back."""
+        mr, nr = tile.mr, tile.nr
+        stride = self.depth if self.is_staged else self.stager.all_channels
+        steps = Steps(rows=mr * stride, output=mr * self.all_columns, terms=4 * mr)
+        if self.runs_along_rows:
+            columns = 4 * (self.layer.column_rows * nr + 1)
+            steps = Steps(weights=self.depth * nr, columns=columns, output=nr)
+        runs = Runs(
+            tile,
+            self.layer,
+            self.cpu,
+            self.depth,
+            steps,
+            self.dead,
+            self._sums,
+            prefetches_weights=mr * self.tiles_per_block <= _MOST_ROWS_THAT_PREFETCH,
+        )
+        if self.runs_along_rows:
+            whole = code.let(smaller(panels[1], self.per_group // nr - panels[0]))
+            with code.loop(counts[0]) as number:
+                rows = rows_of(number)
+                runs.multiply(
+                    code, panels[1], whole, lambda n: self._place(code, group, panels[0] + n, rows)
+                )
+            return
+        with code.loop(panels[1]) as panel:
+            runs.multiply(
+                code, *counts, lambda n: self._place(code, group, panels[0] + panel, rows_of(n))
+            )
 
     def _multiply(self, code: Code, group: Expr, panel: Expr, rows: _Rows) -> None:
         if self.has_whole_tiles:
             self._tile(code, self.tile, group, panel, rows)
             return
-        count = self._rows_from(code, rows.first)
+        count = code.let(size(self.rows) - rows.first)
         with code.when(count >= self.tile.mr):
             self._tile(code, self.tile, group, panel, rows)
         lowest = self.tile.for_one_row()
         with code.otherwise(), code.loop(count) as offset:
             self._tile(code, lowest, group, panel, rows.only(offset))
-
-    def _rows_from(self, code: Code, first_row: Expr) -> Expr:
-        """How many of a tile's rows exist."""
-        if self.has_whole_tiles:
-            return self.tile.mr
-        return code.let(smaller(self.tile.mr, size(self.rows) - first_row))
 
     def _first_row(self, code: Code, tile: Expr) -> Expr:
         row = tile * self.tile.mr
@@ -205,19 +292,12 @@ class _Loops:
             total.set(total.value + convert(load(buffer, place + k), "int32"))
         return total.value
 
-    def _tile(self, code: Code, tile: Tile, group: Expr, panel: Expr, rows: _Rows) -> None:
-        nr, arithmetic = tile.nr, tile.microkernel.arithmetic
+    def _place(self, code: Code, group: Expr, panel: Expr, rows: _Rows) -> Place:
+        nr = self.tile.nr
         number = code.let(group * self.panels + panel)
-        columns = Columns(self.columns, self.layer, nr, number)
         rhs = _panel(code, self.weights, number)
         if self.excess is not None:
             rhs = replace(rhs, excess=_panel(code, self.excess, number))
-        if rows.single is not None:
-            # Else LLVM copies the weights to the stack for the next row, and loads them singly.
-            rhs = replace(rhs, zero=code.let(columns.is_slow >> 1))
-            rhs = rhs.hidden_from_llvm(code, rows.single)
-        initial = self._initial(code, tile.mr, columns, rows.sums)
-        sums = tile.accumulate(code, initial, rows.lhs, rhs, self.depth)
         column = panel * nr
         if self.per_group % nr:
             column = smaller(column, max(0, self.per_group - nr))
@@ -227,11 +307,26 @@ class _Loops:
             stride=self.all_columns,
             count=min(nr, self.per_group),
         )
+        columns = Columns(self.columns, self.layer, nr, number)
+        return Place(rows.lhs, rhs, columns, rows.sums, destination)
+
+    def _sums(self, code: Code, tile: Tile, place: Place) -> Sums:
+        initial = self._initial(code, tile.mr, place.columns, place.row_sums)
+        return tile.accumulate(code, initial, place.lhs, place.rhs, self.depth)
+
+    def _tile(self, code: Code, tile: Tile, group: Expr, panel: Expr, rows: _Rows) -> None:
+        place = self._place(code, group, panel, rows)
+        columns, destination = place.columns, place.destination
+        if rows.single is not None:
+            # Else LLVM copies the weights to the stack for the next row, and loads them singly.
+            rhs = replace(place.rhs, zero=code.let(columns.is_slow >> 1))
+            place = replace(place, rhs=rhs.hidden_from_llvm(code, rows.single))
+        sums = self._sums(code, tile, place)
         sums = sums if rows.single is None else sums[:1]
         if self.dead:
             self.dead.store_tile(code, sums, columns, destination)
         else:
-            store_tile(code, arithmetic, sums, columns, destination)
+            store_tile(code, tile.microkernel.arithmetic, sums, columns, destination)
 
     def _initial(
         self, code: Code, mr: int, columns: Columns, row_sums: Operand | None
@@ -246,10 +341,12 @@ class _Loops:
         bias = vectors(BIAS)
         if row_sums is None:
             return [bias] * mr
-        pairs = list(zip(bias, vectors(self.layer.column_rows - 1), strict=True))
         totals = (
             load(row_sums.buffer, row_sums.start + row * row_sums.stride) for row in range(mr)
         )
+        if self.layer.has_one_weight_zero_point:
+            return [[code.let(start + splat(term, lanes)) for start in bias] for term in totals]
+        pairs = list(zip(bias, vectors(self.layer.column_rows - 1), strict=True))
         return [
             [code.let(start - zero * splat(total, lanes)) for start, zero in pairs]
             for total in totals

@@ -15,12 +15,14 @@ from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.code import (
     Code,
+    Register,
     convert,
     filled,
     index,
     lanes_of,
     load,
     size,
+    smaller,
     splat,
     vector_type,
 )
@@ -84,57 +86,90 @@ class Stager:
     def _parts(self) -> tuple[Part, ...]:
         return self.layer.parts or (Part(self.source, 0, self.channels),)
 
-    def stage(self, code: Code, row: Expr, group: Expr, target: Buffer, place: Expr) -> None:
+    def stage(
+        self, code: Code, first: Expr, count: Expr, group: Expr, target: Buffer, stride: int
+    ) -> None:
+        """So many rows from the `first` on, each `stride` elements after the last."""
         first_channel = group * self.channels
         if self.is_pointwise:
-            self._copy(code, self._origins(code, row, first_channel), 0, target, place)
-        else:
-            self._stage_window(code, row, first_channel, target, place)
-        # The weights there are zero, but LLVM may not be given undefined values.
-        for extra in range(self.depth, self.depth + -self.depth % self.microkernel.kr):
+            with code.loop(count) as offset:
+                origins = self._origins(code, first + offset, first_channel)
+                self._copy(code, origins, 0, target, offset * stride)
+                self._pad(code, target, offset * stride, stride)
+            return
+        # Only at the start of a line does it take divisions to find a row's window.
+        done = Register(code, index(0))
+        with code.as_long_as(done.value < count):
+            row = code.let(first + done.value)
+            batch, *outputs = (code.let(index(x)) for x in loops.unflatten(row, self.row_extents))
+            length = code.let(smaller(count - done.value, size(self.row_extents[-1]) - outputs[-1]))
+            with code.loop(length) as step:
+                place = code.let((done.value + step) * stride)
+                position = [*outputs[:-1], outputs[-1] + step]
+                self._stage_window(code, batch, position, first_channel, target, place)
+                self._pad(code, target, place, stride)
+            done.set(done.value + length)
+
+    def _pad(self, code: Code, target: Buffer, place: Expr, stride: int) -> None:
+        """The weights there are zero, but LLVM may not be given undefined values."""
+        for extra in range(self.depth, stride):
             code.store(target, place + extra, tirx.const(0, self.dtype))
 
     def _stage_window(
-        self, code: Code, row: Expr, first_channel: Expr, target: Buffer, place: Expr
+        self,
+        code: Code,
+        batch: Expr,
+        outputs: Sequence[Expr],
+        first_channel: Expr,
+        target: Buffer,
+        place: Expr,
     ) -> None:
         window = self.layer.window
         sizes = [size(extent) for extent in list(self.source.shape)[1:-1]]
-        batch, *outputs = map(index, loops.unflatten(row, self.row_extents))
         starts = [
-            code.let(output * axis.stride - axis.before)
+            code.let(index(output * axis.stride - axis.before))
             for output, axis in zip(outputs, window, strict=True)
         ]
         pixel = batch
         for start, extent in zip(starts, sizes, strict=True):
             pixel = pixel * extent + start
         origins = self._origins(code, pixel, first_channel)
+        has_whole_pixels = self.layer.groups == 1 and not self.layer.parts
+        run = window[-1].kernel if has_whole_pixels and window[-1].dilation == 1 else 1
 
-        def copy_whole() -> None:
-            has_whole_pixels = self.layer.groups == 1 and not self.layer.parts
-            is_contiguous = has_whole_pixels and window[-1].dilation == 1
-            run = window[-1].kernel if is_contiguous else 1
-            with self._taps(code, len(window) - is_contiguous, sizes) as (_, offset, number):
-                self._copy(code, origins, offset, target, place + number * run * self.channels, run)
+        def copy(pixels: int, may_pad: bool) -> None:
+            """So many at once, all of which are inside the image or outside it."""
+            with self._taps(code, len(window) - (pixels > 1), sizes) as (steps, offset, number):
+                to = place + number * pixels * self.channels
+                if not may_pad:
+                    self._copy(code, origins, offset, target, to, pixels)
+                    return
+                places = [start + step for start, step in zip(starts, steps, strict=False)]
+                with code.when(self._inside(places, [1] * len(places), sizes)):
+                    self._copy(code, origins, offset, target, to, pixels)
+                with code.otherwise():
+                    self._fill(code, target, to, pixels)
 
         if not any(axis.is_padded for axis in window):
-            copy_whole()
+            copy(run, may_pad=False)
             return
-        reaches = [axis.reach for axis in window]
-        with code.when(self._inside(starts, reaches, sizes)):
-            copy_whole()
-        with code.otherwise(), self._taps(code, len(window), sizes) as (steps, offset, number):
-            places = [start + step for start, step in zip(starts, steps, strict=True)]
-            with code.when(self._inside(places, [1] * len(window), sizes)):
-                self._copy(code, origins, offset, target, place + number * self.channels)
+        with code.when(self._inside(starts, [axis.reach for axis in window], sizes)):
+            copy(run, may_pad=False)
+        with code.otherwise():
+            if run == 1 or not any(axis.is_padded for axis in window[:-1]):
+                copy(1, may_pad=True)
+                return
+            with code.when(tirx.all(starts[-1] >= 0, starts[-1] + run <= sizes[-1])):
+                copy(run, may_pad=True)
             with code.otherwise():
-                self._fill(code, target, place + number * self.channels)
+                copy(1, may_pad=True)
 
     def _inside(
         self, starts: Sequence[Expr], lengths: Sequence[int], sizes: Sequence[dims.Dim]
     ) -> Expr:
         tests = []
         for axis, start, length, extent in zip(
-            self.layer.window, starts, lengths, sizes, strict=True
+            self.layer.window, starts, lengths, sizes, strict=False
         ):
             if axis.is_padded:
                 tests += [index(start) >= 0, index(start) + length <= extent]
@@ -182,9 +217,9 @@ class Stager:
                 code.store(target, place + offset, convert(values, self.dtype))
             place = place + part.count
 
-    def _fill(self, code: Code, target: Buffer, place: Expr) -> None:
+    def _fill(self, code: Code, target: Buffer, place: Expr, pixels: int) -> None:
         zero = shifted_zero_point(self.layer.zero_point, str(self.source.dtype), self.microkernel)
-        for offset, lanes in self._spans(code, self.channels):
+        for offset, lanes in self._spans(code, pixels * self.channels):
             code.store(target, place + offset, splat(tirx.const(zero, self.dtype), lanes))
 
     def _spans(self, code: Code, length: int) -> Iterator[tuple[Expr, int]]:

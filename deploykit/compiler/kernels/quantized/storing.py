@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from tvm import tirx
+
 from deploykit.compiler.kernels.quantized.finishing import Destination as Destination
 from deploykit.compiler.kernels.quantized.finishing import tile_on_stack
 from deploykit.compiler.kernels.quantized.layer import MULTIPLIER, OFFSET, SHIFT, Layer
 from deploykit.compiler.microkernels.arithmetic import Arithmetic
 from deploykit.compiler.tir import dims, loops
-from deploykit.compiler.tir.code import Code, index, load, pieces, shuffle, smaller
+from deploykit.compiler.tir.code import Code, index, lanes_of, load, pieces, shuffle, smaller
 from deploykit.compiler.tir.rounding import wide
 from deploykit.compiler.tir.stages import Buffer, Expr
 
@@ -23,9 +25,12 @@ class Columns:
     width: int
     panel: Expr
 
+    @property
+    def start(self) -> Expr:
+        return self.panel * (self.layer.column_rows * self.width + 1)
+
     def load(self, row: int, column: Expr, lanes: int = 1) -> Expr:
-        start = self.panel * (self.layer.column_rows * self.width + 1)
-        return load(self.buffer, start + row * self.width + column, lanes)
+        return load(self.buffer, self.start + row * self.width + column, lanes)
 
     @property
     def is_slow(self) -> Expr:
@@ -37,8 +42,10 @@ class Columns:
         if self.layer.has_offset:
             lower, upper = (self.load(OFFSET + half, column).astype("int64") for half in (0, 1))
             offset = (upper << wide(32)) | (lower & wide(2**32 - 1))
-        factors = self.load(MULTIPLIER, column), self.load(SHIFT, column)
-        return self.layer.requantization.of(total, *factors, offset)
+        multiplier, shift = self.load(MULTIPLIER, column), self.load(SHIFT, column)
+        if self.layer.is_for_assembly:
+            shift = 31 - shift
+        return self.layer.requantization.of(total, multiplier, shift, offset)
 
 
 @contextmanager
@@ -66,7 +73,9 @@ def store_tile(
         with code.when(columns.is_slow < 1):
             _store_in_32_bits(code, arithmetic, sums, columns, target)
         with code.otherwise():
-            _store_in_64_bits(code, arithmetic.lanes, sums, columns, target)
+            spilled = code.array(len(sums) * columns.width, "int32")
+            spill(code, sums, spilled)
+            store_spilled(code, arithmetic.lanes, spilled, len(sums), columns, target)
 
 
 def _store_in_32_bits(
@@ -94,18 +103,16 @@ def _store_in_32_bits(
             code.store(destination.buffer, destination.place(row) + start, narrow)
 
 
-def _store_in_64_bits(
-    code: Code,
-    lanes: int,
-    sums: Sequence[Sequence[Expr]],
-    columns: Columns,
-    destination: Destination,
+def spill(code: Code, sums: Sequence[Sequence[Expr]], spilled: Buffer) -> None:
+    registers = [register for row in sums for register in row]
+    for number, register in enumerate(registers):
+        code.store(spilled, number * lanes_of(register), register)
+
+
+def store_spilled(
+    code: Code, lanes: int, spilled: Buffer, rows: int, columns: Columns, destination: Destination
 ) -> None:
-    """In loops, to keep small what few layers need."""
-    spilled = code.array(len(sums) * columns.width, "int32")
-    for number, registers in enumerate(sums):
-        for position, register in enumerate(registers):
-            code.store(spilled, number * columns.width + position * lanes, register)
+    """Requantizes in 64 bits. In loops, to keep small what few layers need."""
 
     def store(row: Expr, position: Expr) -> loops.Stmt:
         column, element = index(position), Code()
@@ -114,9 +121,9 @@ def _store_in_64_bits(
         return element.finish()
 
     # LLVM cannot tell that this is 1, and so does not unroll the loops.
-    one = code.let(columns.is_slow)
+    one = code.let(tirx.max(columns.is_slow, index(1)))
     lanes = lanes if destination.count >= lanes else 1
     vectors = dims.ceil_div(destination.count, lanes)
-    with code.loop(one * len(sums)) as row, code.loop(one * vectors) as vector:
+    with code.loop(one * rows) as row, code.loop(one * vectors) as vector:
         first = code.let(smaller(vector * lanes, destination.count - lanes))
         code.add(loops.vector(lanes, lambda lane: store(row, first + index(lane))))

@@ -7,7 +7,7 @@ import tvm_ffi
 
 from deploykit.compiler.kernels.gemm.tile_size import typical
 from deploykit.compiler.kernels.quantized.tiles.broadcast import BroadcastTile
-from deploykit.compiler.kernels.quantized.tiles.rotated import RotatedTile, WideRotatedTile
+from deploykit.compiler.kernels.quantized.tiles.scheduled import DotTile, PairsTile
 from deploykit.compiler.kernels.quantized.tiles.tile import Tile
 from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.target import Cpu
@@ -17,8 +17,8 @@ from deploykit.compiler.tuning.choices import Parameters, stored_as
 
 _TILES: dict[str, type[Tile]] = {
     "broadcast": BroadcastTile,
-    "rotated": RotatedTile,
-    "wide rotated": WideRotatedTile,
+    "dot": DotTile,
+    "pairs": PairsTile,
 }
 _LARGEST_MR = 8
 _MOST_VECTORS = 8

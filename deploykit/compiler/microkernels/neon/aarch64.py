@@ -1,0 +1,206 @@
+"""AArch64's spelling."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from deploykit.compiler.microkernels.neon.assembler import Assembler
+from deploykit.compiler.microkernels.neon.scheduling import (
+    CORTEX_A53,
+    CORTEX_A55,
+    OUT_OF_ORDER,
+    Instruction,
+)
+
+_ELEMENTS = {8: "b", 16: "h", 32: "s", 64: "d"}
+_PIPELINES = {"cortex-a53": CORTEX_A53, "cortex-a55": CORTEX_A55}
+_UPPER_HALVES = ("x9", "x10", "x11", "x12")
+_KINDS = {"sqadd": "widen", **dict.fromkeys(("sqdmulh", "sqrdmulh", "mls"), "multiply words")}
+
+
+def _v(vector: int, bits: int, size: int = 16) -> str:
+    return f"v{vector}.{8 * size // bits}{_ELEMENTS[bits]}"
+
+
+class _Insert(NamedTuple):
+    vector: int
+    source: str
+
+    @property
+    def text(self) -> str:
+        return f"ins v{self.vector}.d[1], {self.source}"
+
+
+class AArch64(Assembler):
+    registers = 32
+    line_bytes = 64
+    furthest_prefetch = 32760
+    scratch = "x8"
+
+    def __init__(self, core: str, is_big_endian: bool) -> None:
+        super().__init__(_PIPELINES.get(core, OUT_OF_ORDER), is_big_endian)
+        self._upper_halves = itertools.cycle(_UPPER_HALVES)
+        self._waiting: _Insert | None = None
+
+    @property
+    def clobbers(self) -> list[str]:
+        return [*(f"v{number}" for number in range(self.registers)), self.scratch, *_UPPER_HALVES]
+
+    def _word(self, register: str) -> str:
+        return re.sub(r"^x", "w", register).replace("%[", "%w[")
+
+    def _is_immediate(self, number: int) -> bool:
+        return number < 2**12
+
+    def set(self, register: str, number: int) -> None:
+        high, low = divmod(number, 2**16)
+        self._emit(f"mov {register}, #{low}", "scalar", [register])
+        if high:
+            self._emit(f"movk {register}, #{high}, lsl #16", "scalar", accumulator=register)
+
+    def prefetch(self, pointer: str, distance: int) -> None:
+        self._emit(f"prfm pldl1keep, [{pointer}, #{distance & -8}]", "scalar load", reads=[pointer])
+
+    def load(self, vector: int, pointer: str, bits: int, inverts_upper: bool = False) -> None:
+        """A core that issues in order takes it in halves, the upper through a general register."""
+        if self._pipeline is OUT_OF_ORDER and not inverts_upper:
+            text = f"ldr q{vector}" if not self._is_big_endian else f"ld1 {{{_v(vector, bits)}}}"
+            self._emit(f"{text}, [{pointer}], #16", "load", [vector], pointer=pointer)
+            return
+        if self._waiting and self._waiting.vector == vector:
+            self._insert()
+        upper = next(self._upper_halves)
+        self._emit(f"ldr {upper}, [{pointer}, #8]", "scalar load", [upper], [pointer])
+        lower, step = f"ldr d{vector}, [{pointer}], #16", []
+        if self._is_big_endian:
+            lower, step = f"ld1 {{{_v(vector, bits, 8)}}}, [{pointer}], #8", [8]
+            self._as_lanes(upper, bits)
+        if inverts_upper:
+            self._emit(f"mvn {upper}, {upper}", "scalar", [upper], [upper])
+        earlier, self._waiting = self._waiting, None
+        if earlier:
+            text, kind = f"{lower}\n{earlier.text}", "load and insert"
+            self._emit(text, kind, [vector], [earlier.source], earlier.vector, pointer)
+        else:
+            self._emit(lower, "half load", [vector], pointer=pointer)
+        for rest in step:
+            self.add(pointer, pointer, rest)
+        self._waiting = _Insert(vector, upper)
+        # On the A53 an insert is free only beside a load, so there it waits for the next.
+        if self._pipeline is not CORTEX_A53:
+            self._insert()
+
+    def _as_lanes(self, register: str, bits: int) -> None:
+        """A big-endian load has put the first element at the top."""
+        texts = {8: ["rev {0}, {0}"], 16: ["rev {0}, {0}", "rev16 {0}, {0}"]}
+        for text in texts.get(bits, ["ror {0}, {0}, #32"]):
+            self._emit(text.format(register), "scalar", [register], [register])
+
+    def _insert(self) -> None:
+        if self._waiting:
+            (vector, source), text = self._waiting, self._waiting.text
+            self._block.append(Instruction(text, "insert", (), (source,), str(vector)))
+            self._waiting = None
+
+    def _emit(
+        self,
+        text: str,
+        kind: str,
+        writes: Sequence[int | str] = (),
+        reads: Sequence[int | str] = (),
+        accumulator: int | str | None = None,
+        pointer: str | None = None,
+    ) -> None:
+        if self._waiting and self._waiting.vector in (*writes, *reads, accumulator):
+            self._insert()
+        super()._emit(text, kind, writes, reads, accumulator, pointer)
+
+    def _end_block(self) -> None:
+        self._insert()
+        super()._end_block()
+
+    def load_bytes(self, vector: int, pointer: str, count: int, step: str | None = None) -> None:
+        target = f"ld1 {{v{vector}.8b}}" if count == 8 else f"ldr s{vector}"
+        text = f"{target}, [{pointer}], {step or f'#{count}'}"
+        self._emit(text, "half load", [vector], [step] if step else [], pointer=pointer)
+        if count == 4 and self._is_big_endian:
+            self._emit(f"rev32 v{vector}.8b, v{vector}.8b", "half", [vector], [vector])
+
+    def load_repeated(self, vector: int, pointer: str) -> None:
+        self._emit(
+            f"ld1r {{v{vector}.4s}}, [{pointer}], #4", "half load", [vector], pointer=pointer
+        )
+
+    def store(
+        self, vector: int, pointer: str, bits: int, size: int = 16, step: str | None = None
+    ) -> None:
+        self._store(f"{{{_v(vector, bits, size)}}}", vector, pointer, size, step)
+
+    def store_bytes(
+        self, vector: int, first: int, count: int, pointer: str, step: str | None, spare: int
+    ) -> None:
+        if self._is_big_endian and count > 1:
+            self._emit(f"rev{8 * count} v{spare}.16b, v{vector}.16b", "vector", [spare], [vector])
+            vector = spare
+        lane = f"{{v{vector}.{_ELEMENTS[8 * count]}}}[{first // count}]"
+        self._store(lane, vector, pointer, count, step)
+
+    def _store(self, operand: str, vector: int, pointer: str, size: int, step: str | None) -> None:
+        text = f"st1 {operand}, [{pointer}], {step or f'#{size}'}"
+        self._emit(text, "store", reads=[vector, step] if step else [vector], pointer=pointer)
+
+    def fill(self, vector: int, bits: int, number: int) -> None:
+        name, byte = ("mvni", ~number) if bits > 8 and number < 0 else ("movi", number & 0xFF)
+        self._emit(f"{name} {_v(vector, bits)}, #{byte}", "vector", [vector])
+
+    def move(self, target: int, source: int) -> None:
+        self._emit(f"mov v{target}.16b, v{source}.16b", "vector", [target], [source])
+
+    def swap_neighbours(self, target: int, source: int, bits: int) -> None:
+        text = f"rev{2 * bits} {_v(target, bits)}, {_v(source, bits)}"
+        self._emit(text, "vector", [target], [source])
+
+    def spread(self, vector: int, count: int, spare: int) -> None:
+        bits = 4 * count
+        for target, lane in ((spare, 1), (vector, 0)):
+            text = f"dup {_v(target, bits, 8)}, v{vector}.{_ELEMENTS[bits]}[{lane}]"
+            self._emit(text, "half", [target], [vector])
+        self._emit(f"mvn v{spare}.8b, v{spare}.8b", "half", [spare], [spare])
+        self._emit(f"ins v{vector}.d[1], v{spare}.d[0]", "half", [vector], [vector, spare])
+
+    def lanewise(
+        self, name: str, bits: int, target: int, first: int, second: int, size: int = 16
+    ) -> None:
+        text = f"{name} " + ", ".join(_v(each, bits, size) for each in (target, first, second))
+        kind = _KINDS.get(name, "vector" if size == 16 else "half")
+        self._emit(text, kind, [target], [first, second], target if name == "mls" else None)
+
+    def multiply_long(
+        self, name: str, bits: int, target: int, first: int, second: int, half: int
+    ) -> None:
+        factors = ", ".join(_v(each, bits, 8 + 8 * half) for each in (first, second))
+        text = f"{name}{'2' if half else ''} {_v(target, 2 * bits)}, {factors}"
+        self._emit(text, "multiply", [target], [first, second], None if name == "smull" else target)
+
+    def dot(self, target: int, weights: int, activations: int, lane: int) -> None:
+        text = f"sdot v{target}.4s, v{weights}.16b, v{activations}.4b[{lane}]"
+        self._emit(text, "multiply", reads=[weights, activations], accumulator=target)
+
+    def subtract_long(self, target: int, first: int, second: int, is_signed: bool) -> None:
+        text = f"{'s' if is_signed else 'u'}subl v{target}.8h, v{first}.8b, v{second}.8b"
+        self._emit(text, "widen", [target], [first, second])
+
+    def add_pairs(self, target: int, source: int, accumulates: bool = True) -> None:
+        if accumulates:
+            self._emit(f"sadalp v{target}.4s, v{source}.8h", "accumulate", [], [source], target)
+        else:
+            self._emit(f"saddlp v{target}.4s, v{source}.8h", "widen", [target], [source])
+
+    def lower_negatives(self, vector: int) -> None:
+        self._emit(f"ssra v{vector}.4s, v{vector}.4s, #31", "accumulate", [vector], [vector])
+
+    def narrow(self, bits: int, target: int, half: int, source: int, is_signed: bool) -> None:
+        name = ("sqxtn" if is_signed else "sqxtun") + ("2" if half else "")
+        text = f"{name} {_v(target, bits, 8 + 8 * half)}, {_v(source, 2 * bits)}"
+        self._emit(text, "narrow", [target], [source], target if half else None)

@@ -1,0 +1,87 @@
+"""NEON's loops in assembly, as each kind of core spells and orders them, against exact results."""
+
+import os
+
+import numpy as np
+import pytest
+from aot import outputs_ahead_of_time
+from integer_layers import Layers
+
+from deploykit.compiler.building.backend import Scheduled
+from deploykit.compiler.microkernels.table import microkernels_for
+from deploykit.profile.lookup import load_profile
+
+EXAMPLES = int(os.environ.get("DEPLOYKIT_TEST_EXAMPLES", "6")) // 6 or 1
+BOARDS = {
+    "A53": "{extends: pi-3}",
+    "A55": "{extends: rk3566}",
+    "A72, big-endian": "{extends: aarch64_be, cpu: cortex-a72}",
+    "A55, big-endian": "{extends: aarch64_be, cpu: cortex-a55, emulator: {cpu: max}}",
+    "A7": "{extends: imx6ull}",
+    "A9, big-endian": "{extends: armeb}",
+}
+
+
+def board(name, folder):
+    (folder / "board.yaml").write_text(BOARDS[name])
+    return load_profile(folder / "board.yaml")
+
+
+def with_large_scales(layers):
+    """Some columns of the last layer get the shifts around the least that the assembly takes."""
+    n = len(layers.inputs) - 1
+    weights = layers.stored[f"w{n}"]
+    filters = weights if weights.ndim > 2 else weights.T
+    for column, shift in [(1, 31), (len(filters) // 2, 32), (-2, 33)]:
+        filters[column] = 0
+        filters[column].flat[0] = -1
+        layers.stored[f"e{n}"][column], layers.stored[f"b{n}"][column] = shift, 1
+
+
+def matrices(rows, depth, columns):
+    return [(rows, depth), (depth, columns)]
+
+
+def products(seed):
+    layers = Layers(seed)
+    size = layers.size
+    # Each tail of a sum, each width of a store, and tiles that move back along both axes.
+    layers.add_tflite("MatMul", matrices(size(70, 99), 28, 7), low=-5)
+    with_large_scales(layers)
+    layers.add_tflite("MatMul", matrices(size(9, 40), 56, size(65, 99)))
+    with_large_scales(layers)
+    layers.add_tflite("MatMul", matrices(1, size(1, 300), size(9, 70)), rounding="away", low=-9)
+    with_large_scales(layers)
+    layers.add_onnx("MatMul", matrices(size(9, 30), size(1, 16), size(1, 4)), ("uint8", "int8"))
+    # Weights too large for the cache, with a zero point for each column.
+    layers.add_onnx("MatMul", matrices(size(9, 30), size(600, 700), 37), ("int8", "uint8"))
+    layers.stored["wz4"] = layers.random.integers(100, 150, 37, np.uint8)
+    channels = size(1, 9)
+    shapes = [(3, 2 * channels, 5, 9), (2 * size(3, 20), channels, 3, 2)]
+    window = "<pads=[2, 1, 0, 1], strides=[1, 2], group=2>"
+    layers.add_onnx("Conv", shapes, ("uint8", "uint8"), window, weight_zero=119)
+    return layers
+
+
+def assert_exact(layers, profile, emulated=True):
+    actual = outputs_ahead_of_time(profile, layers.model, layers.inputs, emulated)
+    for name, expected in layers.expected().items():
+        assert len(np.unique(expected)) > 3
+        np.testing.assert_array_equal(actual[name], expected, name, strict=True)
+
+
+@pytest.mark.parametrize("example", range(EXAMPLES))
+@pytest.mark.parametrize("name", BOARDS)
+def test_the_assembly_is_exact(name, example, tmp_path):
+    assert_exact(products([list(BOARDS).index(name), example]), board(name, tmp_path))
+
+
+@pytest.mark.parametrize("name", ["A53", "A55"])
+def test_the_twin_is_exact(name, monkeypatch, tmp_path):
+    rows, backend = microkernels_for(board(name, tmp_path)), "deploykit.compiler.backends.cpu"
+    monkeypatch.setattr(f"{backend}.microkernels_for", lambda *_: rows)
+    monkeypatch.setattr(
+        f"{backend}.CpuBackend.schedule",
+        lambda self, function: Scheduled(self.schedule_for_twin(function)),
+    )
+    assert_exact(products(0), load_profile("host"), emulated=False)
