@@ -1,10 +1,11 @@
 """Applies --max-shape to a model or to a bundle."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from deploykit.data.aliases import by_own_name
 from deploykit.data.max_shapes import MaxShapes, bounded_sizes
+from deploykit.data.wildcards import is_pattern, matches, merged
 from deploykit.errors import InputError, suggest
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
@@ -12,15 +13,29 @@ from deploykit.package.bundle.manifest import Manifest
 
 
 def by_own_names(
-    max_shapes: MaxShapes, aliases: Mapping[str, str], values: Collection[str]
+    max_shapes: MaxShapes,
+    inputs: Sequence[str],
+    aliases: Mapping[str, str],
+    values: Collection[str],
 ) -> dict[str, tuple[int, ...]]:
-    """Checks that each name is that of an input, or of a value that the model computes."""
-    found = {}
-    for name, shape in by_own_name(max_shapes, aliases, "--max-shape").items():
+    """Checks that each name is that of an input, or of a value that the model computes.
+
+    One with a * stands for the inputs that fit it or, if none does, for such values.
+    """
+    shapes = {name: tuple(map(int, shape)) for name, shape in max_shapes.items()}
+    by_pattern = {}
+    for pattern in [name for name in shapes if is_pattern(name, {*values, *aliases})]:
+        fitting = matches(pattern, inputs) or matches(pattern, aliases)
+        if not (fitting := fitting or matches(pattern, sorted(values))):
+            hint = suggest(pattern, inputs)
+            raise InputError(f"--max-shape: no input or value is like '{pattern}'", hint)
+        names = [aliases.get(name, name) for name in fitting]
+        by_pattern[pattern] = dict.fromkeys(names, shapes.pop(pattern))
+    found = merged(by_own_name(shapes, aliases, "--max-shape"), by_pattern, "--max-shape")
+    for name in found:
         if name not in values:
             hint = suggest(name, values)
             raise InputError(f"--max-shape: the model has no input or value '{name}'", hint)
-        found[name] = tuple(map(int, shape))
     return found
 
 
@@ -41,7 +56,7 @@ def bounded_bundle(bundle: Bundle, max_shapes: MaxShapes | None) -> Bundle:
 
         nodes = all_nodes(bundle.read_onnx(folder.GRAPH))
         values |= {name for node in nodes for name in node.output}
-    given = by_own_names(max_shapes, manifest.input_aliases, values)
+    given = by_own_names(max_shapes, manifest.input_names, manifest.input_aliases, values)
     for dim, size in bounded_sizes(manifest.inputs, given, {}).items():
         if size > manifest.max_sizes.get(dim, size):
             raise InputError(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import TypedDict, cast
 
+from deploykit.data.slides import Slides
 from deploykit.errors import InputError
 from deploykit.support.files import PathLike
 from deploykit.support.ssh_options import SshOptions
@@ -15,6 +16,7 @@ class CompileOptions(TypedDict, total=False):
     max_shapes: Mapping[str, Sequence[int]] | None
     constants: Mapping[str, PathLike] | None
     state: Mapping[str, str] | None
+    slide: Slides | None
     signature: str | None
     params: PathLike | None
     opt_level: int | None

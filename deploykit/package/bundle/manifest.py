@@ -9,6 +9,7 @@ import pydantic
 
 from deploykit.compiler.calls import KernelCall
 from deploykit.data.noise import ChannelNoise
+from deploykit.data.slides import Slide
 from deploykit.data.state import State
 from deploykit.data.steps import Steps
 from deploykit.data.tensors import TensorSpec
@@ -33,6 +34,7 @@ class BuildOptions(_Record):
     """Of inputs, or of values whose sizes depend on the data."""
     state: dict[str, str] = {}
     """The output that feeds each input."""
+    slide: dict[str, Slide] = {}
     disabled_passes: tuple[str, ...] = ()
     choices: dict[str, dict[str, int]] = {}
     """From the tuning records, by site."""
@@ -79,6 +81,8 @@ class Manifest(_Record):
     data_dependence: tuple[str, ...] | None = None
     """If that case was generated, what its values decide of the work. None if that is unknown."""
     state: tuple[State, ...] = ()
+    fill_steps: int = 0
+    """How many runs fill its sliding windows. 0 if it has none."""
     stream_steps: int = 0
     """Of the stream in `test/`."""
     stream_noise: dict[str, ChannelNoise] = {}

@@ -10,9 +10,12 @@ from typing import Literal
 from deploykit.compiler.driver import Job, compile_graph
 from deploykit.compiler.optimisations import HIGHEST_LEVEL, disabled_passes
 from deploykit.compiler.program import Description
+from deploykit.compiler.sliding.models import slid, sliding_of
 from deploykit.compiler.tuning.records import Records, current_versions, read_records
+from deploykit.data.aliases import by_own_name
 from deploykit.data.datasets import Dataset
 from deploykit.data.params import read_params, write_params
+from deploykit.data.slides import parse_slides
 from deploykit.device.session import Program
 from deploykit.frontend import graphs
 from deploykit.frontend.analysis import coarsest_floats, index_limits
@@ -21,6 +24,7 @@ from deploykit.frontend.data_dependence import DataDependence
 from deploykit.frontend.preparation import Model, prepare_model
 from deploykit.frontend.state_pairs import states_of, with_state
 from deploykit.frontend.variables import public_inputs, public_outputs, variables_of
+from deploykit.frontend.windows import with_windows
 from deploykit.package.aot import StaticModel, link_library, read_plan
 from deploykit.package.bounds import by_own_names, with_bounds
 from deploykit.package.bundle import folder
@@ -131,14 +135,14 @@ def compile_prepared(
             given = given[:MOST_RECORDED] if given and purpose == "keep" else given
             suite = plan(model.source, model.graph, manifest, given, inner_values(found))
         notes = [suite.failure] if suite.failure else []
-        notes += found.notes
+        notes += [*sliding_of(model.graph).notes, *found.notes]
         (draft / folder.GRAPH).write_bytes(model.graph.proto.SerializeToString())
         (draft / folder.TRANSFORM).write_bytes(found.transform.SerializeToString())
         if purpose == "keep":
             write_params(draft / folder.SOURCE_WEIGHTS, model.weights)
         record = record_all if purpose == "keep" else record_first
         manifest = record(draft, manifest, suite)
-        source = model.source if purpose == "keep" else None
+        source = model.stream_source if purpose == "keep" else None
         manifest = folder.seal(draft, record_state(draft, manifest, model.graph, suite, source))
     if purpose == "keep":
         notes += [f"The recorded cases leave this unexercised: {gap}." for gap in suite.unexercised]
@@ -166,14 +170,18 @@ def prepared(path: Path, options: CompileOptions) -> tuple[Model, BuildOptions]:
         HIGHEST_LEVEL if level is None else level, [names] if isinstance(names, str) else names
     )
     changes = options.get("params"), options.get("constants"), options.get("signature")
-    model, state = with_state(prepare_model(path, shapes, *changes), options.get("state") or {})
+    slides = parse_slides(options.get("slide") or {})
+    model = slid(with_windows(prepare_model(path, shapes, *changes), slides))
+    model, state = with_state(model, options.get("state") or {})
     graph = model.graph
     values = {spec.name for spec in graph.inputs}
     values |= {name for node in graphs.all_nodes(graph.proto) for name in node.output}
+    inputs, bounds = [spec.name for spec in public_inputs(graph)], options.get("max_shapes") or {}
     return model, BuildOptions(
         shapes=shapes,
-        max_shapes=by_own_names(options.get("max_shapes") or {}, graph.input_aliases, values),
+        max_shapes=by_own_names(bounds, inputs, graph.input_aliases, values),
         state=state,
+        slide=by_own_name(slides, graph.input_aliases, "--slide"),
         disabled_passes=tuple(sorted(disabled)),
     )
 
@@ -247,6 +255,7 @@ def describe(model: Model, found: Description, profile: Profile, options: BuildO
         inputs=tuple(public_inputs(model.graph)),
         outputs=tuple(found.outputs[: len(public_outputs(model.graph))]),
         state=states_of(model.graph, found.outputs, options.state),
+        fill_steps=sliding_of(model.graph).fill_steps,
         index_limits={
             n: limit for n, limit in index_limits(model.graph).items() if n not in variables
         },
