@@ -11,7 +11,7 @@ from deploykit.compiler.backends.vm import lower_for_vm
 from deploykit.compiler.kernels.gemm import tile_size
 from deploykit.compiler.kernels.gemm.parameters import GemmParameters, TileParameters
 from deploykit.compiler.kernels.window import WindowParameters
-from deploykit.compiler.kernels.winograd.schedule import transformed
+from deploykit.compiler.kernels.winograd.transforms import F2X2, F4X4
 from deploykit.compiler.optimisations import Optimisations
 from deploykit.compiler.pipeline import lower
 from deploykit.compiler.target import Cpu, llvm_target
@@ -52,13 +52,11 @@ def test_a_family_is_right_and_counts_its_work(body, choices, schedule, work):
     np.testing.assert_allclose(actual.numpy(), Reference(model, ["y"]).run(X)["y"], atol=2e-5)
 
 
-def test_winograd_s_transform_uses_the_size_of_each_coefficient():
-    matrix, values = np.array([[4, 0, -5], [0, -4, -0.5], [1, -1, 2]]), normal(3, 3)
-    elements = [
-        [transformed(matrix, row, column, lambda i, j: values[i, j]) for column in range(3)]
-        for row in range(3)
-    ]
-    np.testing.assert_allclose(elements, matrix @ values @ matrix.T, 1e-5)
+@pytest.mark.parametrize("method", [F2X2, F4X4])
+def test_winograd_s_transforms_give_the_correlation(method):
+    inputs, taps = normal(method.side, dtype=np.float64), normal(3, dtype=np.float64)
+    products = np.multiply(method.of_input(inputs), method.of_filter(taps))
+    np.testing.assert_allclose(method.of_products(products), np.correlate(inputs, taps), 1e-12)
 
 
 @pytest.mark.parametrize("cpu", [Cpu(0, 16, 2**15, 2**18), Cpu(128, 12, 2**15, 2**18)])
@@ -66,7 +64,7 @@ def test_winograd_s_transform_uses_the_size_of_each_coefficient():
 def test_a_tile_fits_the_registers(cpu, rows, columns):
     vectors = tile_size.choose_nr(cpu, TileParameters(), "float32", rows, columns)
     vectors //= cpu.lanes("float32")
-    mr = tile_size.choose_mr(cpu, TileParameters(), vectors, rows)
+    mr = tile_size.TileSizes(cpu, TileParameters()).choose_mr(vectors, rows)
     assert 1 <= mr <= rows
     assert mr * vectors + vectors + 1 <= cpu.registers
 

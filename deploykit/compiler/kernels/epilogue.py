@@ -3,13 +3,16 @@
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
+from tvm import tirx
+
 from deploykit.compiler.kernels.family import FusedKernel
 from deploykit.compiler.kernels.generic import stage_by_stage
+from deploykit.compiler.kernels.strides import strides_of
 from deploykit.compiler.kernels.vectorizing import vector_lanes
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.inlining import inline, inline_stages, readers_of, reads_in_place
-from deploykit.compiler.tir.stages import Buffer, Expr, Stage, replace_loads
+from deploykit.compiler.tir.stages import Buffer, Expr, Stage, loads, replace_loads
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,24 @@ class Epilogue:
 
     def lanes(self, most: int) -> int:
         return vector_lanes(self.stage, most)
+
+    @property
+    def formula(self) -> Expr:
+        """All that one element touches: its operands, and last its place in the result."""
+        own = loops.load(self.stage.buffer, *(axis.var for axis in self.stage.axes))
+        unknown = tirx.Var("accumulator", str(self.accumulators.dtype))
+        value = replace_loads(self.stage.value, self.accumulators, lambda _: unknown)
+        return tirx.call_extern("int32", "", value, own)
+
+    def prefetches(self, index: list[Expr], axis: int, ahead: int) -> list[loops.Stmt]:
+        """For the result, and operands such as a residual, at `ahead` more along the axis."""
+        found, outer = [], self.stage.axes[min(axis, len(index) - 2) : -1]
+        for load in loads(self.formula):
+            strides = strides_of(load, self.stage.axes[axis:]) or [0]
+            if strides[0] and strides[-1] == 1 and any(strides_of(load, outer) or []):
+                element = replace(self.stage, value=load).value_at(index)
+                found.append(loops.prefetch(element, ahead * strides[0], level=1))
+        return found
 
     def store(self, accumulator: Expr, index: list[Expr]) -> loops.Stmt:
         """Stores one element of the result."""

@@ -12,6 +12,7 @@ from deploykit.compiler.building.context import Context, NeedsFixedShape, Node
 from deploykit.compiler.building.emitter import View, define
 from deploykit.compiler.building.values import Computed, Value, channels_last, from_dims, scalar
 from deploykit.compiler.tir import dims
+from deploykit.compiler.tir.stages import is_call
 from deploykit.errors import Unsupported
 
 _MOST_TAPS = 49
@@ -162,6 +163,11 @@ def guarded(source: View, batch: Any, channel: Any, places: Sequence[Any], fill:
     ]
     value = source(batch, channel, *places)
     return tirx.if_then_else(tirx.all(*inside), value, tirx.const(fill, source.dtype))
+
+
+def unguarded(value: Any) -> tuple[Any, Any]:
+    """The test and the load of a `guarded` value. There is no test where TVM has proved it."""
+    return (value.args[0], value.args[1]) if is_call(value, "if_then_else") else (None, value)
 
 
 def is_small(window: Sequence[WindowAxis]) -> bool:

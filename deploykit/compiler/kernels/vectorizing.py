@@ -71,7 +71,7 @@ def in_tasks(
     split = next((i for i in range(len(extents)) if are_enough(extents[:i])), len(extents))
     return loops.tasks(
         extents[:split],
-        stage.work,
+        dims.plain(stage.work * max(1, len(loads(stage.value)))),
         lambda outer: loops.nest(extents[split:], lambda rest: body(outer + rest)),
     )
 

@@ -17,9 +17,10 @@ from deploykit.compiler.building.context import (
 from deploykit.compiler.building.emitter import Fusion, View
 from deploykit.compiler.building.values import Value, channels_last
 from deploykit.compiler.kernels import geometry
+from deploykit.compiler.kernels.depthwise import depthwise_family, depthwise_in_patches
 from deploykit.compiler.kernels.gemm import definition as gemm
 from deploykit.compiler.kernels.window import define_window
-from deploykit.compiler.kernels.winograd.definition import suits_winograd, winograd_convolution
+from deploykit.compiler.kernels.winograd.definition import winograd_convolution, winograd_method
 from deploykit.compiler.tir import dims
 from deploykit.errors import Unsupported
 
@@ -71,9 +72,11 @@ def convolve(
         raise Unsupported("its filters do not suit its input")
     data = context.emit.assume_shape(data, (data.shape[0], depth * groups, *data.shape[2:]))
     if 1 < groups == columns and depth == 1 and geometry.is_small(window):
+        if family := depthwise_family(context, data, window):
+            return depthwise_in_patches(context, family, data, filters, window)
         return _depthwise(context, data, filters, window)
-    if groups == 1 and suits_winograd(context, data, filters, window):
-        return winograd_convolution(context, data, filters, window)
+    if groups == 1 and (method := winograd_method(context, data, filters, window)):
+        return winograd_convolution(context, method, data, filters, window)
     return direct(
         context, data, filters, window, groups, gemm.Product(gemm.accumulator_type(data.dtype))
     )

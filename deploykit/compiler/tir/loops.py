@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from deploykit.compiler.tir import dims
-from deploykit.compiler.tir.stages import Buffer, Expr
+from deploykit.compiler.tir.stages import Buffer, Expr, is_call, substitute
 
 Stmt = Any
 
@@ -41,7 +42,19 @@ def unrolled(extent: dims.Dim, factor: int, body: Callable[[Expr], Stmt]) -> Stm
 
 
 def vector(lanes: int, body: Callable[[Expr], Stmt]) -> Stmt:
-    return loop(lanes, body, tirx.ForKind.VECTORIZED)
+    """A prefetch in the body is made once, for the first lane."""
+
+    def with_prefetches_once(lane: Expr) -> Stmt:
+        def once(statement: Stmt) -> Stmt:
+            if not is_call(statement.value, "prefetch"):
+                return statement
+            return tirx.Evaluate(substitute(statement.value, {lane: 0}))
+
+        return tvm_ffi.structural_map(body(lane), (tirx.Evaluate, once))
+
+    if lanes == 1:
+        return loop(lanes, body)
+    return loop(lanes, with_prefetches_once, tirx.ForKind.VECTORIZED)
 
 
 def nest(extents: Sequence[dims.Dim], body: Callable[[list[Expr]], Stmt]) -> Stmt:
@@ -144,15 +157,20 @@ def with_scratch(size: dims.Dim, dtype: str, body: Callable[[Buffer], Stmt]) -> 
     return sequence([declaration, body(buffer)])
 
 
-def prefetch(element: Expr, distance: Expr) -> Stmt:
-    """Asks for what lies `distance` elements past a load, into the second-level cache."""
+def prefetch(element: Expr, distance: Expr, level: int = 2) -> Stmt:
+    """Asks for what lies `distance` elements past a load, into that level of cache."""
     *outer, last = element.indices
     address = tirx.address_of(load(element.source, *outer, last + distance))
-    return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 2, 1))
+    return tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", address, 0, 4 - level, 1))
 
 
 def store(buffer: Buffer, index: Sequence[Expr], value: Expr) -> Stmt:
     return tirx.BufferStore(buffer, value, [dims.as_expr(i) for i in index])
+
+
+def assign(element: Expr, value: Expr) -> Stmt:
+    """Stores where a load reads."""
+    return store(element.source, element.indices, value)
 
 
 def load(buffer: Buffer, *index: Expr) -> Expr:

@@ -16,6 +16,7 @@ from deploykit.compiler.building.emitter import View, define
 from deploykit.compiler.building.values import Constant, Value, Weight
 from deploykit.compiler.kernels.epilogue import with_epilogue
 from deploykit.compiler.kernels.family import Family, FusedKernel, Work, tagged
+from deploykit.compiler.kernels.gemm.instructions import instructions_for
 from deploykit.compiler.kernels.gemm.parameters import GemmParameters
 from deploykit.compiler.kernels.gemm.schedule import GemmLoops
 from deploykit.compiler.microkernels import words
@@ -34,9 +35,13 @@ class Gemm(Family):
     operations_per_step: int
     microkernel: MicroKernel | None
     parameters: GemmParameters
+    in_assembly: bool
+    """Whether the inner loop may be."""
 
     def schedule(self, kernel: FusedKernel, cpu: Cpu) -> loops.Stmt:
-        nest = GemmLoops(kernel.anchor, self.row_rank, self.microkernel, self.parameters, cpu)
+        nest = GemmLoops(
+            kernel.anchor, self.row_rank, self.microkernel, self.parameters, cpu, self.in_assembly
+        )
         return with_epilogue(kernel, cpu, nest.build)
 
     def work(self, kernel: FusedKernel) -> Work:
@@ -45,7 +50,7 @@ class Gemm(Family):
         return self.operations_per_step, [axis.extent for axis in reader.axes + kernel.anchor.steps]
 
     def portable(self) -> Self:
-        return replace(self, microkernel=None)
+        return replace(self, microkernel=None, in_assembly=False)
 
 
 def accumulator_type(dtype: str) -> str:
@@ -149,6 +154,7 @@ def panel_reduction(
         operations_per_step=2 * product.kr if product else 1,
         microkernel=product.microkernel if product else None,
         parameters=GemmParameters.read(context.choices),
+        in_assembly=bool(product and instructions_for(context.backend.cpu, product.dtype)),
     )
     panels = (*batch, groups, dims.ceil_div(per_group, nr), *rows, nr)
     accumulators = define(panels, by_panel, f"{name}_panels", notes=tagged(family, context.choices))

@@ -35,25 +35,26 @@ class RegisterTile:
     def read(self, source: Buffer, offset: Expr = 0) -> Element:
         return lambda row, column: loops.load(source, offset + row * self.nr + column)
 
-    def accumulate(
-        self,
-        start: Callable[[Buffer], loops.Stmt],
-        extents: Sequence[dims.Dim],
-        step: Callable[[Buffer, list[Expr]], loops.Stmt],
-        end: Callable[[Buffer], loops.Stmt],
+    def held(
+        self, sum_into: Callable[[Buffer], loops.Stmt], end: Callable[[Buffer], loops.Stmt]
     ) -> loops.Stmt:
         """`end` must copy the result out: a variable index would keep the tile in memory."""
+        return loops.with_scratch(
+            self.mr * self.nr, self.dtype, lambda each: loops.sequence([sum_into(each), end(each)])
+        )
 
-        def run(registers: Buffer) -> loops.Stmt:
-            steps = loops.nest(
-                extents[:-1],
-                lambda outer: loops.unrolled(
-                    extents[-1], self.unroll, lambda i: step(registers, [*outer, i])
-                ),
-            )
-            return loops.sequence([start(registers), steps, end(registers)])
-
-        return loops.with_scratch(self.mr * self.nr, self.dtype, run)
+    def accumulate(
+        self,
+        registers: Buffer,
+        start: Expr,
+        extents: Sequence[dims.Dim],
+        step: Callable[[list[Expr]], loops.Stmt],
+    ) -> loops.Stmt:
+        steps = loops.nest(
+            extents[:-1],
+            lambda outer: loops.unrolled(extents[-1], self.unroll, lambda i: step([*outer, i])),
+        )
+        return loops.sequence([self.fill(registers, lambda *_: start), steps])
 
 
 def prefetch_next(

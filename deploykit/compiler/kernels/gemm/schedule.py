@@ -4,21 +4,25 @@ No tile has a row predicate. The last one moves back to overlap its neighbour or
 of rows is symbolic, repeats the last row. Either way it only stores the same values again.
 """
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass, replace
 
+import numpy as np
+import tvm
 from tvm import tirx
 
 from deploykit.compiler.kernels.epilogue import Epilogue
 from deploykit.compiler.kernels.gemm import tile_size
 from deploykit.compiler.kernels.gemm.parameters import GemmParameters
+from deploykit.compiler.kernels.gemm.pipelined import MOST_OUTER_LOOPS, PipelinedLoop
 from deploykit.compiler.kernels.gemm.register_tile import RegisterTile, prefetch_next
+from deploykit.compiler.kernels.strides import runs_on, strides_of
 from deploykit.compiler.microkernels import words
 from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.stages import Buffer, Expr, Stage, loads, uses
-from deploykit.compiler.tuning.choices import YES, decided
+from deploykit.compiler.tuning.choices import NO, YES, decided
 
 _LEAST_MC = 48
 # With a long reduction, the accumulators of a block wait in a buffer between its slices.
@@ -26,6 +30,7 @@ _LARGEST_MC = 256
 _SYMBOLIC_MC = 128
 _LEAST_TASKS = 16
 _LINE_ELEMENTS = 16
+_SHORT_REDUCTION = 64
 _LONGEST_RUNNING_SUM = 256
 # Tiles that cross the end of a line need more address arithmetic.
 _CROSSING_COST = 1.03
@@ -58,47 +63,60 @@ class GemmLoops:
         microkernel: MicroKernel | None,
         parameters: GemmParameters,
         cpu: Cpu,
+        in_assembly: bool,
     ) -> None:
         self.anchor, self.microkernel = anchor, microkernel
-        self.parameters, self.cpu = parameters, cpu
+        self.parameters, self.cpu, self.in_assembly = parameters, cpu, in_assembly
         *outer, self.nr = (axis.extent for axis in anchor.axes)
         *self.batch, self.groups, self.panels = outer[:-row_rank]
         self.lanes = cpu.lanes(anchor.dtype)
+        self.itemsize = np.dtype(anchor.dtype).itemsize
         self.unroll = parameters.unroll or cpu.unrolling
-        self._choose_rows(outer[-row_rank:])
+        self.row_axes = slice(-row_rank - 1, -1)
+        self.packed_rhs = self._packed_operand()
+        self.slices = self._choose_slices()
+        self.runs = self._runs()
+        self.sizes = tile_size.tile_sizes(cpu, parameters, anchor.dtype)
+        if self.runs is None:
+            self.sizes = replace(self.sizes, instructions=None)
 
-    def _choose_rows(self, rows: Sequence[dims.Dim]) -> None:
+    def _choose_rows(self) -> None:
         """Tiles run along the last row axis, or along all as one where that wastes less."""
-        vectors = self.nr // self.lanes
+        vectors, axes = self.nr // self.lanes, self.anchor.axes[self.row_axes]
+        rows = [axis.extent for axis in axes]
+        long = [i for i, extent in enumerate(rows) if not dims.is_value(extent, 1)]
+        self.along = long[-1] if long else len(rows) - 1
+        # Then the rows are one line in memory too, as in a 1x1 convolution.
+        self.is_flat = runs_on(self.anchor.value, axes) and runs_on(
+            self.epilogue.formula, self.epilogue.stage.axes[self.row_axes]
+        )
 
         def cost(option: tuple[int, int]) -> float:
             split, mr = option
             line, lines = dims.product(rows[split:]), dims.product(rows[:split])
             if not dims.is_static(lines):
                 lines = tile_size.typical(dims.product(rows)) / tile_size.typical(line)
-            crossing = 1 if split else _CROSSING_COST
-            return float(lines * tile_size.rows_cost(line, mr, vectors) * crossing)
+            crossing = 1 if split or self.is_flat else _CROSSING_COST
+            return float(lines * self.sizes.rows_cost(line, mr, vectors) * crossing)
 
-        splits = [len(rows) - 1, 0] if dims.is_static(rows[-1]) else [0]
+        splits = [len(rows) - 1, 0] if dims.is_static(rows[-1]) and not self.is_flat else [0]
         if self.parameters.crosses_lines:
             splits = splits[-1:] if self.parameters.crosses_lines == YES else splits[:1]
         options = [
             (split, mr)
             for split in splits
-            for mr in tile_size.mr_candidates(
-                self.cpu, self.parameters, vectors, dims.product(rows[split:])
-            )
+            for mr in self.sizes.mr_candidates(vectors, dims.product(rows[split:]))
         ]
         split, self.mr = min(options, key=cost)
         self.line_axes = rows[split:]
         self.line = dims.product(self.line_axes)
         self.tile_grid = [*rows[:split], dims.ceil_div(self.line, self.mr)]
+        self.is_pipelined = self.sizes.is_pipelined(self.mr, vectors)
 
     def build(self, epilogue: Epilogue) -> loops.Stmt:
         self.epilogue = epilogue
         self.per_group = dims.plain(epilogue.shape[-1] // self.groups)
-        self.packed_rhs = self._packed_operand()
-        self.slices = self._choose_slices()
+        self._choose_rows()
         tiles = dims.product(self.tile_grid)
         self.tiles_per_block = self._choose_tiles_per_block(tiles)
         blocks = dims.ceil_div(tiles, self.tiles_per_block)
@@ -152,12 +170,50 @@ class GemmLoops:
         length = dims.ceil_div(extents[axis], dims.ceil_div(extents[axis], fitting))
         return _Slices(axis, length, [*extents[:axis], dims.ceil_div(extents[axis], length)])
 
-    def _choose_tiles_per_block(self, tiles: dims.Dim) -> int:
+    def _runs(self) -> list[tuple[int, int]] | None:
+        """A slice's loops as extents and strides in the input, if assembly can do them.
+
+        Those along which the input runs on are merged.
+        """
+        product, steps = self.anchor.value, self.anchor.steps[self.slices.axis :]
+        if not (self._has_fixed_panel() and isinstance(product, tirx.Mul)):
+            return None
+        if not all(isinstance(x, tvm.ir.TensorLoad) for x in (product.a, product.b)):
+            return None
+        if uses(product.a, self.anchor.axes[-1].var) or not product.b.same_as(self.packed_rhs):
+            return None
+        strides, weights = strides_of(product.a, steps), strides_of(product.b, steps)
+        if strides is None or weights is None or not all(axis.extent for axis in steps):
+            return None
+        runs = [(1, 1)]
+        for number in reversed(range(len(steps))):
+            extent, (inner, stride) = steps[number].extent, runs[-1]
+            if extent == 1:
+                continue
+            if weights[number] != self.nr * math.prod(length for length, _ in runs):
+                return None
+            if strides[number] == inner * stride:
+                runs[-1] = extent * inner, stride
+            else:
+                runs.append((extent, strides[number]))
+        return runs if len(runs) <= 1 + MOST_OUTER_LOOPS else None
+
+    def _choose_mc(self) -> int:
         """The inputs of a block should stay in the second-level cache for every panel."""
         depth, columns = map(tile_size.typical, (self.anchor.steps[-1].extent, self.per_group))
+        if self.is_pipelined:
+            row = self.itemsize * dims.product(axis.extent for axis in self.anchor.steps)
+            # With the weights in the first level, memory is best read and written at an even pace.
+            if row * columns <= self.cpu.l1_bytes // 2:
+                return self.mr
+            fitting = self.cpu.l1_bytes // 2 // row
+            if row * columns <= self.cpu.l2_bytes // 2 and fitting >= 2 * self.mr:
+                return int(min(fitting, _LARGEST_MC))
         fitting = self.cpu.l2_bytes // 2 // (4 * max(depth, min(columns, 4 * depth)))
-        mc = self.parameters.mc or min(max(_LEAST_MC, fitting), _LARGEST_MC)
-        most = mc // self.mr
+        return min(max(_LEAST_MC, fitting), _LARGEST_MC)
+
+    def _choose_tiles_per_block(self, tiles: dims.Dim) -> int:
+        most = max(1, (self.parameters.mc or self._choose_mc()) // self.mr)
         if not dims.is_static(tiles):
             return most if self.parameters.mc else min(most, _SYMBOLIC_MC // self.mr + 1)
         others = tile_size.typical(dims.product([*self.batch, self.groups, self.panels]))
@@ -177,6 +233,8 @@ class GemmLoops:
             position = tirx.min(position, self.line - self.mr) + offset
         else:
             position = position + offset
+        if self.is_flat:
+            return [position if axis == self.along else 0 for axis in range(len(self.line_axes))]
         return [*line, *loops.unflatten(position, self.line_axes)]
 
     def _block(self, outer: list[Expr], first: Expr, count: Expr, columns: dims.Dim) -> loops.Stmt:
@@ -187,9 +245,6 @@ class GemmLoops:
 
         def run(partial_sums: Buffer, slice_number: Expr, tile_number: Expr) -> loops.Stmt:
             offset = tile_number * (self.mr * nr) if slices.are_several else 0
-
-            def start(registers: Buffer) -> loops.Stmt:
-                return tile.fill(registers, lambda row, column: self.anchor.start)
 
             def end(registers: Buffer) -> loops.Stmt:
                 # Each slice is summed apart, which rounds far less than one running total.
@@ -202,23 +257,17 @@ class GemmLoops:
                 )
                 return loops.when(slice_number > 0, added, copied)
 
-            *before, part = loops.unflatten(slice_number, slices.grid)
-            extent, *after = (axis.extent for axis in self.anchor.steps[slices.axis :])
-            begin, length = part * slices.length, slices.length
-            if slices.are_several and extent % slices.length:
-                length = tirx.min(slices.length, extent - begin)
-            rows = [self._row(first + tile_number, row) for row in range(self.mr)]
-
-            def step(registers: Buffer, index: list[Expr]) -> loops.Stmt:
-                steps = [*before, begin + index[0], *index[1:]]
-                origin = [*before, begin] + [0] * len(after)
-                ahead = self._prefetch(outer, origin, index, [slices.length, *after], tile_number)
-                return loops.sequence([*ahead, self._step(tile, registers, outer, rows, steps)])
+            def sum_into(registers: Buffer) -> loops.Stmt:
+                rows = [self._row(first + tile_number, row) for row in range(self.mr)]
+                place = loops.unflatten(slice_number, slices.grid)
+                if self.is_pipelined and self.in_assembly:
+                    return self._in_assembly(tile, registers, outer, rows, place)
+                return self._in_loops(tile, registers, outer, rows, place, tile_number)
 
             stored = self._store(tile, partial_sums, offset, outer, first + tile_number, columns)
             if slices.are_several:
                 stored = loops.when(slice_number >= slices.count - 1, stored)
-            return loops.sequence([tile.accumulate(start, [length, *after], step, end), stored])
+            return loops.sequence([tile.held(sum_into, end), stored])
 
         waiting_tiles = self.tiles_per_block if slices.are_several else 1
         return loops.with_scratch(
@@ -226,6 +275,82 @@ class GemmLoops:
             dtype,
             lambda sums: loops.nest([slices.count, count], lambda index: run(sums, *index)),
         )
+
+    def _in_loops(
+        self,
+        tile: RegisterTile,
+        registers: Buffer,
+        outer: list[Expr],
+        rows: list[list[Expr]],
+        place: list[Expr],
+        tile_number: Expr,
+    ) -> loops.Stmt:
+        """Sums the slice at that `place` of their grid."""
+        slices, (*before, part) = self.slices, place
+        extent, *after = (axis.extent for axis in self.anchor.steps[slices.axis :])
+        begin, length = part * slices.length, slices.length
+        if slices.are_several and extent % slices.length:
+            length = tirx.min(slices.length, extent - begin)
+
+        def step(index: list[Expr]) -> loops.Stmt:
+            steps = [*before, begin + index[0], *index[1:]]
+            origin = [*before, begin] + [0] * len(after)
+            ahead = self._prefetch(outer, origin, index, [slices.length, *after], tile_number)
+            return loops.sequence([*ahead, self._step(tile, registers, outer, rows, steps)])
+
+        return tile.accumulate(registers, self.anchor.start, [length, *after], step)
+
+    def _in_assembly(
+        self,
+        tile: RegisterTile,
+        registers: Buffer,
+        outer: list[Expr],
+        rows: list[list[Expr]],
+        place: list[Expr],
+    ) -> loops.Stmt:
+        """The same. A last slice that is shorter has a loop of its own."""
+        instructions = self.sizes.instructions
+        assert instructions
+        slices, product, (*before, part) = self.slices, self.anchor.value, place
+        extent, *after = (axis.extent for axis in self.anchor.steps[slices.axis :])
+        origin = [*before, part * slices.length] + [0] * len(after)
+
+        def at(load: Expr, row: list[Expr]) -> Expr:
+            return replace(self.anchor, value=load).value_at([*outer, *row, 0], origin)
+
+        prefetches = self.parameters.prefetch != NO
+        depth = dims.product(axis.extent for axis in self.anchor.steps)
+        weights_bytes = self.itemsize * depth * tile_size.typical(self.per_group)
+        (stride,) = strides_of(product.a, [self.anchor.axes[self.row_axes][self.along]]) or [0]
+
+        def of_length(length: int) -> loops.Stmt:
+            *inner, (longest, distance) = self.runs or []
+            (run, _), *around = [*inner, (longest * length // extent, distance)]
+            loop = PipelinedLoop(
+                instructions,
+                tile.mr,
+                tile.nr // tile.lanes,
+                self.nr,
+                run,
+                tuple(reversed(around)),
+                prefetches_weights=prefetches and weights_bytes > self.cpu.l1_bytes // 2,
+                rows_ahead=prefetches * self._rows_ahead * stride,
+            )
+            inputs = [at(product.a, row) for row in rows]
+            return loop.sum_into(registers, inputs, at(product.b, rows[0]))
+
+        whole, rest = divmod(extent, slices.length)
+        if not rest:
+            return of_length(slices.length)
+        return loops.when(part < whole, of_length(slices.length), of_length(rest))
+
+    @property
+    def _rows_ahead(self) -> int:
+        """How far prefetches reach. A tile of a short reduction is done sooner than they are."""
+        if dims.is_value(dims.product(self.tile_grid), 1):
+            return 0
+        is_short = dims.product(axis.extent for axis in self.anchor.steps) < _SHORT_REDUCTION
+        return self.mr * (2 if is_short else 1)
 
     def _step(
         self,
@@ -300,4 +425,12 @@ class GemmLoops:
 
             return loops.in_vectors(columns, self.epilogue.lanes(self.lanes), store)
 
-        return loops.loop(self.mr, store_row)
+        def prefetch_row(row: Expr) -> loops.Stmt:
+            first, axis = [*batch, *self._row(tile_number, row), start], len(batch) + self.along
+            return loops.sequence(self.epilogue.prefetches(first, axis, self._rows_ahead))
+
+        stores = loops.loop(self.mr, store_row)
+        if not (self.is_pipelined and self._rows_ahead) or self.parameters.prefetch == NO:
+            return stores
+        # Apart, since LLVM moves no load or store past a prefetch.
+        return loops.sequence([stores, loops.loop(self.mr, prefetch_row)])

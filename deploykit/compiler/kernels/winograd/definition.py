@@ -1,44 +1,62 @@
 """When the method pays, and its definition."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from tvm import te
 
-from deploykit.compiler.building.context import Context, reshaped
+from deploykit.compiler.building.context import Context, cast, reshaped
 from deploykit.compiler.building.emitter import Fusion, View, define
 from deploykit.compiler.building.values import Constant, Value, Weight, channels_last
 from deploykit.compiler.kernels import geometry
 from deploykit.compiler.kernels.epilogue import with_epilogue
 from deploykit.compiler.kernels.family import Family, FusedKernel, Work, tagged
 from deploykit.compiler.kernels.gemm.definition import packed, panel_width
+from deploykit.compiler.kernels.gemm.instructions import instructions_for
 from deploykit.compiler.kernels.gemm.parameters import TileParameters
-from deploykit.compiler.kernels.gemm.tile_size import typical
+from deploykit.compiler.kernels.gemm.tile_size import tile_sizes
 from deploykit.compiler.kernels.winograd import schedule
+from deploykit.compiler.kernels.winograd.transforms import F2X2, F4X4, Method, as_matrix
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.stages import loads
 from deploykit.compiler.tuning.choices import decided
 
-# With fewer channels the transforms cost more than is saved. With fewer tiles the weights, which
-# grow by 16/9, take longer to read than to use.
-_LEAST_CHANNELS = 32
-_LEAST_TILES = 36
+_METHODS = {method.outputs: method for method in (F2X2, F4X4)}
+# With fewer channels, or vectors of them, the loops around the products cost what is saved.
+_LEAST_CHANNELS = 16
+_LEAST_VECTORS = 2
+_LEAST_OUTPUTS = 6
+_TYPICAL_SIDE = 32
+# The rounding of F(4x4) grows with the depth. Up to here it is a fifth of what `verify` allows.
+_DEEPEST_F4X4 = 256
+# In multiply-adds: to read a byte of weights from memory, and to store a register of products.
+_BYTE_COST, _STORE_COST = 0.4, 3
+# Larger weights must save this share of the time.
+_LEAST_GAIN = 0.1
 
 
 @dataclass(frozen=True)
 class Winograd(Family):
     name: ClassVar[str] = "winograd"
     parameters: TileParameters
+    outputs: int
+    """Along each side of a tile."""
+    by_points: bool
+    """Whether weights are [point, panel, channel, nr], and not [panel, point, channel, nr]."""
+    in_assembly: bool
 
     def schedule(self, kernel: FusedKernel, cpu: Cpu) -> loops.Stmt:
         anchor = kernel.anchor
-        # Of the three operands, one is a stage, and only the weights have a panel axis too.
+        # Of the operands, one is a stage, and only the weights have four axes.
         (patches,) = (stage for stage in kernel.stages if loads(anchor.value, stage.buffer))
         (weights,) = (load.source for load in loads(anchor.value) if len(load.indices) == 4)
-        nest = schedule.WinogradLoops(patches, anchor, weights, self.parameters, cpu)
+        operands = schedule.Operands(patches, weights, self.by_points)
+        method = _METHODS[self.outputs]
+        nest = schedule.WinogradLoops(method, operands, self.parameters, cpu, self.in_assembly)
         return with_epilogue(kernel, cpu, nest.build, prologue=[patches])
 
     def work(self, kernel: FusedKernel) -> Work:
@@ -46,67 +64,123 @@ class Winograd(Family):
         anchor = kernel.anchor
         return 2 * 3 * 3, [*(axis.extent for axis in anchor.axes), anchor.steps[-1].extent]
 
+    def portable(self) -> Self:
+        return replace(self, in_assembly=False)
 
-def suits_winograd(
+
+def winograd_method(
     context: Context, data: Value, filters: Value, window: Sequence[geometry.WindowAxis]
-) -> bool:
+) -> Method | None:
+    """None if the direct sum is better."""
     plain = [(a.kernel, a.stride, a.dilation, a.spread, dims.is_static(a.before)) for a in window]
+    cpu, (depth, columns) = context.backend.cpu, filters.shape[-2:]
     possible = plain == [(3, 1, 1, 1, True)] * 2 and data.dtype == "float32"
     if not (context.backend.uses_winograd and possible and isinstance(filters, Weight | Constant)):
-        return False
+        return None
+    lanes, sizes = cpu.lanes(data.dtype), tile_sizes(cpu, TileParameters(), data.dtype)
+    across = dims.ceil_div(columns, lanes)
+    batch = max(1, data.shape[0]) if dims.is_static(data.shape[0]) else 1
+    sides = [axis.outputs if dims.is_static(axis.outputs) else _TYPICAL_SIDE for axis in window]
+
+    def cost(outputs: int, points: int) -> float:
+        tiles = batch * math.prod(dims.ceil_div(side, outputs) for side in sides)
+        vectors = sizes.choose_vectors(tiles, across)
+        step = sizes.rows_cost(tiles, sizes.choose_mr(vectors, tiles), vectors) / vectors
+        weights = _BYTE_COST * np.dtype(data.dtype).itemsize * depth * columns
+        total = points * (step * depth * across + weights)
+        if outputs in _METHODS:
+            transforms = _METHODS[outputs].cost * (dims.ceil_div(depth, lanes) + across)
+            total += tiles * (transforms + _STORE_COST * points * across)
+        return float(total)
+
+    best, least = F2X2, cost(F2X2.outputs, F2X2.points)
+    larger = cost(F4X4.outputs, F4X4.points)
+    if data.dtype == "float32" and depth <= _DEEPEST_F4X4 and larger < (1 - _LEAST_GAIN) * least:
+        best, least = F4X4, larger
     pays = (
-        min(filters.shape[2:]) >= _LEAST_CHANNELS
-        and typical(dims.product(_tile_grid(data, window))) >= _LEAST_TILES
-        and min(typical(axis.outputs) for axis in window) >= 6
+        min(depth, columns) >= max(_LEAST_CHANNELS, _LEAST_VECTORS * lanes)
+        and min(sides) >= _LEAST_OUTPUTS
+        and least < (1 - _LEAST_GAIN) * cost(1, 3 * 3)
     )
-    return decided(context.choices.get("winograd", 0), pays)
+    return best if decided(context.choices.get("winograd", 0), pays) else None
 
 
 def winograd_convolution(
-    context: Context, data: Value, filters: Value, window: Sequence[geometry.WindowAxis]
+    context: Context,
+    method: Method,
+    data: Value,
+    filters: Value,
+    window: Sequence[geometry.WindowAxis],
 ) -> Value:
-    depth, columns = filters.shape[2:]
-    nr = panel_width(context, data.dtype, _tile_grid(data, window), columns)
-    spread = np.kron(schedule.FILTER_TRANSFORM, schedule.FILTER_TRANSFORM).astype(data.dtype)
-    # A weighted sum, not a MatMul, whose rounding would depend on this machine's BLAS.
-    terms = context.apply("Mul", Constant(spread[..., None]), reshaped(context, filters, [9, -1]))
-    rows = [context.apply("Gather", terms, Constant(np.array(i)), axis=1) for i in range(9)]
-    points = reshaped(context, context.apply("Sum", *rows), [16, depth, columns])
-    outputs, inputs = (np.kron(m, m) for m in (schedule.OUTPUT_TRANSFORM, schedule.INPUT_TRANSFORM))
-    coefficients = Constant((outputs[:, :, None] * inputs).astype(data.dtype))
+    cpu, (depth, columns) = context.backend.cpu, filters.shape[2:]
+    step, side, grid = method.outputs, method.side, _tile_grid(data, window, method.outputs)
+    nr = panel_width(context, data.dtype, grid, columns)
+    family = Winograd(
+        TileParameters.read(context.choices),
+        method.outputs,
+        by_points=schedule.goes_by_points(cpu, method, data.dtype, dims.product(grid), depth),
+        in_assembly=instructions_for(cpu, data.dtype) is not None,
+    )
+    panels = packed(context, _transformed_filters(context, method, filters), nr)
+    if family.by_points:
+        panels = context.apply("Transpose", panels, perm=[1, 0, 2, 3])
+    assert isinstance(panels, Weight)
+    context.emit.transform.record_growth(panels, filters)
 
     def definition(
-        source: View, weights: View, coefficients: View, sizes: Sequence[dims.Dim]
+        source: View, weights: View, inward: View, outward: View, sizes: Sequence[dims.Dim]
     ) -> Any:
         def patch(batch: Any, row: Any, column: Any, i: Any, j: Any, channel: Any) -> Any:
-            places = 2 * row + i - window[0].before, 2 * column + j - window[1].before
+            places = step * row + i - window[0].before, step * column + j - window[1].before
             return geometry.guarded(source, batch, channel, places, 0)
 
-        grid = [source.shape[0], *(dims.ceil_div(size, 2) for size in sizes)]
-        patches = define([*grid, 4, 4, depth], patch, "patches")
-        steps = [te.reduce_axis((dims.as_expr(0), dims.as_expr(n)), "k") for n in (16, 16, depth)]
-        point, place, channel = (step.var for step in steps)
+        tiles = [source.shape[0], *(dims.ceil_div(size, step) for size in sizes)]
+        patches = define([*tiles, side, side, depth], patch, "patches")
+        extents = (side, side, side, side, depth)
+        steps = [te.reduce_axis((dims.as_expr(0), dims.as_expr(n)), "k") for n in extents]
+        down, across, i, j, channel = (each.var for each in steps)
 
         def total(batch: Any, y: Any, x: Any, column: Any) -> Any:
-            weight = weights(column // nr, point, channel, column % nr)
-            value = patches(batch, y // 2, x // 2, place // 4, place % 4, channel)
-            return te.sum(weight * value * coefficients(y % 2 * 2 + x % 2, point, place), steps)
+            panel, point = column // nr, down * side + across
+            place = (point, panel) if family.by_points else (panel, point)
+            value = patches(batch, y // step, x // step, i, j, channel)
+            value = value * inward(down, i) * inward(across, j)
+            product = value * weights(*place, channel, column % nr)
+            return te.sum(product * outward(y % step, down) * outward(x % step, across), steps)
 
-        shape = [source.shape[0], *sizes, columns]
-        notes = tagged(Winograd(TileParameters.read(context.choices)), context.choices)
+        shape, notes = [source.shape[0], *sizes, columns], tagged(family, context.choices)
         return define(shape, define(shape, total, "accumulators", notes=notes), "conv")
 
+    matrices = (as_matrix(each, side) for each in (method.of_input, method.of_products))
     return context.emit.kernel(
         "conv",
         definition,
         geometry.with_channels_last(context, data),
-        packed(context, points, nr),
-        coefficients,
+        panels,
+        *(Constant(matrix.astype(data.dtype)) for matrix in matrices),
         [axis.outputs for axis in window],
         order=channels_last(4),
         fusion=Fusion.TAKES_EPILOGUE,
     )
 
 
-def _tile_grid(data: Value, window: Sequence[geometry.WindowAxis]) -> list[dims.Dim]:
-    return [data.shape[0], *(dims.ceil_div(axis.outputs, 2) for axis in window)]
+def _transformed_filters(context: Context, method: Method, filters: Value) -> Value:
+    """[point, depth, columns]. By sums, since a MatMul would round as this machine's BLAS does."""
+    matrix = as_matrix(method.of_filter, 3).astype(np.float32)
+    points = cast(context, filters, "float32")
+    for before in (1, method.side):
+        taps = reshaped(context, points, [before, 3, 1, -1])
+        terms = [
+            context.apply(
+                "Mul",
+                context.apply("Gather", taps, Constant(np.array(tap)), axis=1),
+                Constant(matrix[:, tap, None]),
+            )
+            for tap in range(3)
+        ]
+        points = context.apply("Sum", *terms)
+    return cast(context, reshaped(context, points, [-1, *filters.shape[2:]]), filters.dtype)
+
+
+def _tile_grid(data: Value, window: Sequence[geometry.WindowAxis], outputs: int) -> list[dims.Dim]:
+    return [data.shape[0], *(dims.ceil_div(axis.outputs, outputs) for axis in window)]

@@ -1,204 +1,311 @@
-"""The loops: transform a block of tiles, multiply it at each of 16 points, and transform back."""
+"""The loops: transform a block of tiles, multiply it at each point, and transform back."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
 
+import numpy as np
 from tvm import tirx
 
 from deploykit.compiler.kernels.epilogue import Epilogue
-from deploykit.compiler.kernels.gemm import tile_size
 from deploykit.compiler.kernels.gemm.parameters import TileParameters
+from deploykit.compiler.kernels.gemm.pipelined import PipelinedLoop
 from deploykit.compiler.kernels.gemm.register_tile import RegisterTile, prefetch_next
-from deploykit.compiler.kernels.vectorizing import with_interior
+from deploykit.compiler.kernels.gemm.tile_size import tile_sizes
+from deploykit.compiler.kernels.geometry import unguarded
+from deploykit.compiler.kernels.winograd.transforms import Method, Transform
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.stages import Buffer, Expr, Stage
 from deploykit.compiler.tuning.choices import decided
 
-INPUT_TRANSFORM = ((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1))
-FILTER_TRANSFORM = ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 1))
-OUTPUT_TRANSFORM = ((1, 1, 1, 0), (0, 1, -1, -1))
-
-_POINTS = 16
-# Keeps the planes of the sixteen points out of one another's cache sets.
-_PLANE_GAP = 16
+# Keeps the planes of the points out of one another's cache sets.
+_PLANE_GAP_BYTES = 64
+_PLANE_AHEAD_BYTES = 128
 _LEAST_BLOCK_TILES, _MOST_BLOCK_TILES = 24, 64
+_THREADS = 4
+
+_Index = list[Expr]
+_Nest = Callable[[list[dims.Dim], Callable[[_Index], loops.Stmt]], loops.Stmt]
 
 
-def transformed(
-    matrix: Sequence[Sequence[float]], row: int, column: int, value: Callable[[int, int], Expr]
-) -> Expr:
-    """One element of `matrix @ value @ matrix.T`. LLVM finds the sums that elements share."""
+@dataclass(frozen=True)
+class Operands:
+    patches: Stage
+    """[batch, tile row, tile column, side, side, channel]"""
+    weights: Buffer
+    by_points: bool
 
-    def combined(coefficients: Sequence[float], item: Callable[[int], Expr]) -> Expr:
-        def scaled(index: int, factor: float) -> Expr:
-            return item(index) if factor == 1 else item(index) * factor
 
-        used = (index for index, coefficient in enumerate(coefficients) if coefficient)
-        # Positive ones first, so that a coefficient of -1 costs no multiplication.
-        first, *others = sorted(used, key=lambda index: coefficients[index] < 0)
-        total = scaled(first, coefficients[first])
-        for index in others:
-            term = scaled(index, abs(coefficients[index]))
-            total = total + term if coefficients[index] > 0 else total - term
-        return total
-
-    return combined(matrix[row], lambda i: combined(matrix[column], lambda j: value(i, j)))
+def goes_by_points(cpu: Cpu, method: Method, dtype: str, tiles: dims.Dim, depth: int) -> bool:
+    """Each panel reads a block's inputs at all points. If those overflow the cache, each point
+    goes through all panels instead, and the products wait in memory.
+    """
+    few = dims.is_static(tiles) and tiles <= _MOST_BLOCK_TILES
+    size = np.dtype(dtype).itemsize * method.points * depth * (tiles if few else _LEAST_BLOCK_TILES)
+    return bool(size > 0.9 * cpu.l2_bytes)
 
 
 class WinogradLoops:
-    """`patches` is [batch, tile row, tile column, 4, 4, channel].
-
-    `weights` is [panel, point, channel, nr].
-    """
-
     def __init__(
-        self, patches: Stage, anchor: Stage, weights: Buffer, parameters: TileParameters, cpu: Cpu
+        self,
+        method: Method,
+        operands: Operands,
+        parameters: TileParameters,
+        cpu: Cpu,
+        in_assembly: bool,
     ) -> None:
-        self.patches, self.anchor, self.weights = patches, anchor, weights
+        self.method, self.patches, self.weights = method, operands.patches, operands.weights
+        self.by_points, self.dtype = operands.by_points, operands.patches.dtype
+        self.itemsize, self.lanes = np.dtype(self.dtype).itemsize, cpu.lanes(self.dtype)
+        *self.grid, _, _, self.depth = (axis.extent for axis in self.patches.axes)
+        shape = [dims.plain(size) for size in self.weights.shape]
+        self.panels, self.nr = shape[1 if self.by_points else 0], shape[-1]
+        self.tiles = dims.product(self.grid)
+        sizes, vectors = tile_sizes(cpu, parameters, self.dtype), self.nr // self.lanes
+        mr = sizes.choose_mr(vectors, self.tiles)
+        self.tile = RegisterTile(mr, self.nr, self.lanes, self.dtype, parameters.unroll)
+        is_pipelined = in_assembly and sizes.is_pipelined(mr, vectors)
+        self.instructions = sizes.instructions if is_pipelined else None
         self.prefetches = decided(parameters.prefetch, bool(cpu.vector_bits))
-        *self.grid, _, _, self.depth = (axis.extent for axis in patches.axes)
-        self.panels, *_, self.nr = map(dims.plain, weights.shape)
-        self.tiles, self.lanes = dims.product(self.grid), cpu.lanes(anchor.dtype)
-        mr = tile_size.choose_mr(cpu, parameters, self.nr // self.lanes, self.tiles)
-        self.tile = RegisterTile(mr, self.nr, self.lanes, anchor.dtype, parameters.unroll)
-        fitting = cpu.l2_bytes // 3 // (4 * _POINTS * self.depth)
-        mc = parameters.mc or min(max(fitting, _LEAST_BLOCK_TILES), _MOST_BLOCK_TILES)
-        one_block = parameters.mc or _MOST_BLOCK_TILES
-        self.all_at_once = dims.is_static(self.tiles) and self.tiles <= one_block
-        self.groups = dims.ceil_div(self.tiles, mr) if self.all_at_once else mc // mr
+        self.prefetches_tiles = self.prefetches and sizes.instructions is not None
+        self._choose_blocks(parameters.mc, cpu)
+
+    def _choose_blocks(self, mc: int, cpu: Cpu) -> None:
+        mr, is_fixed = self.tile.mr, dims.is_static(self.tiles)
+        self.all_at_once = is_fixed and self.tiles <= (mc or _MOST_BLOCK_TILES)
+        if self.all_at_once and not mc and not self.by_points and self.panels < _THREADS:
+            self.all_at_once = self.tiles < _THREADS * mr
+        fitting = cpu.l2_bytes // 3 // (self.itemsize * self.method.points * self.depth)
+        most = min(max(fitting, _LEAST_BLOCK_TILES), _MOST_BLOCK_TILES)
+        if self.all_at_once:
+            self.groups = dims.ceil_div(self.tiles, mr)
+        elif is_fixed and not mc:
+            blocks = _THREADS * max(1, round(self.tiles / most / _THREADS))
+            self.groups = dims.ceil_div(self.tiles, blocks * mr)
+        else:
+            self.groups = max(1, (mc or most) // mr)
         self.block = self.groups * mr
 
     def build(self, epilogue: Epilogue) -> loops.Stmt:
-        """A block of tiles goes through all three steps while it is in cache."""
+        """Threads share the blocks or, if there is only one, each step of it."""
         self.epilogue = epilogue
-        work, zero = self.anchor.work, dims.as_expr(0)
-
-        def all_at_once(inputs: Buffer) -> loops.Stmt:
-            transform = loops.tasks(
-                [self.block], work, lambda i: self._transform(inputs, zero, i[0])
-            )
-            multiply = loops.tasks([self.panels], work, lambda i: self._panel(inputs, zero, i[0]))
-            return loops.sequence([transform, multiply])
-
-        def one_block(inputs: Buffer, first: Expr) -> loops.Stmt:
-            transform = loops.loop(self.block, lambda i: self._transform(inputs, first, i))
-            return loops.sequence(
-                [transform, loops.loop(self.panels, lambda i: self._panel(inputs, first, i))]
-            )
-
-        size, dtype = self._at(_POINTS, 0, self.depth), self.anchor.dtype
+        work = dims.product([*epilogue.shape, self.method.points, self.depth])
         if self.all_at_once:
-            return loops.with_scratch(size, dtype, all_at_once)
-        return loops.tasks(
-            [dims.ceil_div(self.tiles, self.block)],
-            work,
-            lambda i: loops.with_scratch(size, dtype, lambda s: one_block(s, i[0] * self.block)),
-        )
+            return self._block(dims.as_expr(0), lambda grid, body: loops.tasks(grid, work, body))
+        blocks = dims.ceil_div(self.tiles, self.block)
+        return loops.tasks([blocks], work, lambda i: self._block(i[0] * self.block, loops.nest))
+
+    def _block(self, first: Expr, nest: _Nest) -> loops.Stmt:
+        points, mr = self.method.points, self.tile.mr
+        count = dims.smaller(self.block, dims.plain(self.tiles - first))
+        groups = dims.ceil_div(count, mr)
+        per_panel = self._at(points, 0, self.nr)
+
+        def finish(products: Buffer, offset: Expr, panel: Expr) -> loops.Stmt:
+            return loops.loop(count, lambda i: self._finish(products, offset, first, i, panel))
+
+        def one_panel(inputs: Buffer, panel: Expr) -> loops.Stmt:
+            def run(products: Buffer) -> loops.Stmt:
+                multiply = loops.nest(
+                    [points, groups], lambda i: self._multiply(inputs, products, 0, panel, *i)
+                )
+                return loops.sequence([multiply, finish(products, 0, panel)])
+
+            return loops.with_scratch(per_panel, self.dtype, run)
+
+        def by_points(inputs: Buffer, products: Buffer) -> loops.Stmt:
+            def multiply(point: Expr, panel: Expr, group: Expr) -> loops.Stmt:
+                return self._multiply(inputs, products, panel * per_panel, panel, point, group)
+
+            grid = [self.panels, groups]
+            return loops.sequence(
+                [
+                    nest([points], lambda i: loops.nest(grid, lambda j: multiply(*i, *j))),
+                    nest([self.panels], lambda i: finish(products, i[0] * per_panel, i[0])),
+                ]
+            )
+
+        def run(inputs: Buffer) -> loops.Stmt:
+            transform = nest([groups * mr], lambda i: self._transform(inputs, first, i[0]))
+            if self.by_points:
+                size = self.panels * per_panel
+                rest = loops.with_scratch(size, self.dtype, lambda each: by_points(inputs, each))
+            else:
+                rest = nest([self.panels], lambda i: one_panel(inputs, i[0]))
+            return loops.sequence([transform, rest])
+
+        return loops.with_scratch(self._at(points, 0, self.depth), self.dtype, run)
 
     def _at(self, point: Expr, number: Expr, row_length: int) -> Expr:
-        return point * (self.block * row_length + _PLANE_GAP) + number * row_length
+        gap = _PLANE_GAP_BYTES // self.itemsize
+        return point * (self.block * row_length + gap) + number * row_length
+
+    def _both_ways(
+        self,
+        transform: Transform,
+        read: Callable[[int, int], Expr],
+        write: Callable[[int, int, Expr], loops.Stmt],
+        between: Callable[[int, int], Expr],
+    ) -> list[loops.Stmt]:
+        """Down the columns into the elements that `between` gives, and then along the rows."""
+        side, statements = range(self.method.side), []
+        for j in side:
+            column = transform([read(i, j) for i in side])
+            places = (between(i, j) for i in range(len(column)))
+            statements += [loops.assign(*pair) for pair in zip(places, column, strict=True)]
+        for i in range(len(column)):
+            row = transform([between(i, j) for j in side])
+            statements += [write(i, j, value) for j, value in enumerate(row)]
+        return statements
+
+    def _plane_prefetches(self, elements: list[Expr]) -> list[loops.Stmt]:
+        """There are too many planes for a core to follow by itself."""
+        if not (self.prefetches_tiles and self.by_points):
+            return []
+        return [loops.prefetch(x, _PLANE_AHEAD_BYTES // self.itemsize, level=1) for x in elements]
 
     def _transform(self, inputs: Buffer, first: Expr, number: Expr) -> loops.Stmt:
-        def run(place: list[Expr], patch: Buffer, channel: Expr, lane: Expr) -> list[loops.Stmt]:
-            points = [divmod(point, 4) for point in range(_POINTS)]
+        side, points = self.method.side, self.method.points
+        grid = list(itertools.product(range(side), repeat=2))
 
-            def held(i: int, j: int) -> Expr:
-                return loops.load(patch, (4 * i + j) * self.lanes + lane)
+        def run(place: _Index, is_inside: bool, patch: Buffer, channel: Expr, lane: Expr) -> Expr:
+            def held(i: int, j: int, copy: int = 0) -> Expr:
+                return loops.load(patch, (copy * points + side * i + j) * self.lanes + lane)
 
-            reads = [
-                loops.store(patch, held(*p).indices, self.patches.value_at([*place, *p, channel]))
-                for p in points
-            ]
-            writes = [
-                loops.store(
-                    inputs,
-                    [self._at(k, number, self.depth) + channel],
-                    transformed(INPUT_TRANSFORM, *p, held),
-                )
-                for k, p in enumerate(points)
-            ]
-            return reads + writes
+            def plane(i: int, j: int) -> Expr:
+                return loops.load(inputs, self._at(side * i + j, number, self.depth) + channel)
 
-        def line(place: list[Expr]) -> loops.Stmt:
-            def channels(patch: Buffer) -> loops.Stmt:
-                return loops.in_vectors(
-                    self.depth, self.lanes, lambda *at: loops.sequence(run(place, patch, *at))
-                )
+            def read(i: int, j: int) -> loops.Stmt:
+                test, value = unguarded(self.patches.value_at([*place, i, j, channel]))
+                copy = loops.assign(held(i, j), value)
+                # The first two columns were the last tile's too.
+                if self.prefetches_tiles and j >= 2:
+                    ahead = loops.prefetch(value, self.method.outputs * self.depth, level=1)
+                    copy = loops.sequence([ahead, copy])
+                zero = loops.assign(held(i, j), tirx.const(0, self.dtype))
+                return copy if is_inside or test is None else loops.when(test, copy, zero)
 
-            size = _POINTS * self.lanes
-            return loops.with_scratch(size, self.anchor.dtype, lambda s: with_interior(channels(s)))
+            steps = self._both_ways(
+                self.method.of_input,
+                held,
+                lambda i, j, value: loops.assign(plane(i, j), value),
+                lambda i, j: held(i, j, copy=1),
+            )
+            ahead = self._plane_prefetches([plane(i, j) for i, j in grid])
+            return loops.sequence([*(read(i, j) for j, i in grid), *steps, *ahead])
+
+        def channels(place: _Index, is_inside: bool) -> loops.Stmt:
+            return loops.with_scratch(
+                2 * points * self.lanes,
+                self.dtype,
+                lambda patch: loops.in_vectors(
+                    self.depth, self.lanes, lambda *at: run(place, is_inside, patch, *at)
+                ),
+            )
+
+        def line(place: _Index) -> loops.Stmt:
+            corners = (self.patches.value_at([*place, i, i, 0]) for i in (0, side - 1))
+            tests = [test for test, _ in map(unguarded, corners) if test is not None]
+            if not tests:
+                return channels(place, True)
+            return loops.when(tirx.all(*tests), channels(place, True), channels(place, False))
 
         # Past the last tile it repeats that one, so that no product meets an unwritten number.
         return loops.let(loops.unflatten(tirx.min(first + number, self.tiles - 1), self.grid), line)
 
-    def _panel(self, inputs: Buffer, first: Expr, panel: Expr) -> loops.Stmt:
-        tile, count = self.tile, tirx.min(dims.as_expr(self.block), self.tiles - first)
+    def _multiply(
+        self, inputs: Buffer, products: Buffer, offset: Expr, panel: Expr, point: Expr, group: Expr
+    ) -> loops.Stmt:
+        tile, place = self.tile, (point, panel) if self.by_points else (panel, point)
 
-        def multiply(products: Buffer, point: Expr, group: Expr) -> loops.Stmt:
-            def step(registers: Buffer, index: list[Expr]) -> loops.Stmt:
-                def updated(row: int, column: Expr) -> Expr:
-                    value = loops.load(
-                        inputs, self._at(point, group * tile.mr + row, self.depth) + index[0]
-                    )
-                    weight = loops.load(self.weights, panel, point, index[0], column)
-                    return tile.read(registers)(row, column) + value * weight
+        def value(row: int, step: Expr) -> Expr:
+            return loops.load(inputs, self._at(point, group * tile.mr + row, self.depth) + step)
 
-                origin = loops.load(self.weights, panel, point, 0, 0)
-                ahead = prefetch_next(origin, self.depth, self.nr, index[0], group, self.groups)
-                update = tile.fill(registers, updated)
-                return loops.sequence([ahead, update] if self.prefetches else [update])
+        def weight(step: Expr, column: Expr) -> Expr:
+            return loops.load(self.weights, *place, step, column)
 
-            return tile.accumulate(
-                lambda registers: tile.fill(registers, lambda *_: self.anchor.start),
-                [self.depth],
-                step,
-                lambda registers: tile.fill(
-                    products, tile.read(registers), self._at(point, group * tile.mr, self.nr)
-                ),
+        def step(registers: Buffer, k: Expr) -> loops.Stmt:
+            def updated(row: int, column: Expr) -> Expr:
+                return tile.read(registers)(row, column) + value(row, k) * weight(k, column)
+
+            ahead = prefetch_next(weight(0, 0), self.depth, self.nr, k, group, self.groups)
+            update = tile.fill(registers, updated)
+            return loops.sequence([ahead, update] if self.prefetches else [update])
+
+        def sum_into(registers: Buffer) -> loops.Stmt:
+            if not self.instructions:
+                zero = tirx.const(0, self.dtype)
+                return tile.accumulate(registers, zero, [self.depth], lambda k: step(registers, *k))
+            loop = PipelinedLoop(
+                self.instructions,
+                tile.mr,
+                self.nr // self.lanes,
+                self.nr,
+                self.depth,
+                prefetches_weights=self.prefetches,
+                rows_ahead=self.prefetches * tile.mr * self.depth,
             )
+            return loop.sum_into(registers, [value(row, 0) for row in range(tile.mr)], weight(0, 0))
 
-        def run(products: Buffer) -> loops.Stmt:
-            grid = [_POINTS, (count + tile.mr - 1) // tile.mr]
-            return loops.sequence(
-                [
-                    loops.nest(grid, lambda index: multiply(products, *index)),
-                    loops.loop(count, lambda number: self._finish(products, first, number, panel)),
-                ]
-            )
+        target = offset + self._at(point, group * tile.mr, self.nr)
+        return tile.held(sum_into, lambda each: tile.fill(products, tile.read(each), target))
 
-        return loops.with_scratch(self._at(_POINTS, 0, self.nr), self.anchor.dtype, run)
-
-    def _finish(self, products: Buffer, first: Expr, number: Expr, panel: Expr) -> loops.Stmt:
+    def _finish(
+        self, products: Buffer, offset: Expr, first: Expr, number: Expr, panel: Expr
+    ) -> loops.Stmt:
         _, rows, columns, filters = self.epilogue.shape
-        square = RegisterTile(4, self.nr, self.lanes, self.anchor.dtype)
+        side, size = self.method.side, self.method.outputs
 
-        def output(corner: int, lane: Expr) -> Expr:
-            return transformed(
-                OUTPUT_TRANSFORM,
-                *divmod(corner, 2),
-                lambda i, j: loops.load(products, self._at(4 * i + j, number, self.nr) + lane),
+        def transform(outputs: Buffer, between: Buffer, column: Expr, lane: Expr) -> loops.Stmt:
+            def plane(i: int, j: int) -> Expr:
+                place = offset + self._at(side * i + j, number, self.nr)
+                return loops.load(products, place + column)
+
+            steps = self._both_ways(
+                self.method.of_products,
+                plane,
+                lambda i, j, x: loops.store(outputs, [(size * i + j) * self.nr + column], x),
+                lambda i, j: loops.load(between, (side * i + j) * self.lanes + lane),
             )
+            planes = [plane(*point) for point in itertools.product(range(side), repeat=2)]
+            return loops.sequence([*steps, *self._plane_prefetches(planes)])
 
-        def store(outputs: Buffer, place: list[Expr], down: Expr, across: Expr) -> loops.Stmt:
-            index = [place[0], 2 * place[1] + down, 2 * place[2] + across]
+        def store(outputs: Buffer, place: _Index, down: Expr, across: Expr) -> loops.Stmt:
+            index = [place[0], size * place[1] + down, size * place[2] + across]
 
             def element(lane: Expr, _: Expr) -> loops.Stmt:
-                accumulator = square.read(outputs)(2 * down + across, lane)
+                accumulator = loops.load(outputs, (size * down + across) * self.nr + lane)
                 return self.epilogue.store(accumulator, [*index, panel * self.nr + lane])
 
             length = self.nr
             if filters % self.nr:
                 length = tirx.min(self.nr, filters - panel * self.nr)
             line = loops.in_vectors(length, self.epilogue.lanes(self.lanes), element)
-            return loops.when(tirx.all(index[1] < rows, index[2] < columns), line)
+            if self.prefetches_tiles:
+                ahead = self.epilogue.prefetches([*index, panel * self.nr], 2, size)
+                line = loops.sequence([*ahead, line])
+            tests = [
+                position < extent
+                for position, extent in zip(index[1:], (rows, columns), strict=True)
+                if not dims.is_value(dims.plain(extent % size), 0)
+            ]
+            return loops.when(tirx.all(*tests), line) if tests else line
 
-        def run(outputs: Buffer, place: list[Expr]) -> loops.Stmt:
-            stores = loops.nest([2, 2], lambda corner: store(outputs, place, *corner))
-            return loops.sequence([square.fill(outputs, output), stores])
+        def run(outputs: Buffer, place: _Index) -> loops.Stmt:
+            transforms = loops.with_scratch(
+                size * side * self.lanes,
+                self.dtype,
+                lambda between: loops.in_vectors(
+                    self.nr, self.lanes, lambda *at: transform(outputs, between, *at)
+                ),
+            )
+            stores = loops.nest([size, size], lambda corner: store(outputs, place, *corner))
+            return loops.sequence([transforms, stores])
 
         return loops.let(
             loops.unflatten(first + number, self.grid),
             lambda place: loops.with_scratch(
-                4 * self.nr, self.anchor.dtype, lambda s: run(s, place)
+                size * size * self.nr, self.dtype, lambda outputs: run(outputs, place)
             ),
         )

@@ -1,0 +1,34 @@
+"""How the addresses that a formula reads move along its axes."""
+
+from collections.abc import Sequence
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from deploykit.compiler.tir import dims
+from deploykit.compiler.tir.stages import Axis, Expr, loads, uses
+
+
+def strides_of(load: Expr, axes: Sequence[Axis]) -> list[int] | None:
+    """Elements from one index of each axis to the next. None unless all are fixed."""
+    place = dims.as_expr(0)
+    for size, index in zip(load.source.shape, load.indices, strict=True):
+        place = place * size + index
+    line = tvm.sym.detect_linear_equation(place, [axis.var for axis in axes])
+    strides = [dims.plain(stride) for stride in line][:-1]
+    return strides if line and dims.is_static(*strides) else None
+
+
+def runs_on(formula: Expr, axes: Sequence[Axis]) -> bool:
+    """Whether an index past the end of one of the axes reads what the next line holds there."""
+    axes = [axis for axis in axes if not dims.is_value(axis.extent, 1)]
+    for load in loads(formula):
+        strides = None if loads(list(load.indices)) else strides_of(load, axes)
+        if strides is None:
+            return False
+        for outer, inner, axis in zip(strides, strides[1:], axes[1:], strict=False):
+            if not dims.same(outer, dims.plain(inner * axis.extent)):
+                return False
+    rest = tvm_ffi.structural_map(formula, (tvm.ir.TensorLoad, lambda x: tirx.Var("x", x.ty)))
+    return not any(uses(rest, axis.var) for axis in axes)
