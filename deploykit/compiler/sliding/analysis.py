@@ -138,6 +138,8 @@ class Analysis:
             task.why_whole += " new row" if first.step == 1 else " new rows"
             return
         task.reach, length = reach, result.shape[reach.axis]
+        is_padded = reach.rows_within(first.whole, length) != range(length)
+        task.why_whole = "pads along it" if is_padded else "also reads a value that is padded"
         steadies = [stream.steady for stream in given.values()]
         shared = range(max(each.start for each in steadies), min(each.stop for each in steadies))
         stream = Stream(
@@ -182,9 +184,7 @@ def _choose_rows(task: Task, stream: Stream, asked: range) -> None:
     if is_marked(task.node, WINDOW):
         task.made = stream.whole[-stream.step :]
         task.kept = _hull(asked, task.made)
-    elif asked[0] not in stream.steady or asked[-1] not in stream.steady:
-        task.why_whole = "pads along it"
-    else:
+    elif asked[0] in stream.steady and asked[-1] in stream.steady:
         made = asked if stream.is_never_kept else asked[-stream.step :]
         if made == stream.whole and task.node.op_type != "Slice":
             task.why_whole = "gives nothing but new rows"

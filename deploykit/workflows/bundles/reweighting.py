@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from deploykit.compiler.sliding.models import restarted
 from deploykit.data.params import read_params, write_params
 from deploykit.data.tensors import Array, Tensors
 from deploykit.errors import InputError
@@ -47,11 +48,13 @@ def reweight(
     packed = read_params(bundle.path / folder.PARAMS)
     packed |= _repacked(bundle.read_onnx(folder.TRANSFORM), known, params)
     is_whole = len(known) == len(graph.weights)
+    graph = restarted(graph, known)
     source = whole_model(graph, known) if is_whole and answered else None
     suite = _with_new_answers(bundle, graph, source, inputs)
     with folder.drafting(output) as draft:
-        for name in (folder.LIBRARY, folder.GRAPH, folder.TRANSFORM):
+        for name in (folder.LIBRARY, folder.TRANSFORM):
             shutil.copyfile(bundle.path / name, draft / name)
+        (draft / folder.GRAPH).write_bytes(graph.proto.SerializeToString())
         write_params(draft / folder.PARAMS, packed)
         manifest = bundle.manifest
         if inputs is not None:

@@ -48,6 +48,7 @@ def upgrade(bundle: Bundle, path: Path, inputs: Inputs | None, output: Path) -> 
             "shapes": manifest.options.shapes,
             "max_shapes": manifest.options.max_shapes,
             "state": manifest.options.state,
+            "slide": manifest.options.slide,
             "disabled_passes": manifest.options.disabled_passes,
             "constants": _constant_files(bundle, Path(scratch)),
             "signature": _signature(path, manifest),

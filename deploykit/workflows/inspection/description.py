@@ -6,6 +6,7 @@ from pathlib import Path
 
 from deploykit.compiler.graph.passes import run_passes
 from deploykit.compiler.operators.registry import unsupported_nodes
+from deploykit.compiler.sliding.models import sliding_of
 from deploykit.data.max_shapes import bounded_sizes
 from deploykit.data.state import GENERATOR
 from deploykit.data.tensors import Tensors, TensorSpec
@@ -112,15 +113,15 @@ def _with_layers(
     dependence: Sequence[str],
 ) -> InspectResult:
     counted = count_layers(graph, weights, inputs, max_sizes)
-    variables = variables_of(graph)
+    variables, sliding = variables_of(graph), sliding_of(graph)
     result = replace(
         result,
         macs=counted.macs,
         sizes=counted.sizes,
         layers=counted.layers,
-        variables=len(variables.keys() - {GENERATOR}),
+        variables=len(variables.keys() - {GENERATOR, *sliding.histories}),
         draws_random_numbers=GENERATOR in variables,
-        notes=counted.notes,
+        notes=(*sliding.notes, *counted.notes),
     )
     if dependence and counted.took_a_run:
         return doubting(replace(result, doubtful=("macs",)), dependence)

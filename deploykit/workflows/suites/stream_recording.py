@@ -6,6 +6,8 @@ In the stream's two files, a tensor is named STEP/NAME.
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from deploykit.data.params import read_params, write_params
 from deploykit.data.state import zero_state
 from deploykit.data.tensors import Array, Tensors
@@ -17,7 +19,12 @@ from deploykit.frontend.variables import variables_of
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
 from deploykit.package.bundle.manifest import Manifest
-from deploykit.reference.streams import ListedStream, reference_outputs, varied_stream
+from deploykit.reference.streams import (
+    ListedStream,
+    reference_outputs,
+    varied_stream,
+    with_fresh_rows,
+)
 from deploykit.workflows.shared.cases import Case, input_rules
 from deploykit.workflows.suites.recording import as_self_test
 from deploykit.workflows.suites.stream_rounding import StreamJudge, largest_noise
@@ -26,13 +33,24 @@ from deploykit.workflows.suites.suite import Suite
 _MOST_STEPS, _FEWEST_STEPS = 8, 3
 # Of inputs and outputs together, which go to the device with every release.
 _STREAM_BYTES = 2**18
+_FILLING_BYTES, _MOST_FILLING_STEPS = 2**20, 200
 
 
-def short_stream(manifest: Manifest, suite: Suite) -> ListedStream:
+def short_stream(manifest: Manifest, suite: Suite, is_recorded: bool = False) -> ListedStream:
+    """It goes on after any window has filled, unless that is too much for a bundle to record."""
     first = suite.cases[0]
     size = sum(array.nbytes for array in (*first.inputs.values(), *first.reference.values()))
     steps = min(max(_STREAM_BYTES // max(size, 1), _FEWEST_STEPS), _MOST_STEPS)
-    return varied_stream(first.inputs, input_rules(manifest), steps)
+    filling = max(manifest.fill_steps - 1, 0)
+    if is_recorded:
+        filling = min(filling, _FILLING_BYTES // max(size, 1), _MOST_FILLING_STEPS)
+    stream = varied_stream(first.inputs, input_rules(manifest), filling + steps)
+    cases = [first, *(case for case in suite.cases[1:] if not case.searched)]
+    pools = {
+        name: np.concatenate([case.inputs[name].ravel() for case in cases])
+        for name in manifest.options.slide
+    }
+    return with_fresh_rows(stream, pools)
 
 
 def record_state(
@@ -46,18 +64,20 @@ def record_state(
     write_params(draft / folder.STATE, {s.input: initial[s.input] for s in manifest.state})
     if source is None or not suite.reference:
         return manifest
-    stream = short_stream(manifest, suite)
+    stream = short_stream(manifest, suite, is_recorded=True)
     try:
         answers = list(reference_outputs(source, manifest.output_names, stream))
     except ReferenceFailure:
         return manifest
     growing = {state.output for state in manifest.state if state.grows}
     judge = StreamJudge(source, stream, is_quantized(graph)) if suite.judge else None
+    # One allowance serves every step, so a few of a long stream are enough to measure it.
+    judged = np.linspace(0, len(stream) - 1, _MOST_STEPS).round()
     outputs, noises = [], []
     for number, (inputs, answer) in enumerate(zip(stream, answers, strict=True)):
         expected = {name: array for name, array in answer.items() if name not in growing}
         case = Case(stream.name_of(number), inputs, expected or answer)
-        if judge:
+        if judge and number in judged:
             case = judge.settled(number, case, lambda found: bool(found.noise))
         recorded, noise, _ = as_self_test(case, manifest)
         outputs.append(recorded)

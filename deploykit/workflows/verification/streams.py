@@ -35,19 +35,25 @@ def streams_for(
             yield Expectation(samples, nothing, noise=suite.cases[-1].noise)
         return
 
-    def judge(stream: Stream) -> StreamJudge | None:
-        return StreamJudge(model.source, stream, is_quantized(model.graph)) if suite.judge else None
+    source = model.stream_source
 
-    if samples:
-        answers = answers_to(samples, model.source, manifest.output_names)
-        yield Expectation(samples, answers, judge(samples))
-    elif manifest.state and suite.generated:
+    def judge(stream: Stream) -> StreamJudge | None:
+        return StreamJudge(source, stream, is_quantized(model.graph)) if suite.judge else None
+
+    if len(samples or ()) < manifest.fill_steps:
+        # Only a stream is compared with the model on whole windows, so there must be a long one.
+        stream = short_stream(manifest, suite)
+        yield Expectation(stream, answers_to(stream, source, manifest.output_names), judge(stream))
+    elif not samples and manifest.state and suite.generated:
         stream = short_stream(manifest, suite)
         try:
-            listed = list(reference_outputs(model.source, manifest.output_names, stream))
+            listed = list(reference_outputs(source, manifest.output_names, stream))
         except ReferenceFailure:
             return
         yield Expectation(stream, listed, judge(stream))
+    if samples:
+        answers = answers_to(samples, source, manifest.output_names)
+        yield Expectation(samples, answers, judge(samples))
 
 
 def stream_sentence(check: StreamCheck, is_drift: bool) -> str:
@@ -71,14 +77,17 @@ def stream_gaps(
         is_missed = bool(manifest.state) and suite.generated
         advice = ["state was never carried from one run to the next: that needs --dataset"]
         return [*suite.unexercised, *(advice if is_missed else [])]
-    if not samples:
+    if not samples and not manifest.fill_steps:
         return list(suite.unexercised)
     seen = tuple(f"output '{name}' was " for name in outcome.output_gaps)
     inside = [gap for gap in suite.unexercised if not gap.startswith(seen)]
-    if manifest.state or len(samples) > len(suite.cases):
+    if manifest.state or len(samples or ()) > len(suite.cases):
         where = f"in the {len(suite.cases)} cases that were followed inside the model"
         inside = [f"{gap}, {where}" for gap in inside]
-    return [*filter(None, outcome.output_gaps.values()), *inside]
+    gaps = [*filter(None, outcome.output_gaps.values()), *inside]
+    if not samples and outcome.summary.samples < manifest.fill_steps:
+        gaps.append("the recorded stream does not fill the window: verify the model itself")
+    return gaps
 
 
 def stream_notes(
