@@ -8,6 +8,7 @@ import numpy as np
 from deploykit.compiler.driver import attempt
 from deploykit.device.selection import DeviceRequest
 from deploykit.errors import DeploykitError, InputError
+from deploykit.frontend.formats import is_pipeline
 from deploykit.frontend.loading import load_model, to_array
 from deploykit.frontend.preparation import Graph
 from deploykit.frontend.tflite.file import read_file
@@ -28,6 +29,8 @@ _TFLITE_SUFFIXES = (".tflite", ".lite")
 
 def should_upgrade(bundle: Bundle, params: Path) -> bool:
     """Whether `params` is a whole model, and the bundle's own code cannot be kept."""
+    if params.is_file() and is_pipeline(params):
+        return True
     if is_of_this_release(bundle.manifest) or not _is_model(params):
         return False
     if not bundle.has_host_part or Graph(bundle.read_onnx(folder.GRAPH)).translated_from:
