@@ -12,6 +12,7 @@ _NAMES = (
 _NUMBERS = {name: number for number, name in enumerate(_NAMES.split()) if number}
 _NUMBERS |= {f"f{number}": FIRST_FLOAT + number for number in range(32)}
 _HI_LO = FLAGS + 1
+"""The first accumulator. The DSP extension has three more."""
 _KINDS = {
     "branch": r"b(?!reak|itrev).*|j.*",
     "prefetch": r"prefx?",
@@ -20,7 +21,7 @@ _KINDS = {
     "load": r"l[bhwd][ulr]?x?|lld?",
     "store": r"s[bhwd][lr]?|scd?",
     "multiply": r"mul",
-    "multiply_hi_lo": r"d?multu?|m(add|sub)u?",
+    "multiply_hi_lo": r"d?multu?|m(add|sub)u?|dp[as].*",
     "move_hi_lo": r"mf(hi|lo)",
     "divide": r"d?divu?",
     "to_float_register": r"d?mth?c1",
@@ -48,11 +49,13 @@ def decode(name: str, text: str) -> Operation:
         return (
             access._replace(writes=writes) if "load" in kind else access._replace(late_reads=writes)
         )
+    named = re.search(r"\$ac(\d)", text)
+    accumulator = [_HI_LO + int(named[1]) if named else _HI_LO]
     if kind in ("multiply_hi_lo", "divide") or name in ("mthi", "mtlo"):
-        late = [_HI_LO] if name.startswith(("madd", "msub")) else []
-        return Operation(kind, [_HI_LO], writes + reads, late)
+        late = accumulator if name.startswith(("madd", "msub", "dpa", "dps")) else []
+        return Operation(kind, accumulator, writes + reads, late)
     if kind == "move_hi_lo":
-        return Operation(kind, writes, [_HI_LO])
+        return Operation(kind, writes, accumulator)
     if kind == "to_float_register":
         return Operation(kind, reads, writes)
     if name.startswith("c."):
