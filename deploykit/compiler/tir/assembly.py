@@ -6,13 +6,14 @@ function. Whatever uses one needs a portable twin, which the host runs in its pl
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import tvm
 from tvm import tirx
 
+from deploykit.compiler.tir import loops
 from deploykit.compiler.tir.code import Code, index, load
 from deploykit.compiler.tir.stages import Buffer, Expr
 
@@ -57,14 +58,38 @@ def assembly(
     results = [code.array(_lanes(dtype), _element(dtype)) for dtype in outputs.values()]
     types = [[_llvm_type(str(argument.ty)) for argument in group] for group in groups]
     function = _function(lines, list(operands), list(inputs), types, outputs, clobbers)
-    name = "assembly_" + hashlib.sha256(function.encode()).hexdigest()[:16]
-    call = tirx.call_extern("int32", name, *arguments, *(address(each, 0) for each in results))
-    source = tvm.ir.StringImm(f"define i32 @{name}{function}")
-    code.add(tirx.AttrStmt(0, "pragma_import_llvm", source, tirx.Evaluate(call)))
+    code.add(
+        _called(function, [*arguments, *(address(each, 0) for each in results)], tirx.Evaluate)
+    )
     return [
         code.let(load(result, 0, _lanes(dtype)))
         for result, dtype in zip(results, outputs.values(), strict=True)
     ]
+
+
+def pure_assembly(
+    code: Code, lines: Sequence[str], arguments: Sequence[Expr], clobbers: Sequence[str]
+) -> Expr:
+    """An int32 from others, which touches no memory, so LLVM moves other instructions past it.
+
+    The lines name the arguments from `$1` on. Only the last of them writes the result, `$0`.
+    """
+    constraints = ",".join(["=r", *("r" for _ in arguments), *(f"~{{{c}}}" for c in clobbers)])
+    given, text = ", ".join(f"i32 %a{n}" for n in range(len(arguments))), "\\0A".join(lines)
+    call = f'%all = call i32 asm "{text}", "{constraints}"({given}) nounwind memory(none)'
+    function = "\n".join([f"({given}) nounwind {{", call, "ret i32 %all", "}"])
+    result = code.array(1, "int32")
+    code.add(_called(function, arguments, lambda value: loops.store(result, [0], value)))
+    return load(result, 0)
+
+
+def _called(
+    function: str, arguments: Sequence[Expr], use: Callable[[Expr], loops.Stmt]
+) -> loops.Stmt:
+    name = "assembly_" + hashlib.sha256(function.encode()).hexdigest()[:16]
+    source = tvm.ir.StringImm(f"define i32 @{name}{function}")
+    call = tirx.call_extern("int32", name, *arguments)
+    return tirx.AttrStmt(0, "pragma_import_llvm", source, use(call))
 
 
 def _function(
