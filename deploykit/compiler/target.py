@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import tvm
 
-from deploykit.profile.cpus import code_features, lacks_vector_fma, vector_unit
+from deploykit.profile.cpus import code_features, enabled_features, lacks_vector_fma, vector_unit
 from deploykit.profile.schema import Profile
 
 # Without a fused multiply-add, products in flight need registers of their own.
@@ -24,6 +24,7 @@ class Cpu:
     architecture: str = ""
     core: str = ""
     """As LLVM names it."""
+    features: frozenset[str] = frozenset()
 
     @staticmethod
     def of(profile: Profile) -> "Cpu":
@@ -39,6 +40,7 @@ class Cpu:
             unrolling=unit.unrolling if unit else 0,
             architecture=profile.architecture.name,
             core=profile.cpu,
+            features=enabled_features(profile),
         )
 
     def lanes(self, dtype: str) -> int:
