@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.graph.channels_last import channels_first
+from deploykit.compiler.graph.clamps import drop_bounds_below_relus
 from deploykit.compiler.graph.dequantized_products import match_dequantized_products
 from deploykit.compiler.graph.frame_tables import extend_frame_tables
 from deploykit.compiler.graph.fused_activations import split_fused_activations
@@ -48,6 +49,7 @@ PASSES: tuple[_Pass, ...] = (
     to_latest_opset,
     widen_narrow_types,
     split_fused_activations,
+    drop_bounds_below_relus,
     channels_first,
     mark_tunable_nodes,
     qlinear_to_qdq,

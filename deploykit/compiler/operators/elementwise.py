@@ -119,8 +119,21 @@ def _clip(context: Context, node: Node) -> Value:
     result = node[0]
     for index, formula in ((1, scalars.maximum), (2, scalars.minimum)):
         if bound := node.optional(index):
+            if context.backend.maximum_keeps_nan and _is_largest_float(bound):
+                formula = functools.partial(_by_instruction, formula.__name__)
             result = _applied(context, node, formula, result, reshaped(context, bound, []))
     return result
+
+
+def _is_largest_float(bound: Value) -> bool:
+    """Of either sign. Such a bound keeps a TFLite layer's results finite."""
+    if not isinstance(bound, Constant) or bound.dtype != "float32":
+        return False
+    return bool((abs(bound.array) == np.finfo(np.float32).max).all())
+
+
+def _by_instruction(name: str, x: Any, bound: Any) -> Any:
+    return tirx.call_llvm_pure_intrin("float32", f"llvm.{name}", x, bound)
 
 
 def _where(context: Context, node: Node) -> Value:
