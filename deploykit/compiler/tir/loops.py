@@ -99,9 +99,13 @@ class Variable:
         return store(self._buffer, [0], dims.as_expr(value))
 
 
+def is_worth_sharing(work: dims.Dim) -> bool:
+    return not dims.is_static(work) or bool(work >= _LEAST_PARALLEL_WORK)
+
+
 def tasks(extents: Sequence[dims.Dim], work: dims.Dim, body: Callable[[list[Expr]], Stmt]) -> Stmt:
     """A nest whose iterations the threads share, if there is enough `work` in it."""
-    if dims.is_static(work) and work < _LEAST_PARALLEL_WORK:
+    if not is_worth_sharing(work):
         return nest(extents, body)
     parallel = tirx.ForKind.PARALLEL
     return loop(dims.product(extents), lambda i: let(unflatten(i, extents), body), parallel)

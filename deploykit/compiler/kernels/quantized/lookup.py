@@ -44,7 +44,7 @@ class VectorLookup(Routine):
                     code.store(output, at, table_reader(code, table, 1)(load(source, at)))
             return code.finish()
 
-        return loops.tasks([dims.ceil_div(length, piece)], length, task)
+        return loops.tasks([dims.ceil_div(length, piece)], dims.plain(2 * length), task)
 
     def work(self, buffers: Sequence[Buffer]) -> Work:
         return 0, []

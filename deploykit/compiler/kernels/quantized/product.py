@@ -17,6 +17,7 @@ from deploykit.compiler.kernels.gemm.tile_size import typical
 from deploykit.compiler.kernels.quantized.dead_filters import DeadFilters
 from deploykit.compiler.kernels.quantized.layer import BIAS, Layer
 from deploykit.compiler.kernels.quantized.runs import Place, Runs
+from deploykit.compiler.kernels.quantized.sharing import Costs, Split, choose_split
 from deploykit.compiler.kernels.quantized.staging import Stager
 from deploykit.compiler.kernels.quantized.storing import Columns, Destination, store_tile
 from deploykit.compiler.kernels.quantized.tiles.scheduled import ScheduledTile
@@ -37,12 +38,12 @@ _LINE_BYTES = 64
 # With so few, the weights arrive no faster than they are used.
 _MOST_ROWS_THAT_PREFETCH = 16
 _LEAST_TASKS = 8
-# Tasks that share rows each stage them, which so many columns repay.
-_LEAST_TASK_COLUMNS = 128
 # With so many, the rows that the last tile repeats cost less than a test in each.
 _LEAST_OVERLAPPED_TILES = 16
-# A product of bytes takes a fraction of the time of one of floats.
-_PRODUCTS_PER_OPERATION = 16
+# Rough costs, by which the work is shared among threads.
+_PRODUCTS_PER_STORE = 12
+_BYTES_PER_CYCLE = 4
+_CYCLES_TO_START_A_PANEL = 40
 
 
 @dataclass(frozen=True)
@@ -130,49 +131,79 @@ class _Loops:
         )
         self.overlaps = self.has_whole_tiles and fixed_rows % self.tile.mr != 0
         self.has_small_weights = self.depth * self.per_group <= cpu.l1_bytes // 2
-        self.tiles_per_block = self._choose_tiles_per_block(product.mc, cpu)
+        has_vectors = kernel.arithmetic.lanes > 1
+        self.cycles_per_output = (self.depth + _PRODUCTS_PER_STORE) * (0.25 if has_vectors else 2)
+        self.work = dims.plain(self.rows * self.all_columns * math.ceil(2 * self.cycles_per_output))
+        self.tiles_per_block = self._most_tiles_per_block(product.mc, cpu)
+        self.split = self._choose_split(self.tiles_per_block, is_tuned=bool(product.mc))
+        if dims.is_static(self.tiles):
+            self.tiles_per_block = dims.ceil_div(self.tiles, self.split.blocks)
         # The output is then written line after line of the cache.
         is_wide = self.has_small_weights and self.all_columns > _LINE_BYTES
         self.runs_along_rows = self.tiles_per_block == 1 or (is_wide and self.panels > 1)
 
-    def _choose_tiles_per_block(self, mc: int, cpu: Cpu) -> int:
+    def _most_tiles_per_block(self, mc: int, cpu: Cpu) -> int:
         row_bytes = self.depth * np.dtype(self.stager.dtype).itemsize
         room = min(cpu.l2_bytes // 2, self.depth * self.per_group // _WEIGHTS_PER_STAGED_BYTE)
         rows = min(_MC, room // row_bytes)
         if self.has_small_weights:
             rows = min(_MC, _SMALL_BLOCK_BYTES // row_bytes, typical(self.rows) // _LEAST_TASKS)
             rows = rows if self.tile.microkernel.arithmetic.lanes > 1 else 1
-        most = max(1, (mc or rows) // self.tile.mr)
-        if not dims.is_static(self.tiles):
-            return int(most)
-        return int(dims.ceil_div(self.tiles, dims.ceil_div(self.tiles, most)))
+        return int(max(1, (mc or rows) // self.tile.mr))
+
+    def _choose_split(self, most_tiles: int, is_tuned: bool) -> Split:
+        """For a symbolic number of rows, the blocks are those of a typical one."""
+        tiles, (mr, nr) = typical(self.tiles), (self.tile.mr, self.tile.nr)
+        fewest = dims.ceil_div(tiles, most_tiles)
+        if not loops.is_worth_sharing(self.work):
+            return Split(fewest, 1)
+        is_fixed = is_tuned or not dims.is_static(self.tiles)
+        fetching = 0 if self.has_small_weights else nr * self.depth / _BYTES_PER_CYCLE
+        costs = Costs(
+            staging=self.is_staged * mr * self.depth / _BYTES_PER_CYCLE,
+            panel=_CYCLES_TO_START_A_PANEL + fetching,
+            tile=mr * nr * self.cycles_per_output,
+        )
+        blocks = range(fewest, (fewest if is_fixed else tiles) + 1)
+        return choose_split(self.layer.groups, tiles, self.panels, blocks, costs)
 
     def build(self) -> loops.Stmt:
-        blocks = dims.ceil_div(self.tiles, self.tiles_per_block)
-        wanted = dims.ceil_div(_LEAST_TASKS, typical(blocks) * self.layer.groups)
-        shares = max(1, min(wanted, self.per_group // _LEAST_TASK_COLUMNS))
-        per_share = dims.ceil_div(self.panels, shares)
+        top, blocks, prepared = Code(), self.split.blocks, None
+        if not dims.is_static(self.tiles):
+            blocks = dims.ceil_div(self.tiles, self.tiles_per_block)
+        elif blocks == self.layer.groups == 1:
+            prepared = self._prepared(top, 0, 0, self.rows)
 
         def task(place: list[Expr]) -> loops.Stmt:
             code = Code()
             group, block, share = (code.let(index(each)) for each in place)
-            tiles = _part(code, block, self.tiles_per_block, size(self.tiles))
-            self._block(code, group, tiles, _part(code, share, per_share, self.panels))
+            if dims.is_static(self.tiles):
+                tiles = _part(code, block, blocks, self.tiles)
+            else:
+                first = code.let(block * self.tiles_per_block)
+                count = smaller(self.tiles_per_block, size(self.tiles) - first)
+                tiles = first, 1 if self.tiles_per_block == 1 else code.let(count)
+            panels = _part(code, share, self.split.shares, self.panels)
+            self._block(code, group, tiles, panels, prepared)
             return code.finish()
 
-        work = self.rows * self.depth * self.all_columns // _PRODUCTS_PER_OPERATION
-        grid = [self.layer.groups, blocks, dims.ceil_div(self.panels, per_share)]
-        return loops.tasks(grid, dims.plain(work), task)
+        top.add(loops.tasks([self.layer.groups, blocks, self.split.shares], self.work, task))
+        return top.finish()
 
     def _block(
-        self, code: Code, group: Expr, tiles: tuple[Expr, Expr], panels: tuple[Expr, Expr]
+        self,
+        code: Code,
+        group: Expr,
+        tiles: tuple[Expr, Expr],
+        panels: tuple[Expr, Expr],
+        prepared: _Rows | None,
     ) -> None:
         """`tiles` and `panels` are each a first and a count."""
         first = self._first_row(code, tiles[0])
         end = code.let(smaller((tiles[0] + tiles[1]) * self.tile.mr, size(self.rows)))
         if self.dead:
             panels = self.dead.start_block(code, (first, end - first), panels, self.tile.nr)
-        block = self._prepared(code, group, first, code.let(end - first))
+        block = prepared or self._prepared(code, group, first, code.let(end - first))
         if isinstance(self.tile, ScheduledTile):
             self._in_runs(code, self.tile, group, panels, block, tiles, end)
             return
@@ -358,9 +389,10 @@ def _panel(code: Code, buffer: Buffer, number: Expr) -> Operand:
     return Operand(buffer, code.let(number * math.prod(extents)))
 
 
-def _part(code: Code, number: Expr, length: int, total: dims.Dim) -> tuple[Expr, Expr]:
-    """The start and the count of one of the equal parts of `total`. The last may be shorter."""
-    first = code.let(number * length)
-    if length == 1 or (dims.is_static(total) and total % length == 0):
-        return first, length
-    return first, code.let(smaller(length, total - first))
+def _part(code: Code, number: Expr, parts: int, total: int) -> tuple[Expr, Expr]:
+    """The start and the count of one part of `total`. The first parts may be 1 longer."""
+    length, longer = divmod(total, parts)
+    if not longer:
+        return code.let(number * length), length
+    first = code.let(number * length + smaller(number, longer))
+    return first, code.let(length + (number < longer).astype("int32"))
