@@ -118,6 +118,10 @@ def test_tflite_needs_no_fpu_for_the_floats_that_converters_leave(tmp_path):
     for scale, zero in zip(SCALES, (-128, 0, 5, 127, -77), strict=True):
         x = floats_around_steps(scale)
         g.add("QUANTIZE", [g.input("float32", x.shape, value=x)], ("int8", scale, zero))
+    picture = g.add("CAST", [g.input("uint8", (1, 20, 30, 3))], "float32", hidden=True)
+    picture = g.add("QUANTIZE", [picture], ("int8", 1.0, -128), hidden=True)
+    means = g.constant([[[[127, 95, 12]]]], "int8", 0.5, -128)
+    g.add("SUB", [picture, means], ("int8", 1.1, -9), "Sub")
     counts = g.input("int32", (200,), value=np.arange(-100, 100))
     g.add("QUANTIZE", [g.add("CAST", [counts], "float32", hidden=True)], ("int8", 0.4, -100))
     a, b = g.input("int8", (50, 40), 0.004, -128), g.input("int8", (40,), 9.0, -128)

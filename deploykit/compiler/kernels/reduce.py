@@ -16,9 +16,12 @@ from deploykit.compiler.kernels.vectorizing import (
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.stages import (
+    Axis,
     Buffer,
     Expr,
     Stage,
+    loads,
+    uses,
 )
 
 _PARALLEL_SUMS = 4
@@ -29,9 +32,12 @@ _STEPS_OF_A_PIECE = 1024
 def reduction(stage: Stage, cpu: Cpu) -> loops.Stmt:
     lanes = vector_lanes(stage, cpu.lanes(stage.dtype))
     inner_step, inner = innermost(stage.steps), innermost(stage.axes)
-    if inner_step is not None and is_contiguous(stage, stage.steps[inner_step]):
+    fits_across = inner is not None and is_contiguous(stage, stage.axes[inner])
+    fits_along = inner_step is not None and is_contiguous(stage, stage.steps[inner_step])
+    # Integers have no rounding that several partial sums would keep small.
+    if inner_step is not None and fits_along and not (fits_across and "int" in stage.dtype):
         return _reduce_along_vectors(stage, inner_step, lanes)
-    if inner is None or not is_contiguous(stage, stage.axes[inner]):
+    if inner is None or not fits_across:
         lanes = 1
     elif dims.is_static(length := stage.axes[inner].extent):
         # Each output that is left over takes a pass of its own.
@@ -113,6 +119,13 @@ def _reduce_across_vectors(stage: Stage, inner: int | None, lanes: int) -> loops
         return loops.with_scratch(count, stage.dtype, run)
 
     def part(start: dims.Dim, count: dims.Dim, size: int) -> loops.Stmt:
+        if outer and _is_gathered_along(stage, stage.axes[len(outer) - 1]):
+            # Neighbouring lines then mostly read the same, which so stays in the cache.
+            return in_tasks(
+                [*outer[:-1], count, outer[-1]],
+                stage,
+                lambda i: reduce([*i[:-2], i[-1]], start + i[-2] * size, size),
+            )
         return in_tasks(
             [*outer, count], stage, lambda i: reduce(i[:-1], start + i[-1] * size, size)
         )
@@ -120,6 +133,11 @@ def _reduce_across_vectors(stage: Stage, inner: int | None, lanes: int) -> loops
     whole, rest = dims.plain(length // lanes), dims.plain(length % lanes)
     parts = (0, whole, lanes), (whole * lanes, rest, 1)
     return loops.sequence(part(*p) for p in parts if not dims.is_value(p[1], 0))
+
+
+def _is_gathered_along(stage: Stage, axis: Axis) -> bool:
+    indices = [index for load in loads(stage.value) for index in load.indices]
+    return any(loads(index) and uses(index, axis.var) for index in indices)
 
 
 def _accumulated(

@@ -27,7 +27,7 @@ def _result_type(node: ir.Node, found: dict[ir.Value, str]) -> str | None:
     if node.op_type == "QuantizeLinear":
         known = quantization_of(node)
         return known.dtype if known else None
-    if node.op_type == "Lookup":
+    if node.op_type in ("Lookup", "LookupAtPosition"):
         table = editing.array_of(node.inputs[1])
         return None if table is None else table.dtype.name
     if to := editing.attribute(node, "to"):

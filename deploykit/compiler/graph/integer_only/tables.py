@@ -28,6 +28,7 @@ _OPERATORS |= {(editing.DOMAIN, name) for name in ("Lookup", "Requantize")}
 # None of those has changed since, and ONNX Runtime knows it.
 _OPSETS = {"": 25, editing.MICROSOFT: 1, editing.DOMAIN: own_operators.OPSET}
 _MOST_NODES = 128
+_MOST_CHANNELS = 4
 _RESCALING = {"Clip", "Constant", "CastLike", "DequantizeLinear", "QuantizeLinear", "Relu"}
 _BYTES = ("int8", "uint8")
 
@@ -41,6 +42,8 @@ class _Function:
     nodes: tuple[ir.Node, ...]
     rank: int = 0
     """The highest of any of those numbers."""
+    channels: int = 1
+    """Above 1, some of the numbers are that many, along the last axis."""
 
     @property
     def operators(self) -> set[str]:
@@ -118,24 +121,35 @@ def _function_of(node: ir.Node, known: Mapping[ir.Value, _Function]) -> _Functio
     if len(parts) < len(found) or len(nodes) > _MOST_NODES:
         return None
     arguments = {value: dtype for part in parts for value, dtype in part.arguments.items()}
-    function = _Function(arguments, nodes, max(part.rank for part in parts))
+    channels = max(part.channels for part in parts)
+    if any(part.channels not in (1, channels) for part in parts):
+        return None
+    function = _Function(arguments, nodes, max(part.rank for part in parts), channels)
+    if channels > 1 and not (len(arguments) <= 1 and function.takes_bytes):
+        return None
     # A table has entries that no run reads, for which an integer's divisor may be 0.
     may_trap = node.op_type == "Div" and parts[1].arguments and not parts[1].has_floats
     return None if may_trap else function
 
 
 def _number(value: ir.Value) -> _Function | None:
-    array = editing.array_of(value)
-    return _Function({}, (), array.ndim) if array is not None and array.size == 1 else None
+    """Or one for each colour, such as the means that a TFLite model subtracts from a picture."""
+    if (array := editing.array_of(value)) is None:
+        return None
+    are_colours = array.dtype == np.int32 and array.shape[-1:] == (array.size,)
+    if array.size == 1 or (are_colours and 1 < array.size <= _MOST_CHANNELS):
+        return _Function({}, (), array.ndim, array.size)
+    return None
 
 
 def _tabulate(node: ir.Node, function: _Function) -> None:
     ranges = [_every_value(dtype) for dtype in function.arguments.values()]
-    columns = [grid.ravel() for grid in np.meshgrid(*ranges, indexing="ij")]
+    grids = np.meshgrid(*ranges, range(function.channels), indexing="ij")[:-1]
+    columns = [grid.ravel() for grid in grids]
     table = columns[0] if _is_copy(function) else _evaluated(function, columns)
     if table is None or table.dtype.itemsize > 4 or table.dtype.kind not in "iuf":
         return
-    codes, is_single = columns[0], len(columns) == 1
+    codes, is_single = columns[0], len(columns) == function.channels == 1
     has_same_type = is_single and table.dtype == codes.dtype
     only_clamps = has_same_type and np.array_equal(table, codes.clip(*table[[0, -1]]))
     if not function.takes_bytes and function.operators <= _RESCALING and not only_clamps:
@@ -154,7 +168,8 @@ def _tabulate(node: ir.Node, function: _Function) -> None:
         editing.rewrite(node, "Cast", [moved], {"to": graphs.element_type(table.dtype.name)})
     else:
         operands = [argument, editing.constant(node, table)]
-        editing.rewrite(node, "Lookup", operands, {"first": first}, editing.DOMAIN)
+        operator = "Lookup" if is_single else "LookupAtPosition"
+        editing.rewrite(node, operator, operands, {"first": first}, editing.DOMAIN)
 
 
 def _every_value(dtype: str) -> Array:
@@ -181,6 +196,12 @@ def _position(node: ir.Node, function: _Function) -> tuple[ir.Value, int]:
         row = editing.insert_before(node, "Mul", [_widened(node, position), length])
         position = editing.insert_before(node, "Add", [row, _widened(node, other)])
         first = first * 256 + int(np.iinfo(dtype).min)
+    if function.channels > 1:
+        count = editing.constant(node, np.array(function.channels, np.int32))
+        row = editing.insert_before(node, "Mul", [_widened(node, position), count])
+        colours = editing.constant(node, np.arange(function.channels, dtype=np.int32))
+        position = editing.insert_before(node, "Add", [row, colours])
+        first *= function.channels
     if function.rank:
         rank = {"rank": function.rank}
         position = editing.insert_before(node, "AtLeastRank", [position], rank, editing.DOMAIN)
@@ -203,7 +224,8 @@ def _evaluated(function: _Function, columns: list[Array]) -> Array | None:
     nodes = [ir.serde.serialize_node(node) for node in function.nodes]
     for node in nodes:
         node.ClearField("name")
-    given = dict(zip((str(value.name) for value in function.arguments), columns, strict=True))
+    rows = [column.reshape(-1, function.channels) for column in columns]
+    given = dict(zip((str(value.name) for value in function.arguments), rows, strict=True))
     made = nodes[-1].output[0]
     graph = onnx.helper.make_graph(
         nodes,
@@ -219,4 +241,4 @@ def _evaluated(function: _Function, columns: list[Array]) -> Array | None:
     except ReferenceFailure:
         return None
     # CastLike reads an argument, and does not depend on it.
-    return table if table.shape == columns[0].shape else None
+    return table.ravel() if table.shape == rows[0].shape else None

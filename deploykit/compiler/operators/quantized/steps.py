@@ -1,9 +1,12 @@
 """Tables and sums of bytes, which become steps of the layer before them where they can."""
 
+from typing import Any
+
 import numpy as np
 
 from deploykit.compiler.building.broadcasting import mapped
 from deploykit.compiler.building.context import Context, Node
+from deploykit.compiler.building.emitter import Fusion, View, define
 from deploykit.compiler.building.recipes import Joined
 from deploykit.compiler.building.values import (
     Computed,
@@ -33,6 +36,22 @@ def lookup(context: Context, node: Node) -> Value:
         if result := lookup_in_vectors(context, codes, by_bits):
             return result
     return looked_up(context, codes, table, first)
+
+
+def lookup_at_position(context: Context, node: Node) -> Value:
+    """Its positions are made of bytes. So they need no check, and are computed in the same loop."""
+    if not isinstance(node[0], Computed):
+        return lookup(context, node)
+    order, first = node[0].order, node.attributes["first"]
+
+    def definition(positions: View, table: View) -> Any:
+        def element(*index: Any) -> Any:
+            return table(positions(*index) - first)
+
+        return define(positions.shape, element, "lookup", order)
+
+    fusion = Fusion.AS_BROADCAST
+    return context.emit.kernel("lookup", definition, *node.operands, order=order, fusion=fusion)
 
 
 def weighted_sum(context: Context, node: Node) -> Value:

@@ -98,6 +98,7 @@ OWN_DOMAIN_CONVERTERS: dict[str, Converter] = {
     "Interpolate": interpolate,
     "Lookup": steps.lookup,
     "Quantized": _either(_in_integers, _in_floats),
+    "LookupAtPosition": steps.lookup_at_position,
     "QuantizeFloats": quantize_floats,
     "RequantizedConv": products.requantized_product,
     "RequantizedMatMul": products.requantized_product,
