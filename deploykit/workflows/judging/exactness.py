@@ -8,8 +8,11 @@ from functools import partial
 import numpy as np
 
 from deploykit.data.noise import Exact
-from deploykit.data.tensors import Array, is_float
+from deploykit.data.tensors import Array, is_float, is_half
+from deploykit.frontend.half_sums import sums_in_float16
+from deploykit.frontend.preparation import Graph
 from deploykit.frontend.runner import ReferenceFailure
+from deploykit.package.bundle.manifest import Manifest
 from deploykit.reference.float64 import Float64Reference
 from deploykit.reference.inner_values import run_watching
 from deploykit.reference.interpreter import Compute
@@ -22,6 +25,13 @@ Values = Mapping[Key, Array]
 
 # An error of this share of the tolerance on one side makes a larger one likely on another.
 _WARNING_SHARE = 0.25
+
+
+def has_half_sums(manifest: Manifest, graph: Graph) -> bool:
+    """Whether what was built sums any products in float16."""
+    disabled = manifest.options.disabled_passes
+    has_halves = any(map(is_half, manifest.precisions.values()))
+    return has_halves and sums_in_float16(manifest.profile, graph, disabled)
 
 
 class Float64Judge:

@@ -11,7 +11,6 @@ import numpy as np
 from deploykit.data.params import read_params, write_params
 from deploykit.data.state import zero_state
 from deploykit.data.tensors import Array, Tensors
-from deploykit.frontend.analysis import is_quantized
 from deploykit.frontend.formats import Source
 from deploykit.frontend.preparation import Graph
 from deploykit.frontend.runner import ReferenceFailure
@@ -70,7 +69,7 @@ def record_state(
     except ReferenceFailure:
         return manifest
     growing = {state.output for state in manifest.state if state.grows}
-    judge = StreamJudge(source, stream, is_quantized(graph)) if suite.judge else None
+    judge = StreamJudge(source, stream, manifest, graph) if suite.judge else None
     # One allowance serves every step, so a few of a long stream are enough to measure it.
     judged = np.linspace(0, len(stream) - 1, _MOST_STEPS).round()
     outputs, noises = [], []

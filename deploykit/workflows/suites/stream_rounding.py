@@ -9,13 +9,17 @@ import numpy as np
 
 from deploykit.data.noise import ChannelNoise, Exact
 from deploykit.data.tensors import Tensors
+from deploykit.frontend.analysis import is_quantized
 from deploykit.frontend.formats import Source
+from deploykit.frontend.preparation import Graph
 from deploykit.frontend.runner import ReferenceFailure
 from deploykit.frontend.translated import Translated
+from deploykit.package.bundle.manifest import Manifest
 from deploykit.reference.float64 import Float64Reference
 from deploykit.reference.rounding import noise_of
 from deploykit.reference.sensitivity import roundings, spread_of
 from deploykit.reference.streams import Evaluations, Replay, Stream
+from deploykit.workflows.judging.exactness import has_half_sums
 from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.suites.vouching import TranslationInFloat64
 
@@ -26,10 +30,11 @@ class StreamJudge:
     If an evaluation fails, a case comes back as it was, and so nothing is excused.
     """
 
-    def __init__(self, source: Source, stream: Stream, is_quantized: bool) -> None:
+    def __init__(self, source: Source, stream: Stream, manifest: Manifest, graph: Graph) -> None:
         self._evaluations = Evaluations(source, stream)
         self._is_translated = isinstance(source, Translated)
-        self._is_quantized = is_quantized
+        self._is_quantized = is_quantized(graph)
+        self._has_half_sums = has_half_sums(manifest, graph)
         self.noise: dict[str, ChannelNoise] = {}
         """The most that nudged roundings have moved each output so far."""
 
@@ -67,7 +72,9 @@ class StreamJudge:
     @cached_property
     def _float64(self) -> Float64Reference:
         evaluation = TranslationInFloat64 if self._is_translated else Float64Reference
-        return evaluation(self._evaluations.model, [])
+        reference = evaluation(self._evaluations.model, [])
+        reference.sums_in_float16 = self._has_half_sums
+        return reference
 
     @cached_property
     def _exact(self) -> Replay:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 
 from deploykit.data.datasets import Samples
 from deploykit.data.tensors import Tensors
-from deploykit.frontend.analysis import is_quantized
 from deploykit.frontend.preparation import Model
 from deploykit.frontend.runner import ReferenceFailure
 from deploykit.frontend.state_pairs import likely_pairs, state_flags
@@ -38,7 +37,7 @@ def streams_for(
     source = model.stream_source
 
     def judge(stream: Stream) -> StreamJudge | None:
-        return StreamJudge(source, stream, is_quantized(model.graph)) if suite.judge else None
+        return StreamJudge(source, stream, manifest, model.graph) if suite.judge else None
 
     if len(samples or ()) < manifest.fill_steps:
         # Only a stream is compared with the model on whole windows, so there must be a long one.
