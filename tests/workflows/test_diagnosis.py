@@ -17,7 +17,7 @@ from tvm import relax, tirx
 import deploykit
 from deploykit.compiler import driver
 from deploykit.compiler.backends.vm_library import write_vm_libraries
-from deploykit.compiler.kernels.winograd import schedule as winograd
+from deploykit.compiler.kernels.winograd import definition as winograd
 from deploykit.compiler.tir import approximations
 from deploykit.device.runners import vm
 
@@ -168,8 +168,10 @@ def test_rounding_that_only_accumulates(tmp_path):
 
 
 def test_a_pass_that_miscompiles_is_found(tmp_path, monkeypatch):
-    wrong = ((1, 0, 0), (0.5, 0.5, 0.5), (0.5, -0.5, 0.5), (0, 0, 0.9))
-    monkeypatch.setattr(winograd, "FILTER_TRANSFORM", wrong)
+    def wrong(transform, size, right=winograd.as_matrix):
+        return right(transform, size) * ((1, 1, 0.9) if size == 3 else 1)
+
+    monkeypatch.setattr(winograd, "as_matrix", wrong)
     body = "[point] a = Conv(x, p) [wide] b = Conv<pads=[1,1,1,1]>(a, w) y = Softmax(b)"
     weights = {"p": normal(32, 3, 1, 1), "w": normal(32, 32, 3, 3) / 30}
     path = saved(model_of(body, {"x": normal(1, 3, 12, 12)}, **weights), tmp_path / "m.onnx")
