@@ -29,6 +29,7 @@ from deploykit.compiler.relax_passes import (
 )
 from deploykit.compiler.target import llvm_target
 from deploykit.compiler.tuning.choices import Choices
+from deploykit.frontend import half_sums
 from deploykit.frontend.preparation import Graph
 from deploykit.profile.cpus import has_fpu
 from deploykit.profile.schema import Profile
@@ -47,6 +48,8 @@ def lower(
 ) -> LoweredProgram:
     """`choices` are by site. The graph after each of its passes goes to `graph_dumps`."""
     optimisations = optimisations or Optimisations()
+    if not half_sums.sums_in_float16(profile, graph, optimisations.disabled):
+        optimisations = Optimisations(optimisations.disabled | {half_sums.PASS})
     backend = backend_for(profile, optimisations)
     rewritten = run_passes(graph.proto, graph_dumps, backend.is_integer_only, has_fpu(profile))
     with llvm_target(profile), tvm.transform.PassContext(opt_level=3, config=_FUSION):

@@ -25,6 +25,8 @@ class Cpu:
     core: str = ""
     """As LLVM names it."""
     features: frozenset[str] = frozenset()
+    computes_halves: bool = False
+    """Whether float16 is computed as it is, and not in float32."""
 
     @staticmethod
     def of(profile: Profile) -> "Cpu":
@@ -43,8 +45,14 @@ class Cpu:
             features=enabled_features(profile),
         )
 
+    def computes(self, dtype: str) -> bool:
+        """Whether it is one of the floats that a tile of products can hold as it is."""
+        return dtype == "float32" or (dtype == "float16" and self.computes_halves)
+
     def lanes(self, dtype: str) -> int:
-        """Types narrower than 32 bits are computed in 32."""
+        """Other types that are narrower than 32 bits are computed in 32."""
+        if dtype == "float16" and self.computes_halves:
+            return self.vector_bits // 16
         return max(1, self.vector_bits // (8 * max(4, np.dtype(dtype).itemsize)))
 
 

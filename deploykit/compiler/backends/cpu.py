@@ -1,6 +1,7 @@
 """The back end for CPUs: deploykit's own schedules, and LLVM."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import tvm
@@ -25,6 +26,7 @@ from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.approximations import approximated
 from deploykit.compiler.tir.temporaries import without_lets
 from deploykit.compiler.tuning.choices import Choices
+from deploykit.frontend import half_sums
 from deploykit.profile.cpus import vector_unit
 from deploykit.profile.schema import Profile
 
@@ -42,7 +44,9 @@ def pass_context(without: Sequence[str] = ()) -> tvm.transform.PassContext:
 
 class CpuBackend:
     def __init__(self, profile: Profile, optimisations: Optimisations) -> None:
-        self._profile, self.cpu = profile, Cpu.of(profile)
+        self._profile = profile
+        halves = optimisations.runs(half_sums.PASS) and half_sums.has_half_arithmetic(profile)
+        self.cpu = replace(Cpu.of(profile), computes_halves=halves)
         self._schedules = optimisations.runs("Schedule")
         self._approximates = bool(self.cpu.vector_bits) and optimisations.runs("Approximate")
         self.uses_winograd = self._schedules and optimisations.runs("Winograd")

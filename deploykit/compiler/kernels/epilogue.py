@@ -21,13 +21,14 @@ class Epilogue:
 
     stage: Stage
     accumulators: Buffer
+    cpu: Cpu
 
     @property
     def shape(self) -> list[dims.Dim]:
         return [axis.extent for axis in self.stage.axes]
 
     def lanes(self, most: int) -> int:
-        return vector_lanes(self.stage, most)
+        return vector_lanes(self.stage, most, self.cpu.computes_halves)
 
     @property
     def formula(self) -> Expr:
@@ -65,7 +66,7 @@ def with_epilogue(
     kept = kernel.outputs | {stage.buffer for stage in (*prologue, reader)}
     owned = (kernel.anchor, *prologue)
     stages = [stage for stage in inline_stages(kernel.stages, kept) if stage not in owned]
-    epilogue = Epilogue(_absorb_readers(reader, stages, kernel.outputs), kernel.anchor.buffer)
+    epilogue = Epilogue(_absorb_readers(reader, stages, kernel.outputs), kernel.anchor.buffer, cpu)
 
     def own_loops(stage: Stage) -> loops.Stmt | None:
         return loops_for(epilogue) if stage is epilogue.stage else None

@@ -46,10 +46,13 @@ def with_interior(line: loops.Stmt) -> loops.Stmt:
     return loops.when(tirx.all(*tests), interior, line)
 
 
-def vector_lanes(stage: Stage, lanes: int) -> int:
-    """`lanes`, or 1 for types of which few CPUs have vectors. LLVM may still use them there."""
+def vector_lanes(stage: Stage, lanes: int, halves: bool = False) -> int:
+    """`lanes`, or 1 for types of which few CPUs have vectors. LLVM may still use them there.
+
+    `halves` says that this CPU has them of float16.
+    """
     types = {stage.dtype, *(str(load.ty) for load in loads(stage.value) if _is_data(load, stage))}
-    return lanes if types <= _VECTOR_TYPES else 1
+    return lanes if types <= _VECTOR_TYPES | ({"float16"} if halves else set()) else 1
 
 
 def _is_data(load: Expr, stage: Stage) -> bool:

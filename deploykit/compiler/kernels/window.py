@@ -67,7 +67,7 @@ def _in_patches(stage: Stage, parameters: WindowParameters, cpu: Cpu) -> loops.S
     *outer, rows, columns, channels = (axis.extent for axis in stage.axes)
     height = min(parameters.patch_rows or 1, rows)
     width = min(parameters.patch_columns or 1, columns)
-    lanes = vector_lanes(stage, cpu.lanes(stage.dtype))
+    lanes = vector_lanes(stage, cpu.lanes(stage.dtype), cpu.computes_halves)
     offsets = list(itertools.product(range(height), range(width)))
 
     def patch(before: list[Expr], top: Expr, left: Expr) -> loops.Stmt:

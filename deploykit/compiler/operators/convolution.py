@@ -64,7 +64,7 @@ def convolve(
 ) -> Value:
     """`filters` is [window..., input channels of a group, output channels].
 
-    Of 16-bit floats, the result is left in float32.
+    Of 16-bit floats, the result is left in the type of its sums.
     """
     depth, columns = filters.shape[-2:]
     check_groups(filters, groups)
@@ -77,9 +77,7 @@ def convolve(
         return _depthwise(context, data, filters, window)
     if groups == 1 and (method := winograd_method(context, data, filters, window)):
         return winograd_convolution(context, method, data, filters, window)
-    return direct(
-        context, data, filters, window, groups, gemm.Product(gemm.accumulator_type(data.dtype))
-    )
+    return direct(context, data, filters, window, groups, gemm.product_of(context, data.dtype))
 
 
 def _depthwise(

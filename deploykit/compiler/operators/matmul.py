@@ -23,12 +23,14 @@ def _matmul(context: Context, node: Node) -> Value:
     return cast(context, _wide_product(context, node[0], node[1]), node[0].dtype)
 
 
-def _wide_product(context: Context, left: Value, right: Value) -> Value:
-    """Of 16-bit floats, it is left in float32."""
+def _wide_product(context: Context, left: Value, right: Value, is_scaled: bool = False) -> Value:
+    """Of 16-bit floats, it is left in the type of its sums. Unscaled, it might overflow float16."""
     check_same_type(left, right)
     if not left.shape or not right.shape:
         raise Unsupported("it takes no scalars")
-    return matmul(context, left, right, gemm.Product(gemm.accumulator_type(left.dtype)))
+    dtype = gemm.accumulator_type(left.dtype) if is_scaled else left.dtype
+    depth = right.shape[-2:][0]
+    return matmul(context, left, right, gemm.product_of(context, dtype, depth))
 
 
 def matmul(context: Context, left: Value, right: Value, product: gemm.Product) -> Value:
@@ -85,7 +87,8 @@ def gemm_operand(context: Context, node: Node, value: Value, flag: str) -> Value
 def _gemm(context: Context, node: Node) -> Value:
     left = gemm_operand(context, node, node[0], "transA")
     right = gemm_operand(context, node, node[1], "transB")
-    result = with_gemm_terms(context, node, _wide_product(context, left, right))
+    product = _wide_product(context, left, right, node.attributes.get("alpha", 1) != 1)
+    result = with_gemm_terms(context, node, product)
     return cast(context, result, node[0].dtype)
 
 

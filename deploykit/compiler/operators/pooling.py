@@ -98,7 +98,7 @@ def _pooled(context: Context, node: Node, data: Value, adds: bool, divides: bool
             "Set count_include_pad or ceil_mode to 0.",
         )
     rows = [data.shape[0], *(axis.outputs for axis in window)]
-    nr = gemm.panel_width(context, data.dtype, rows, data.shape[1])
+    nr = gemm.panel_width(context, gemm.accumulator_type(data.dtype), rows, data.shape[1])
     small, fill = geometry.is_small(window), 0 if adds else _lowest(data.dtype)
     # The part of each padded axis that an average counts.
     spans = [

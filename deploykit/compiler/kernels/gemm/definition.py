@@ -76,10 +76,15 @@ class Product:
         return lhs.astype(self.dtype) * rhs.astype(self.dtype)
 
 
+def product_of(context: Context, dtype: str, *extents: dims.Dim) -> Product:
+    """A sum of unknown length is not cut into slices, and so is never one of float16."""
+    is_kept = context.backend.cpu.computes(dtype) and dims.is_static(*extents)
+    return Product(dtype if is_kept else accumulator_type(dtype))
+
+
 def panel_width(context: Context, dtype: str, rows: Sequence[dims.Dim], columns: dims.Dim) -> int:
-    """`nr`, or WHOLE."""
-    wide = accumulator_type(dtype)
-    return context.backend.panel_width(wide, dims.product(rows), columns, context.choices)
+    """`nr`, or WHOLE. `dtype` is that of the accumulators."""
+    return context.backend.panel_width(dtype, dims.product(rows), columns, context.choices)
 
 
 def column_of(panel: Any, lane: Any, nr: int, columns: dims.Dim) -> Any:

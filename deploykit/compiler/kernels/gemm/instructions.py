@@ -231,7 +231,7 @@ class _CortexA7(_Armv7):
 
 def instructions_for(cpu: Cpu, dtype: str) -> Instructions | None:
     """None where LLVM writes the loop."""
-    if not cpu.vector_bits or dtype != "float32":
+    if not cpu.vector_bits or not cpu.computes(dtype):
         return None
     if cpu.architecture in ("arm", "armeb"):
         return _CortexA7(dtype) if cpu.core == "cortex-a7" else _Armv7(dtype)

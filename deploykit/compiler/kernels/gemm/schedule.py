@@ -23,6 +23,7 @@ from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.stages import Buffer, Expr, Stage, loads, uses
 from deploykit.compiler.tuning.choices import NO, YES, decided
+from deploykit.frontend import half_sums
 
 _LEAST_MC = 48
 # With a long reduction, the accumulators of a block wait in a buffer between its slices.
@@ -32,6 +33,8 @@ _LEAST_TASKS = 16
 _LINE_ELEMENTS = 16
 _SHORT_REDUCTION = 64
 _LONGEST_RUNNING_SUM = 256
+# In slices.
+_LONGEST_UNCUT = 1.5
 # Tiles that cross the end of a line need more address arithmetic.
 _CROSSING_COST = 1.03
 
@@ -160,9 +163,11 @@ class GemmLoops:
     def _choose_slices(self) -> _Slices:
         extents = [axis.extent for axis in self.anchor.steps]
         kc = (1024 * self.parameters.kc_kb or self.cpu.l1_bytes) // (4 * self.nr)
-        if "float" in self.anchor.dtype:
+        if self.anchor.dtype == "float16":
+            kc = min(kc, int(half_sums.LONGEST_SUM / _LONGEST_UNCUT))
+        elif "float" in self.anchor.dtype:
             kc = min(kc, _LONGEST_RUNNING_SUM)
-        if not self._has_fixed_panel() or dims.product(extents) <= 1.5 * kc:
+        if not self._has_fixed_panel() or dims.product(extents) <= _LONGEST_UNCUT * kc:
             return _Slices(0, extents[0], [1])
         axis = next(i for i in range(len(extents)) if dims.product(extents[i + 1 :]) <= kc)
         fitting = max(1, int(kc // dims.product(extents[axis + 1 :])))

@@ -32,6 +32,7 @@ _LEAST_VECTORS = 2
 _LEAST_OUTPUTS = 6
 _TYPICAL_SIDE = 32
 # The rounding of F(4x4) grows with the depth. Up to here it is a fifth of what `verify` allows.
+# In float16 it would leave two digits.
 _DEEPEST_F4X4 = 256
 # In multiply-adds: to read a byte of weights from memory, and to store a register of products.
 _BYTE_COST, _STORE_COST = 0.4, 3
@@ -74,7 +75,7 @@ def winograd_method(
     """None if the direct sum is better."""
     plain = [(a.kernel, a.stride, a.dilation, a.spread, dims.is_static(a.before)) for a in window]
     cpu, (depth, columns) = context.backend.cpu, filters.shape[-2:]
-    possible = plain == [(3, 1, 1, 1, True)] * 2 and data.dtype == "float32"
+    possible = plain == [(3, 1, 1, 1, True)] * 2 and cpu.computes(data.dtype)
     if not (context.backend.uses_winograd and possible and isinstance(filters, Weight | Constant)):
         return None
     lanes, sizes = cpu.lanes(data.dtype), tile_sizes(cpu, TileParameters(), data.dtype)

@@ -18,12 +18,15 @@ from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.stages import Buffer, Expr, Stage
 from deploykit.compiler.tuning.choices import decided
+from deploykit.frontend import half_sums
 
 # Keeps the planes of the points out of one another's cache sets.
 _PLANE_GAP_BYTES = 64
 _PLANE_AHEAD_BYTES = 128
 _LEAST_BLOCK_TILES, _MOST_BLOCK_TILES = 24, 64
 _THREADS = 4
+# The transforms make each term of these sums count nearly three times in their rounding.
+_LONGEST_HALF_SUM = 2 * half_sums.LONGEST_SUM // 3
 
 _Index = list[Expr]
 _Nest = Callable[[list[dims.Dim], Callable[[_Index], loops.Stmt]], loops.Stmt]
@@ -218,38 +221,61 @@ class WinogradLoops:
         self, inputs: Buffer, products: Buffer, offset: Expr, panel: Expr, point: Expr, group: Expr
     ) -> loops.Stmt:
         tile, place = self.tile, (point, panel) if self.by_points else (panel, point)
+        target = offset + self._at(point, group * tile.mr, self.nr)
+
+        def one_slice(first: Expr, length: int) -> loops.Stmt:
+            start = self._at(point, group * tile.mr, self.depth) + first
+            operands = loops.load(inputs, start), loops.load(self.weights, *place, first, 0)
+
+            def end(registers: Buffer) -> loops.Stmt:
+                held, earlier = tile.read(registers), tile.read(products, target)
+                copied = tile.fill(products, held, target)
+                if length == self.depth:
+                    return copied
+                added = tile.fill(products, lambda *at: earlier(*at) + held(*at), target)
+                return loops.when(dims.as_expr(first) > 0, added, copied)
+
+            return tile.held(lambda each: self._sum_into(each, *operands, length, group), end)
+
+        slices = dims.ceil_div(self.depth, _LONGEST_HALF_SUM) if self.dtype == "float16" else 1
+        length = dims.ceil_div(self.depth, slices)
+        whole, rest = divmod(self.depth, length)
+        statements = [loops.loop(whole, lambda i: one_slice(i * length, length))]
+        if rest:
+            statements.append(one_slice(whole * length, rest))
+        return loops.sequence(statements)
+
+    def _sum_into(
+        self, registers: Buffer, inputs: Expr, weights: Expr, length: int, group: Expr
+    ) -> loops.Stmt:
+        """`inputs` and `weights` are the loads of the first row's first step."""
+        tile, (*place, first, _) = self.tile, weights.indices
 
         def value(row: int, step: Expr) -> Expr:
-            return loops.load(inputs, self._at(point, group * tile.mr + row, self.depth) + step)
+            return loops.load(inputs.source, inputs.indices[0] + row * self.depth + step)
 
-        def weight(step: Expr, column: Expr) -> Expr:
-            return loops.load(self.weights, *place, step, column)
-
-        def step(registers: Buffer, k: Expr) -> loops.Stmt:
+        def step(k: Expr) -> loops.Stmt:
             def updated(row: int, column: Expr) -> Expr:
-                return tile.read(registers)(row, column) + value(row, k) * weight(k, column)
+                weight = loops.load(self.weights, *place, first + k, column)
+                return tile.read(registers)(row, column) + value(row, k) * weight
 
-            ahead = prefetch_next(weight(0, 0), self.depth, self.nr, k, group, self.groups)
+            ahead = prefetch_next(weights, length, self.nr, k, group, self.groups)
             update = tile.fill(registers, updated)
             return loops.sequence([ahead, update] if self.prefetches else [update])
 
-        def sum_into(registers: Buffer) -> loops.Stmt:
-            if not self.instructions:
-                zero = tirx.const(0, self.dtype)
-                return tile.accumulate(registers, zero, [self.depth], lambda k: step(registers, *k))
-            loop = PipelinedLoop(
-                self.instructions,
-                tile.mr,
-                self.nr // self.lanes,
-                self.nr,
-                self.depth,
-                prefetches_weights=self.prefetches,
-                rows_ahead=self.prefetches * tile.mr * self.depth,
-            )
-            return loop.sum_into(registers, [value(row, 0) for row in range(tile.mr)], weight(0, 0))
-
-        target = offset + self._at(point, group * tile.mr, self.nr)
-        return tile.held(sum_into, lambda each: tile.fill(products, tile.read(each), target))
+        if not self.instructions:
+            zero = tirx.const(0, self.dtype)
+            return tile.accumulate(registers, zero, [length], lambda index: step(*index))
+        loop = PipelinedLoop(
+            self.instructions,
+            tile.mr,
+            self.nr // self.lanes,
+            self.nr,
+            length,
+            prefetches_weights=self.prefetches,
+            rows_ahead=self.prefetches * tile.mr * self.depth,
+        )
+        return loop.sum_into(registers, [value(row, 0) for row in range(tile.mr)], weights)
 
     def _finish(
         self, products: Buffer, offset: Expr, first: Expr, number: Expr, panel: Expr
