@@ -4,6 +4,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import yaml
+from helpers import model_of, normal, saved
 
 from deploykit.device.selection import DeviceRequest, reached
 from deploykit.profile.lookup import load_profile
@@ -40,3 +41,27 @@ def loaded(path, profile, inputs, aot=False):
     ):
         session.use_threads(3)
         yield session.load(program_of(compiled.bundle)), compiled
+
+
+def tiny_detector(path, is_quantized=False, bias=-1.0):
+    """It takes 32x32 pixels from 0 to 1, and gives YOLOv8's table for two classes."""
+    centres = np.stack(np.meshgrid(np.arange(2, 32, 4), np.arange(2, 32, 4))).reshape(2, 64)
+    numbers = {
+        "w": normal(6, 3, 4, 4) / 2,
+        "b": np.float32([0, 0, 0, 0, bias, bias]),
+        "flat": np.array([1, 6, 64]),
+        "gains": np.float32([4, 4, 12, 12, 1, 1])[:, None],
+        "grid": np.float32([*centres - 2, *np.full((2, 64), 4), *np.zeros((2, 64))]),
+    }
+    body = "c = Conv <strides = [4, 4]> (x, w, b)"
+    if is_quantized:
+        numbers |= {"w": np.rint(numbers["w"] * 64).astype(np.int8), "zero": np.int8(0)}
+        numbers |= {"xs": np.float32(1 / 255), "xz": np.int8(-128)}
+        numbers |= {"ws": np.float32(1 / 64), "cs": np.float32(255 / 64 / 51)}
+        body = """
+            xq = QuantizeLinear(x, xs, xz)   xr = DequantizeLinear(xq, xs, xz)
+            wr = DequantizeLinear(w, ws, zero)   sums = Conv <strides = [4, 4]> (xr, wr, b)
+            cq = QuantizeLinear(sums, cs, zero)   c = DequantizeLinear(cq, cs, zero)
+        """
+    body += " r = Reshape(c, flat) s = Sigmoid(r) m = Mul(s, gains) y = Add(m, grid)"
+    return saved(model_of(body, {"x": normal(1, 3, 32, 32)}, 13, **numbers), path)

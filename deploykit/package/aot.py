@@ -15,9 +15,13 @@ from deploykit.compiler.backends.aot.plan import Plan, Status
 from deploykit.compiler.backends.aot.source import steps_of, tables_of
 from deploykit.compiler.compiled_plan import CompiledPlan
 from deploykit.data.plausibility import swapped
+from deploykit.data.steps import Steps
 from deploykit.data.tensors import Array, Tensors, raw_bytes
 from deploykit.errors import InputError
 from deploykit.package.build_files import render, write_build_files
+from deploykit.package.bundle.manifest import Manifest
+from deploykit.package.c_names import argument_names
+from deploykit.package.examples import takes_only_frames, write_frame_example
 from deploykit.package.static_library import StaticLibrary
 from deploykit.profile.schema import Profile
 from deploykit.runtime.helpers import build_helpers, compile_c
@@ -40,6 +44,7 @@ class StaticModel:
     """Packed for `compiled`."""
     initial_state: Tensors = field(default_factory=dict)
     classes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
+    steps: Steps = field(default_factory=Steps)
 
 
 def read_plan(path: Path) -> CompiledPlan:
@@ -80,7 +85,12 @@ def link_library(model: StaticModel, name: str, folder: Path, scratch: Path) -> 
     starts = zip(initial.items(), offsets[len(arrays) - len(initial) :], strict=True)
     values = {"name": name, "plan": plan, "frame": frame}
     header = scratch / f"include/{name}.h"
-    render("model.h", header, model=model.title, profile=profile, classes=model.classes, **values)
+    described = {
+        "classes": model.classes,
+        "steps": model.steps,
+        "names": argument_names(plan, name),
+    }
+    render("model.h", header, model=model.title, profile=profile, **described, **values)
     places = {key: (offset, array.nbytes) for (key, array), offset in starts}
     code = {"tables": tables_of(frame), "steps": steps_of(frame, plan.steps), "status": Status}
     render("model.c", scratch / "model.c", initial=places, **values, **code)
@@ -100,12 +110,20 @@ def link_library(model: StaticModel, name: str, folder: Path, scratch: Path) -> 
     return library
 
 
-def write_package(library: StaticLibrary, toolchain: Toolchain, folder: Path) -> None:
+def write_package(
+    library: StaticLibrary, manifest: Manifest, toolchain: Toolchain, folder: Path
+) -> None:
     """The library and its header, the example, and the files for a user's build."""
     library.write_header(folder / "include")
     (folder / "lib").mkdir()
     shutil.copyfile(library.archive, folder / "lib" / library.archive.name)
-    render("static_example.c", folder / "example/example.c", name=library.name, plan=library.plan)
+    name, plan, steps = library.name, library.plan, manifest.steps
+    if takes_only_frames(steps, [port.name for port in plan.inputs]):
+        outputs, names = [port.name for port in plan.outputs], argument_names(plan, name)
+        values = {"name": name, "plan": plan, "names": names}
+        write_frame_example("static_frame_example.c", folder, manifest, outputs, **values)
+    else:
+        render("static_example.c", folder / "example/example.c", name=name, plan=plan)
     render("values.h", folder / "example/values.h")
     write_build_files(folder, library.name, toolchain, ["-lm"], False)
 

@@ -39,7 +39,13 @@ def static_library_of(
         compiled, weights = plan_and_weights(bundle, plan)
         state = bundle.initial_state()
         model = StaticModel(
-            manifest.model, manifest.profile, compiled, weights, state, manifest.classes
+            manifest.model,
+            manifest.profile,
+            compiled,
+            weights,
+            state,
+            manifest.classes,
+            manifest.steps,
         )
         (scratch / "record").write_bytes(pickle.dumps(link_library(model, chosen, kept, scratch)))
         return scratch / "record"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from deploykit.package.build_files import render, write_build_files
 from deploykit.package.bundle.folder import Bundle
+from deploykit.package.examples import takes_only_frames, write_frame_example
 from deploykit.runtime.sdk import HEADERS, build_library, build_shared_library
 from deploykit.toolchain.base import Toolchain
 
@@ -25,3 +26,8 @@ def write_sdk(bundle: Bundle, toolchain: Toolchain, folder: Path) -> None:
     write_build_files(folder, NAME, toolchain, flags, True)
     for example in ("example.c", "example.cc", "values.h"):
         render(example, folder / "example" / example)
+    manifest = bundle.manifest
+    inputs = [name for name in manifest.input_names if name not in manifest.options.state]
+    if takes_only_frames(manifest.steps, inputs):
+        outputs = [n for n in manifest.output_names if n not in manifest.options.state.values()]
+        write_frame_example("frame_example.c", folder, manifest, outputs)

@@ -46,7 +46,7 @@ def export(
         _check_bundle(opened, aot)
         if aot:
             static = static_library_of(opened, name)
-            write_package(static, toolchain, draft)
+            write_package(static, opened.manifest, toolchain, draft)
             name, footprint = static.name, footprint_of(static, toolchain)
         else:
             name = sdk.NAME

@@ -38,7 +38,7 @@ def aot_footprint(bundle: Bundle) -> tuple[Footprint, Peak]:
         folder = Path(scratch, "export")
         folder.mkdir()
         library = bundle.static_library or static_library_of(bundle)
-        write_package(library, toolchain, folder)
+        write_package(library, bundle.manifest, toolchain, folder)
         program = _linked(folder, library.name, folder / "example/example.c")
         mapped, written = _segment_bytes(program)
         ram = mapped + written + _STACK_BYTES
