@@ -13,7 +13,9 @@ from deploykit.report.timings import tune_text
 
 @command(tune_text, options.compiling, *options.executing)
 def tune(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An .onnx or a .tflite file.")],
+    model: Annotated[
+        Path, typer.Argument(metavar="MODEL", help="An .onnx, a .tflite or a pipeline file.")
+    ],
     profile: options.OptionalProfile = None,
     budget: Annotated[
         str, typer.Option(metavar="90s|10m|2h", help="For the whole command.")

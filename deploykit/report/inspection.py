@@ -16,6 +16,9 @@ def inspect_text(result: InspectResult) -> str:
     lines = [result.model, *layout.table(summary(result))]
     for heading, rows in sections(result):
         lines += ["", f"{heading}:", *layout.table(rows)]
+    if result.pipeline:
+        lines += ["", "A pipeline file for it, from frames to answers:"]
+        lines += [f"  {line}" for line in result.pipeline.splitlines()]
     return layout.lines(*lines, *layout.notes(result.notes), *verdicts(result))
 
 

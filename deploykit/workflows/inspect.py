@@ -7,9 +7,11 @@ from typing import Unpack
 
 import numpy as np
 
-from deploykit.data.tensors import Tensors
+from deploykit.data.tensors import Tensors, TensorSpec
 from deploykit.errors import InputError
 from deploykit.frontend.foreign_files import refuse_foreign_file
+from deploykit.frontend.formats import is_pipeline
+from deploykit.frontend.pipeline.suggestion import suggested_pipeline
 from deploykit.package.bundle.folder import Bundle
 from deploykit.support.defaults import DEFAULT_TIMEOUT
 from deploykit.support.files import PathLike, check_readable
@@ -54,7 +56,7 @@ def inspect(
         refuse_unused("has no effect unless the model is run", hint, timeout=timeout)
         refuse_foreign_file(path)
         check_readable(path, "model or bundle")
-        return describe_file(path, split_options(options)[0], inputs)
+        return _suggesting(describe_file(path, split_options(options)[0], inputs), path)
     timeout = DEFAULT_TIMEOUT if timeout is None else timeout
     subject = resolve_subject(source, profile, {**options, "timeout": timeout})
     subject.profile.require_own_runtime("inspect --profile")
@@ -68,7 +70,7 @@ def inspect(
         with temporary_bundle(*arguments, purpose="keep", aot=bool(aot)) as compiled:
             case, dependence = _inputs_for(compiled.bundle, inputs)
             described = describe_file(path, subject.compile_options, case, dependence)
-            result = _measured(described, compiled.bundle, case, aot, timeout)
+            result = _measured(_suggesting(described, path), compiled.bundle, case, aot, timeout)
     # The plan of --aot has room for any data, and the SDK's RAM is that of a run.
     if not aot:
         result = doubting(result, dependence)
@@ -78,6 +80,16 @@ def inspect(
     pairs = (ram, ram_limit), (result.flash_bytes, flash_limit)
     passed = all(limit is None or (size is not None and size <= limit) for size, limit in pairs)
     return replace(result, max_ram=ram_limit, max_flash=flash_limit, passed=passed)
+
+
+def _suggesting(result: InspectResult, path: Path) -> InspectResult:
+    if result.unsupported or is_pipeline(path):
+        return result
+    inputs, outputs = (
+        [TensorSpec(each.name, each.dtype, each.shape) for each in side]
+        for side in (result.inputs, result.outputs)
+    )
+    return replace(result, pipeline=suggested_pipeline(path, inputs, outputs, result.operators))
 
 
 def _inputs_for(bundle: Bundle, given: Inputs | None) -> tuple[Tensors, Sequence[str]]:

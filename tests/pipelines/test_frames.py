@@ -6,6 +6,11 @@ from helpers import model_of, saved
 from pipeline_files import image_input, loaded, random_frame, write_pipeline
 from published_steps import fitted, normalised
 
+from deploykit.compiler.pipeline import lower
+from deploykit.frontend.preparation import prepare_model
+from deploykit.profile.lookup import load_profile
+from deploykit.reference.onnx_runtimes import Reference
+
 IMAGENET = {"mean": [123.675, 116.28, 103.53], "std": [58.395, 57.12, 57.375]}
 # The settings, and the model's input: its width and height, type and layout.
 CASES = [
@@ -40,3 +45,18 @@ def test_every_format_and_fit(profile, aot, tmp_path):
     for name, image in images.items():
         np.testing.assert_array_equal(compiled.cases[0].reference[f"y{name}"], image, strict=True)
         np.testing.assert_array_equal(on_device[f"y{name}"], image, name, strict=True)
+
+
+def test_a_quantized_model_gets_its_integers_with_no_floats(tmp_path):
+    settings = image_input("nv12", 40, 30, **IMAGENET)
+    frame = random_frame(settings)
+    image = expected_image(frame, settings, (16, 16), "float32", "nchw")
+    numbers = {"half": np.float32(0.5), "scale": np.float32(0.01), "zero": np.int8(-14)}
+    model = model_of("h = Mul(x, half) y = QuantizeLinear(h, scale, zero)", {"x": image}, **numbers)
+    bare = saved(model, tmp_path / "m.onnx")
+    path = write_pipeline(tmp_path / "p.yaml", bare, {"x": settings})
+    description = lower(prepare_model(path, {}).graph, load_profile("mips")).description
+    assert description.is_integer_only
+    with loaded(path, "host", {"x": frame}) as (model, _):
+        found = model.run({"x": frame})
+    np.testing.assert_array_equal(found["y"], Reference(bare, ["y"]).run({"x": image})["y"])

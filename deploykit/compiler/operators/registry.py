@@ -4,7 +4,7 @@ None of TVM's own converters is used: too many are wrong for some attribute, typ
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import onnx
@@ -58,6 +58,8 @@ from deploykit.errors import InputError, Unsupported
 from deploykit.frontend import graphs
 from deploykit.frontend.constants import can_fold
 from deploykit.frontend.ml_attributes import ML
+from deploykit.frontend.tails import Step, cutting_advice, values_before_tail
+from deploykit.frontend.traits import traits_of
 from deploykit.support.terminal import one_line
 
 
@@ -200,10 +202,30 @@ def check_supported(graph: onnx.GraphProto, weights: Sequence[TensorSpec]) -> No
             f"\n  {op}: node '{nodes[0]}'" + (f" and {len(nodes) - 1} more" if nodes[1:] else "")
             for op, nodes in sorted(unsupported.items())
         )
-        hint = "Export the model without them, or cut them off and compute that in your program."
+        hint = cutting_advice(_values_before_unsupported(graph, weights, unsupported))
+        hint = hint or "Export the model without them, and compute that part in your program."
         if any(operator.startswith(_ONE_CPUS_LAYOUT) for operator in unsupported):
             hint = "ONNX Runtime laid it out for one CPU. Save it again with ORT_ENABLE_EXTENDED."
         raise InputError(f"unsupported operators:{listing}", hint)
+
+
+def _values_before_unsupported(
+    graph: onnx.GraphProto, weights: Sequence[TensorSpec], refused: Mapping[str, list[str]]
+) -> list[str]:
+    names = {name for listed in refused.values() for name in listed}
+    steps = [
+        Step(
+            graphs.names_read(node),
+            list(node.output),
+            any(one_line(inner.name) in names for inner in graphs.nested_nodes([node])),
+            traits_of(node.op_type).weights is not None or "rhs_axis" in graphs.attributes(node),
+        )
+        for node in graph.node
+    ]
+    inputs = {value.name for value in graph.input} - {spec.name for spec in weights}
+    found = values_before_tail(steps, inputs, [value.name for value in graph.output])
+    # A value that a pass made has no name in the user's file.
+    return [] if any(name.startswith(f"{DOMAIN}:") for name in found) else found
 
 
 def is_defined_by_others(node: onnx.NodeProto) -> bool:

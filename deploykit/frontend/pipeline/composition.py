@@ -204,7 +204,7 @@ class _Composer:
             self._give(values)
             return
         decoder, names = DECODERS[settings.decode], list(values.values())
-        if decoder.pick and not settings.values:
+        if decoder.pick and (settings.through or not settings.values):
             offered = values or {name: name for name in self._declared}
             specs = {own: self._network.spec(name) for own, name in offered.items()}
             picked = decoder.pick([TensorSpec(n, s.dtype, s.shape) for n, s in specs.items()])

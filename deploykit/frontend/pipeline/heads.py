@@ -237,7 +237,8 @@ class Network:
             graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             return {}
-        return {value.name: graphs.spec_of(value) for value in (*graph.value_info, *graph.output)}
+        values = (*graph.input, *graph.value_info, *graph.output)
+        return {value.name: graphs.spec_of(value) for value in values}
 
     @cached_property
     def _samples(self) -> dict[str, Array]:

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ import onnx
 from deploykit.data.tensors import DLPACK_CODES, Array, Tensors, TensorSpec, is_float
 from deploykit.errors import InputError, Unsupported
 from deploykit.frontend import graphs, translated
+from deploykit.frontend.tails import Step, cutting_advice, values_before_tail
 from deploykit.frontend.tflite.builder import Builder, Node, Value
 from deploykit.frontend.tflite.call import Call, Complex, Handle, Operand
 from deploykit.frontend.tflite.file import DAMAGED_HINT, File, Operator, Signature, Subgraph, Tensor
@@ -31,6 +32,7 @@ MAX_NODES = 200_000
 """Of the translation. Subgraphs that each call the next twice double it at every level."""
 
 _ACTIVATIONS = ("Clip", "Elu", "Gelu", "HardSwish", "Requantize")
+_CONVERTING_HINT = "Convert the model without them, and compute that part in your program."
 _LARGEST_MODERATE = 2.0**32
 
 
@@ -66,10 +68,24 @@ def _check_supported(file: File, start: int) -> None:
             f"\n  {kind}: '{names[0]}'" + (f" and {len(names) - 1} more" if names[1:] else "")
             for kind, names in sorted(unsupported.items())
         )
-        raise InputError(
-            f"unsupported operators:{listing}",
-            "Convert the model without them, and compute that part in your program.",
+        hint = cutting_advice(_values_before_unsupported(file.subgraph(start), unsupported))
+        raise InputError(f"unsupported operators:{listing}", hint or _CONVERTING_HINT)
+
+
+def _values_before_unsupported(subgraph: Subgraph, refused: Mapping[str, list[str]]) -> list[str]:
+    names = {name for listed in refused.values() for name in listed}
+    steps = [
+        Step(
+            [t.name for t in op.inputs if t],
+            [t.name for t in op.outputs],
+            op.name in names,
+            op.kind in LAYERS,
         )
+        for op in subgraph.operators
+    ]
+    return values_before_tail(
+        steps, *([t.name for t in side] for side in (subgraph.inputs, subgraph.outputs))
+    )
 
 
 class _Walk:

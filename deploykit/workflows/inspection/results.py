@@ -65,6 +65,8 @@ class InspectResult:
     variables: int = 0
     """Of a TFLite model. They are state by themselves."""
     draws_random_numbers: bool = False
+    pipeline: str | None = None
+    """The text of a pipeline file for the model, if its shapes or its metadata tell what it is."""
     profile: str | None = None
     footprints: tuple[Footprint, ...] = ()
     export: Export | None = None

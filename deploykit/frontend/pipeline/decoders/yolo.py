@@ -11,11 +11,11 @@ from deploykit.frontend.tflite.builder import Value
 _LARGEST_FRACTION = 8
 
 
-def anchor_counts(size: tuple[int, int], each: int) -> set[int]:
-    """Of the usual heads, with `each` anchors in a cell."""
+def anchor_counts(size: tuple[int, int], each: int) -> list[int]:
+    """Of the usual heads, the commonest first, with `each` anchors in a cell."""
     heads = (8, 16, 32), (16, 32), (8, 16, 32, 64), (4, 8, 16, 32)
     cells = {stride: -(-size[0] // stride) * -(-size[1] // stride) for stride in (4, 8, 16, 32, 64)}
-    return {each * sum(cells[stride] for stride in strides) for strides in heads}
+    return [each * sum(cells[stride] for stride in strides) for strides in heads]
 
 
 def yolov8(decoding: Decoding) -> list[Candidates]:
@@ -37,14 +37,15 @@ def yolov5(decoding: Decoding) -> list[Candidates]:
 def _table(decoding: Decoding, anchors_in_cell: int, first_class: int) -> tuple[str, Head]:
     (name,) = decoding.named("one table")
     sizes = decoding.network.spec(name).shape[-2:]
-    usual = anchor_counts(decoding.size, anchors_in_cell).intersection(sizes)
-    rows = max(usual or map(int, sizes), default=0)
+    usual = anchor_counts(decoding.size, anchors_in_cell)
+    # A small image may have fewer anchors than the model has classes.
+    rows = usual[0] if usual[0] in sizes else max(map(int, sizes), default=0)
     table = decoding.network.table(name, lambda size: size == rows)
     least = first_class + (decoding.settings.class_count or 1)
     if table.width < least:
         raise decoding.misfit(name, f"at least {least} numbers for each anchor")
     # Each family's table would pass for the other's, with boxes that are plausible and wrong.
-    if not usual and table.rows in anchor_counts(decoding.size, 3 // anchors_in_cell):
+    if rows not in usual and rows in anchor_counts(decoding.size, 3 // anchors_in_cell):
         if anchors_in_cell == 1:
             raise decoding.misfit(name, "one anchor in each cell. With three, it is yolov5")
         if table.row_axis == 1:
