@@ -67,5 +67,11 @@ class Steps:
     """By input."""
     decoded: tuple[Decoded, ...] = ()
 
+    @property
+    def constant_outputs(self) -> tuple[str, ...]:
+        """Those that can hold only one value: the classes of a detector that knows one."""
+        detector = self.of_kind("boxes")
+        return (CLASSES,) if detector and detector.class_count == 1 else ()
+
     def of_kind(self, kind: Kind) -> Decoded | None:
         return next((each for each in self.decoded if each.kind == kind), None)

@@ -21,6 +21,7 @@ from deploykit.workflows.diagnosis.causes import has_nan
 from deploykit.workflows.diagnosis.conclusion import diagnose
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.diagnosis.survey import survey
+from deploykit.workflows.judging.choices import ChoiceJudge
 from deploykit.workflows.judging.comparison import Tolerance
 from deploykit.workflows.judging.verdict import failed_pairs
 from deploykit.workflows.options import Options
@@ -76,7 +77,8 @@ def verify(
                 on_device = target.run(suite.cases)
             host = Side(open_twin(), candidate.twin.program) if candidate.twin else None
             setup = _setup_for_diagnosis(candidate, target, host, tolerance, request.device)
-            checker = Checker(suite, bundle.manifest, tolerance, setup, can_pause(session))
+            choices = ChoiceJudge.of(bundle, candidate.model, tolerance)
+            checker = Checker(suite, bundle.manifest, tolerance, setup, can_pause(session), choices)
             streams = streams_for(bundle, candidate.model, suite, samples)
             findings = examine(checker, bundle, on_device, streams, target, host)
             diagnosis = _looked_into(setup, findings, draft, notes) if host else None

@@ -76,6 +76,8 @@ class Manifest(_Record):
     """Whether floats are only converted, so that every CPU gives the same bits."""
     by_float64: tuple[str, ...] = ()
     """The outputs in `test/` that a float64 evaluation gave, since the reference may be off."""
+    by_twin: tuple[str, ...] = ()
+    """Those that the host twin gave: the choices of a quantized pipeline."""
     unexercised: tuple[str, ...] | None = None
     """What the case in `test/` alone leaves out. None if that was not measured."""
     data_dependence: tuple[str, ...] | None = None

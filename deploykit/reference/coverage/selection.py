@@ -17,7 +17,7 @@ _TINY_WORK = 10**6
 _FURTHER_SCALES = (2, 0.5, 3, 1.5, 8, 1, 0.1, 5)
 
 
-def select(corpus: Corpus, search: Search, spare_cases: int) -> list[Trial]:
+def select(corpus: Corpus, search: Search, spare_cases: int, is_picture: bool) -> list[Trial]:
     """The seeds, whatever a required goal needs, and up to `spare_cases` that reach more channels.
 
     The first is the one that a deployed release tests itself with, so its outputs say something.
@@ -37,7 +37,8 @@ def select(corpus: Corpus, search: Search, spare_cases: int) -> list[Trial]:
             spare_cases -= 1
         chosen.append(best)
     # A class or a decision is only a few bits, so it takes more cases to pin down.
-    if has_discrete_output(chosen[0].trace.outputs) and not corpus.aimed:
+    # A detector finds nothing in a picture that has been shuffled.
+    if has_discrete_output(chosen[0].trace.outputs) and not (corpus.aimed or is_picture):
         richest = max(chosen, key=_variety)
         chosen += filter(None, (search.shuffled(richest) for _ in range(spare_cases)))
     if corpus.work <= _TINY_WORK:

@@ -36,6 +36,7 @@ from deploykit.package.release import source_digest
 from deploykit.profile.schema import Profile
 from deploykit.support import progress
 from deploykit.support.packages import version
+from deploykit.workflows.bundles.self_tests import needs_twin, with_twins_choices
 from deploykit.workflows.options import CompileOptions
 from deploykit.workflows.shared.cases import Case, Inputs, given_cases
 from deploykit.workflows.suites.planning import plan, single_case
@@ -108,14 +109,16 @@ def compile_prepared(
     with (
         progress.step(f"Compiling {model.path.name} for {profile.name}"),
         folder.drafting(output) as draft,
+        tempfile.TemporaryDirectory(prefix="deploykit-") as scratch,
     ):
+        own_twin = Path(scratch, "twin.so") if purpose == "keep" and needs_twin(model) else None
         job = replace(
             job_for(model.graph, profile, recorded),
             library=None if extras.static else draft / folder.LIBRARY,
             plan=extras.static / PLAN if extras.static else None,
             params=draft / folder.PARAMS,
             weights=model.weights,
-            twin=extras.twin,
+            twin=extras.twin or own_twin,
             dump=extras.dump,
         )
         with naming(model.path):
@@ -134,6 +137,9 @@ def compile_prepared(
         else:
             given = given[:MOST_RECORDED] if given and purpose == "keep" else given
             suite = plan(model.source, model.graph, manifest, given, inner_values(found))
+        if own_twin:
+            twin = scratch_program(replace(job, library=None, plan=None))
+            suite = with_twins_choices(suite, model, twin)
         notes = [suite.failure] if suite.failure else []
         notes += [*sliding_of(model.graph).notes, *found.notes]
         (draft / folder.GRAPH).write_bytes(model.graph.proto.SerializeToString())

@@ -17,6 +17,7 @@ from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
 from deploykit.package.kept_libraries import with_static_library
 from deploykit.support import progress
+from deploykit.workflows.judging.choices import ChoiceJudge
 from deploykit.workflows.judging.comparison import Tolerance
 from deploykit.workflows.judging.verdict import check_case, judge, without_swamped
 from deploykit.workflows.results.verify import OutputCheck
@@ -40,13 +41,16 @@ def replay_recorded_cases(
         raise InputError(f"{origin}, and it records no outputs to check it by", bundle.upgrade_hint)
     runnable = with_static_library(_with_room_for(cases, bundle)) if request.aot else bundle
     checks: list[OutputCheck] = []
+    choices = ChoiceJudge.of(bundle, None, tolerance)
     try:
         with reached(manifest.profile, request) as device, device.open() as session:
             model = session.load(program_of(runnable))
             with progress.step(f"Checking {bundle.path.name}, which another release built"):
                 for case, outputs in _outputs(model, bundle, cases):
                     case = without_swamped(case, tolerance, manifest.precisions)
-                    checks += check_case(case, outputs, {}, tolerance, manifest.precisions)
+                    checks += choices.rule(case, outputs, {}).checks
+                    others = choices.others(outputs)
+                    checks += check_case(case, others, {}, tolerance, manifest.precisions)
     except RemoteError as error:
         message = f"{origin}, and it fails on its own recorded case: {error.message}"
         raise InputError(message, error.hint or bundle.upgrade_hint) from error

@@ -25,8 +25,9 @@ from deploykit.reference.inner_values import run_watching, sample
 from deploykit.reference.interpreter import Interpreter
 from deploykit.reference.onnx_runtimes import Reference
 from deploykit.reference.rounding import local_noise, rounding_noise
-from deploykit.workflows.judging.exactness import Float64Judge
+from deploykit.workflows.judging.exactness import Float64Judge, has_half_sums
 from deploykit.workflows.shared.cases import Case, answered, generated_cases
+from deploykit.workflows.suites.scenes import scene_cases
 from deploykit.workflows.suites.suite import InnerValue, Suite
 from deploykit.workflows.suites.vouching import Departures, TranslationInFloat64, vouch
 
@@ -120,12 +121,13 @@ class _Planner:
         with suppress(ReferenceFailure):
             evaluation = TranslationInFloat64 if self._translated else Float64Reference
             self._float64 = evaluation(self.model, manifest.output_names)
+            self._float64.sums_in_float16 = has_half_sums(manifest, graph)
 
     def given(self, given: Sequence[Case], inner: Sequence[InnerValue]) -> Suite:
         cases = [answered(case, self._reference) for case in given]
         if not self._float64:
             return self._unmeasured(cases, False)
-        tracer = Tracer(self._float64.interpreter, self._manifest.inputs)
+        tracer = self._tracer(self._float64)
         trials = [Trial(Candidate(c.inputs, c.name), tracer.trace(c.inputs)) for c in cases]
         if not all(trial.trace.outputs for trial in trials):
             return self._unmeasured(cases, False)
@@ -144,12 +146,17 @@ class _Planner:
             seeds = generated_cases(self._manifest, None)
         cases, trials = [], []
         if self._float64:
-            tracer = Tracer(self._float64.interpreter, self._manifest.inputs)
+            tracer = self._tracer(self._float64)
+            scenes = []
+            if self._manifest.steps.of_kind("boxes"):
+                work = tracer.trace(seeds[0].inputs).work
+                scenes = scene_cases(self.model, self._manifest, seeds[0], work)
+                seeds = [*scenes, *seeds[: 1 if scenes else None]]
             corpus = Corpus(tracer, [Candidate(s.inputs, s.name) for s in seeds])
             spare_cases = min(_SPARE_WORK // max(corpus.work, 1), _MOST_SPARE_CASES)
             search = Search(corpus, self._space)
             search.run(spare_cases)
-            for trial in select(corpus, search, spare_cases):
+            for trial in select(corpus, search, spare_cases, is_picture=bool(scenes)):
                 if case := self._answered(trial, trial not in corpus.seeds):
                     cases.append(case)
                     trials.append(trial)
@@ -157,6 +164,13 @@ class _Planner:
                 coverage = gaps.Coverage(tracer, corpus.goals, searched=True)
                 return self._measured(self._float64, coverage, cases, trials, inner)
         return self._unmeasured(generated_cases(self._manifest, self._reference), True)
+
+    def _tracer(self, float64: Float64Reference) -> Tracer:
+        tracer = Tracer(float64.interpreter, self._manifest.inputs)
+        values = tracer.dependences.values
+        for name in self._manifest.steps.constant_outputs:
+            values[name] = replace(values[name], inputs=frozenset())
+        return tracer
 
     def _answered(self, trial: Trial, searched: bool) -> Case | None:
         inputs = trial.candidate.inputs

@@ -58,6 +58,8 @@ def record_first(draft: Path, manifest: Manifest, suite: Suite) -> Manifest:
     """Fills `test/`, and returns the manifest that describes it."""
     case = suite.cases[0]
     outputs, noises, by_float64 = as_self_test(case, manifest)
+    outputs = {**outputs, **suite.by_twin}
+    noises = {name: noise for name, noise in noises.items() if name not in suite.by_twin}
     write_params(draft / folder.TEST_INPUTS, case.inputs)
     if suite.reference:
         write_params(draft / folder.TEST_OUTPUTS, outputs)
@@ -67,6 +69,7 @@ def record_first(draft: Path, manifest: Manifest, suite: Suite) -> Manifest:
             "reference": suite.reference,
             "rounding_noise": noises,
             "by_float64": tuple(by_float64),
+            "by_twin": tuple(suite.by_twin),
             "unexercised": None if unexercised is None else tuple(unexercised),
         }
     )
@@ -99,7 +102,8 @@ def record_all(draft: Path, manifest: Manifest, suite: Suite) -> Manifest:
         groups = _answers(case) | {"input": case.inputs}
         if number == 0:
             groups["input"] = {}
-            groups["reference"] = {name: case.reference[name] for name in manifest.by_float64}
+            replaced = (*manifest.by_float64, *manifest.by_twin)
+            groups["reference"] = {name: case.reference[name] for name in replaced}
         if case.inside:
             groups |= {f"inner {kind}": group for kind, group in _answers(case.inside).items()}
         for kind, group in groups.items():

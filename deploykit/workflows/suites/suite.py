@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from deploykit.data.tensors import Tensors
 from deploykit.workflows.judging.exactness import Float64Judge
 from deploykit.workflows.shared.cases import Case
 
@@ -41,3 +42,5 @@ class Suite:
     """None for a bundle, which records its answers instead."""
     mistranslated: str | None = None
     """The first value in which our translation of a model departs from its own runtime."""
+    by_twin: Tensors = field(default_factory=dict)
+    """The host twin's outputs for the first case, where a release is to be tested by those."""

@@ -10,6 +10,7 @@ from deploykit.package.bundle.manifest import Manifest
 from deploykit.reference.coverage.gaps import output_gap
 from deploykit.workflows.diagnosis.setup import Setup
 from deploykit.workflows.diagnosis.survey import survey
+from deploykit.workflows.judging.choices import NEAR_TIE_NOTE, ChoiceJudge
 from deploykit.workflows.judging.comparison import Tolerance, compare, is_swamped
 from deploykit.workflows.judging.verdict import (
     DEVICE,
@@ -50,12 +51,15 @@ class Checker:
     setup: Setup | None
     can_inspect: bool
     """Whether the device can pause, so that the values inside the model can be read."""
+    choices: ChoiceJudge
     _notes: list[str] = field(default_factory=list)
     _rulings: list[_Ruling] = field(default_factory=list)
 
     def check(self, case: Case, on_device: Tensors, on_host: Tensors) -> Outcome:
+        sides = self.choices.others(on_device), self.choices.others(on_host)
+
         def checked(variant: Case) -> list[OutputCheck]:
-            return check_case(variant, on_device, on_host, self.tolerance, self.manifest.precisions)
+            return check_case(variant, *sides, self.tolerance, self.manifest.precisions)
 
         def passes(variant: Case) -> bool:
             return not failed_pairs(checked(replace(variant, noise={})))
@@ -72,7 +76,16 @@ class Checker:
             if not failed_pairs(lenient) and self._is_only_noise(case):
                 checks = lenient
         self._rulings += self._by_float64(case, checks)
-        return Outcome(case, on_device, on_host, checks)
+        return Outcome(case, on_device, on_host, [*self._chosen(case, on_device, on_host), *checks])
+
+    def _chosen(self, case: Case, on_device: Tensors, on_host: Tensors) -> Sequence[OutputCheck]:
+        """The values inside a model leave out its decoding, so noise needs each kernel checked."""
+        ruling = self.choices.rule(case, on_device, on_host)
+        if ruling.needs_noise and not self._is_only_noise(replace(case, inside=None)):
+            ruling = self.choices.rule(case, on_device, on_host, allows_noise=False)
+        if ruling.is_near_tie and not ruling.needs_noise:
+            self._notes.append(NEAR_TIE_NOTE)
+        return ruling.checks
 
     def notes(self) -> list[str]:
         notes = list(self._notes)
@@ -110,7 +123,7 @@ class Checker:
             if survey(setup, case.inputs, True, setup.model is not None).departure:
                 return False
             judge = self.manifest.reference if setup.model else "TVM on the host"
-        is_quantized = self.suite.forced or not self.manifest.by_float64
+        is_quantized = self.suite.forced or not (self.manifest.by_float64 or self.choices.names)
         what = "is quantized" if is_quantized else "magnifies rounding"
         note = f"The model {what}. Its outputs differ within its rounding noise"
         if judge:

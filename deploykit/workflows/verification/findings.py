@@ -41,7 +41,7 @@ def examine(
     suite, tolerance = checker.suite, checker.tolerance
     on_host: Sequence[Tensors] = host.run(suite.cases) if host else [{}] * len(suite.cases)
     outcomes = list(map(checker.check, suite.cases, on_device, on_host))
-    streamed = run_streams(streams, device, host, bundle.manifest, tolerance)
+    streamed = run_streams(streams, device, host, bundle.manifest, tolerance, checker.choices)
     inspection = Inspection(0)
     if _should_look_inside(suite, outcomes, tolerance):
         inspection = inspect(suite, bundle, device.session, checker.setup)
@@ -53,7 +53,9 @@ def examine(
         outcomes = [replace(each, wrong_inside=suite.mistranslated) for each in outcomes]
     checks = [check for outcome in outcomes for check in outcome.checks]
     checks += streamed.checks if streamed else ()
-    fault, verdict = judge(checks, suite.reference, suite.generated)
+    # Each case finds a window almost empty, in which a logarithm, say, gives only NaN.
+    must_give_numbers = suite.generated and not bundle.manifest.fill_steps
+    fault, verdict = judge(checks, suite.reference, must_give_numbers)
     is_drift = False
     if streamed and (step := streamed.first_failure) and host:
         # On its own, a diagnosis can look into it.

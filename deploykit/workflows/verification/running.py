@@ -10,6 +10,7 @@ from deploykit.device.session import Program, Session
 from deploykit.errors import InputError
 from deploykit.package.bundle.manifest import Manifest
 from deploykit.support import progress
+from deploykit.workflows.judging.choices import ChoiceJudge
 from deploykit.workflows.judging.comparison import Tolerance
 from deploykit.workflows.shared.cases import Case
 from deploykit.workflows.suites.suite import Suite
@@ -43,13 +44,14 @@ def run_streams(
     host: Side | None,
     manifest: Manifest,
     tolerance: Tolerance,
+    choices: ChoiceJudge,
 ) -> StreamOutcome | None:
     """Gives the outcome of the first that fails, or else of the last."""
     outcome = None
     for expected in streams:
         on_device = device.session.load(device.program)
         on_host = host.session.load(host.program) if host else None
-        outcome = StreamChecker(expected, manifest, tolerance).run(on_device, on_host)
+        outcome = StreamChecker(expected, manifest, tolerance, choices).run(on_device, on_host)
         for model in filter(None, (on_device, on_host)):
             model.release()
         if outcome.summary.failed:

@@ -11,6 +11,7 @@ from deploykit.package.bundle.manifest import Manifest
 from deploykit.reference.coverage.gaps import output_gap
 from deploykit.reference.streams import Stream
 from deploykit.support import progress
+from deploykit.workflows.judging.choices import ChoiceJudge
 from deploykit.workflows.judging.comparison import Tolerance
 from deploykit.workflows.judging.verdict import (
     DEVICE,
@@ -61,7 +62,10 @@ class _Step:
 
 
 class StreamChecker:
-    def __init__(self, expected: Expectation, manifest: Manifest, tolerance: Tolerance) -> None:
+    def __init__(
+        self, expected: Expectation, manifest: Manifest, tolerance: Tolerance, choices: ChoiceJudge
+    ) -> None:
+        self._choices = choices
         self._expected = expected
         self._manifest = manifest
         self._tolerance = tolerance
@@ -108,20 +112,25 @@ class StreamChecker:
 
     def _checked(self, number: int, case: Case, on_device: Tensors, on_host: Tensors) -> _Step:
         precisions, judge = self._manifest.precisions, self._expected.judge
+        sides = self._choices.others(on_device), self._choices.others(on_host)
+        ruling = self._choices.rule(case, on_device, on_host)
 
         def checked(variant: Case) -> list[OutputCheck]:
             variant = without_swamped(variant, self._tolerance, precisions)
-            return check_case(variant, on_device, on_host, self._tolerance, precisions)
+            return check_case(variant, *sides, self._tolerance, precisions)
 
         checks = checked(case)
-        errors = {check.output.name: _device_error(check) for check in checks}
+        errors = {check.output.name: _device_error(check) for check in (*ruling.checks, *checks)}
+        is_excused = ruling.is_near_tie
         if failed_pairs(checks):
             case = replace(case, noise=self._expected.noise)
             if judge and case.reference and self._failures < _MOST_JUDGED_FAILURES:
                 case = judge.settled(number, case, lambda found: not failed_pairs(checked(found)))
             checks = checked(case)
-            self._excused += not failed_pairs(checks)
+            is_excused = True
+        checks = [*ruling.checks, *checks]
         failed = bool(failed_pairs(checks))
+        self._excused += is_excused and not failed
         self._failures += failed
         for name, error in errors.items():
             points = self._errors.setdefault(name, [])
@@ -139,7 +148,7 @@ class StreamChecker:
 
     def _note_movement(self, outputs: Tensors) -> None:
         for name, array in outputs.items():
-            if name not in self._gaps or self._gaps[name]:
+            if name not in self._manifest.steps.constant_outputs and self._gaps.get(name, True):
                 witnesses = self._witnesses.setdefault(name, [])
                 gap = output_gap(name, [*witnesses, array])
                 if not witnesses or gap != self._gaps[name]:
