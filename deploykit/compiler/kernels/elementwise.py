@@ -126,7 +126,7 @@ def _lanes(stage: Stage, inner: int, cpu: Cpu) -> int:
 
 def widest_lanes(stage: Stage, axis: Axis, cpu: Cpu) -> int:
     """Narrow integers fill a register, as long as what they are widened to takes only a few."""
-    lanes = vector_lanes(stage, cpu.lanes(stage.dtype))
+    lanes = vector_lanes(stage, cpu.lanes(stage.dtype), cpu.computes_halves)
     data = [str(load.ty) for load in loads(stage.value) if uses(load, axis.var)]
     if lanes == 1 or not dims.is_static(axis.extent) or not data:
         return lanes

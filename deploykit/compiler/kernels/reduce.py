@@ -30,7 +30,7 @@ _STEPS_OF_A_PIECE = 1024
 
 
 def reduction(stage: Stage, cpu: Cpu) -> loops.Stmt:
-    lanes = vector_lanes(stage, cpu.lanes(stage.dtype))
+    lanes = vector_lanes(stage, cpu.lanes(stage.dtype), cpu.computes_halves)
     inner_step, inner = innermost(stage.steps), innermost(stage.axes)
     fits_across = inner is not None and is_contiguous(stage, stage.axes[inner])
     fits_along = inner_step is not None and is_contiguous(stage, stage.steps[inner_step])
