@@ -63,6 +63,25 @@ def products(seed):
     return layers
 
 
+def add_depthwise(layers):
+    size = layers.size
+
+    def shapes(channels, height, width, *window):
+        return [(3, channels, height, width), (channels, 1, *window)]
+
+    # Strips at each edge and between them, with one panel that moves back.
+    channels = size(9, 16)
+    window = f"<pads=[1, 1, 1, 1], group={channels}>"
+    layers.add_tflite("Conv", shapes(channels, 2, size(50, 70), 3, 3), window, low=-5)
+    with_large_scales(layers)
+    # Some lines see only padding. The channels are enough to be prefetched, and shared by threads.
+    channels = size(89, 97)
+    window = f"<pads=[4, 0, 0, 3], strides=[3, 2], dilations=[1, 4], group={channels}>"
+    sizes = shapes(channels, 5, size(36, 42), size(1, 4), size(2, 6))
+    layers.add_onnx("Conv", sizes, ("uint8", "uint8"), window, weight_zero=size(0, 256))
+    return layers
+
+
 def assert_exact(layers, profile, emulated=True):
     actual = outputs_ahead_of_time(profile, layers.model, layers.inputs, emulated)
     for name, expected in layers.expected().items():
@@ -73,7 +92,8 @@ def assert_exact(layers, profile, emulated=True):
 @pytest.mark.parametrize("example", range(EXAMPLES))
 @pytest.mark.parametrize("name", BOARDS)
 def test_the_assembly_is_exact(name, example, tmp_path):
-    assert_exact(products([list(BOARDS).index(name), example]), board(name, tmp_path))
+    layers = add_depthwise(products([list(BOARDS).index(name), example]))
+    assert_exact(layers, board(name, tmp_path))
 
 
 @pytest.mark.parametrize("name", ["A53", "A55"])
@@ -84,4 +104,4 @@ def test_the_twin_is_exact(name, monkeypatch, tmp_path):
         f"{backend}.CpuBackend.schedule",
         lambda self, function: Scheduled(self.schedule_for_twin(function)),
     )
-    assert_exact(products(0), load_profile("host"), emulated=False)
+    assert_exact(add_depthwise(products(0)), load_profile("host"), emulated=False)

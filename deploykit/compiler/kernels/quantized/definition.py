@@ -234,7 +234,7 @@ def _depthwise(
     return (
         routine,
         pack_dot_products((weights - zero_points).astype("int16"), routine.nr, 1, 1),
-        _packed_columns(context, scaling.values, layer, layer.groups, routine.nr, 1),
+        _packed_columns(context, scaling.values, routine.layer, layer.groups, routine.nr, 1),
     )
 
 

@@ -5,29 +5,49 @@ nothing: rows of it are skipped as the kernel runs, and strips at an edge have t
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from tvm import tirx
 
 from deploykit.compiler.kernels.family import Routine, Work
+from deploykit.compiler.kernels.gemm.tile_size import typical
 from deploykit.compiler.kernels.quantized.layer import BIAS, Layer
+from deploykit.compiler.kernels.quantized.runs import Place, Runs
 from deploykit.compiler.kernels.quantized.storing import Columns, Destination, store_tile
+from deploykit.compiler.kernels.quantized.tiles.tile import Operand
 from deploykit.compiler.microkernels.arithmetic import Arithmetic
+from deploykit.compiler.microkernels.arm import Neon
 from deploykit.compiler.microkernels.microkernel import MicroKernel
+from deploykit.compiler.microkernels.neon.depthwise import (
+    CHANNELS,
+    WORKING,
+    Depthwise,
+    Reads,
+    Strip,
+    first_read,
+    longest_strip,
+)
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
+from deploykit.compiler.tir.assembly import address
 from deploykit.compiler.tir.code import Code, Register, index, load, pieces, size, smaller
 from deploykit.compiler.tir.stages import Buffer, Expr
 from deploykit.compiler.tuning.choices import Parameters, stored_as
 
 WIDEST_WINDOW = 32
 _LONGEST_STRIP = 8
-_PRODUCTS_PER_OPERATION = 4
+_OPERATIONS_PER_PRODUCT = 2
+# So few lines may not divide evenly among threads, which then share the channels too.
+_FEW_LINES, _CORES = 12, 4
 
-_Reads = tuple[tuple[tuple[int, int], ...], ...]
-"""For each output of a strip, its taps inside the image and how far along each reads."""
+# With fewer outputs to a line, a tile's loop over the window's rows is mostly waiting.
+_LEAST_ASSEMBLY_WIDTH = 3
+_WIDEST_ASSEMBLY_WINDOW = 7
+# From so many channels on, a strip's pixels lie too far apart for a core to prefetch by itself.
+_LEAST_PREFETCHED_CHANNELS = 32
+_FURTHEST_PREFETCH = 4095
 
 
 @dataclass(frozen=True)
@@ -48,7 +68,7 @@ class QuantizedDepthwise(Routine):
     strip: int
 
     def write(self, buffers: Sequence[Buffer], cpu: Cpu) -> loops.Stmt:
-        return _Loops(self, buffers).build()
+        return _Loops(self, buffers, cpu).build()
 
     def work(self, buffers: Sequence[Buffer]) -> Work:
         taps = dims.product(axis.kernel for axis in self.layer.window)
@@ -70,55 +90,148 @@ def choose_depthwise(
     channels = layer.groups
     kernel = next(row for row in microkernels if row.arithmetic.lanes <= channels)
     lanes = kernel.arithmetic.lanes
+    window = layer.window[1].kernel
+    is_wide = width >= _LEAST_ASSEMBLY_WIDTH and channels >= CHANNELS
+    if isinstance(kernel.arithmetic, Neon) and is_wide and window <= _WIDEST_ASSEMBLY_WINDOW:
+        longest = longest_strip(32 if cpu.registers > 16 else 16, window)
+        strip = _even_strip(width, min(parameters.strip or longest, longest))
+        layer = replace(layer, is_for_assembly=True)
+        return QuantizedDepthwise(layer, kernel.arithmetic, CHANNELS, strip)
     room = (cpu.registers if lanes == 4 else kernel.registers or cpu.registers) * 5 // 8
     # Eight bytes or more are a whole load, and longer strips share more.
     usual = min(kernel.arithmetic.registers_per_load, 4 if lanes == 4 and room > 16 else 2)
     vectors = min(parameters.vectors or usual, channels // lanes)
     longest = parameters.strip or min(_LONGEST_STRIP, max(1, room // vectors))
-    strip = dims.ceil_div(width, dims.ceil_div(width, longest))
-    return QuantizedDepthwise(layer, kernel.arithmetic, vectors * lanes, strip)
+    return QuantizedDepthwise(
+        layer, kernel.arithmetic, vectors * lanes, _even_strip(width, longest)
+    )
+
+
+def _even_strip(width: int, longest: int) -> int:
+    return int(dims.ceil_div(width, dims.ceil_div(width, longest)))
 
 
 class _Loops:
-    def __init__(self, kernel: QuantizedDepthwise, buffers: Sequence[Buffer]) -> None:
-        self.layer, self.arithmetic = kernel.layer, kernel.arithmetic
+    def __init__(self, kernel: QuantizedDepthwise, buffers: Sequence[Buffer], cpu: Cpu) -> None:
+        self.layer, self.arithmetic, self.cpu = kernel.layer, kernel.arithmetic, cpu
         self.nr, self.strip = kernel.nr, kernel.strip
         self.source, self.weights, self.columns, self.output = buffers
         self.down, self.across = self.layer.window
         _, self.height, self.width, self.channels = _image_shape(self.source)
         self.batch, self.output_height, self.output_width, _ = _image_shape(self.output)
+        self.panels = dims.ceil_div(self.channels, self.nr)
+        self.row_bytes = self.down.dilation * self.width * self.channels
+        """From one row of the window to the next."""
 
     def build(self) -> loops.Stmt:
         lines = [self.batch, self.output_height]
         taps = self.down.kernel * self.across.kernel
         work = dims.product([*lines, self.output_width, self.channels, taps])
-        return loops.tasks(lines, dims.plain(work // _PRODUCTS_PER_OPERATION), self._line)
+        work = dims.plain(work * _OPERATIONS_PER_PRODUCT)
+        count = dims.product(lines)
+        is_uneven = dims.is_static(count) and count < _FEW_LINES and count % _CORES != 0
+        shares = _CORES if is_uneven and self.panels % _CORES == 0 else 1
+        shares = shares if loops.is_worth_sharing(work) else 1
+        return loops.tasks([*lines, shares], work, lambda task: self._line(task, shares))
 
-    def _line(self, place: list[Expr]) -> loops.Stmt:
+    def _line(self, task: list[Expr], shares: int) -> loops.Stmt:
         code = Code()
-        batch, y = (code.let(index(each)) for each in place)
+        batch, y, share = (code.let(index(each)) for each in task)
         top = code.let(y * self.down.stride - self.down.before)
         rows = self._rows_inside(code, top)
-        line = code.let((batch * size(self.height) + top) * (self.width * self.channels))
+        line = (batch * size(self.height) + top) * (self.width * self.channels)
+        line = code.let(line + rows[0] * self.row_bytes)
         target = (batch * size(self.output_height) + y) * (self.output_width * self.channels)
         target = code.let(target)
-        lefts = range(0, self.output_width, self.strip)
-        for reads, alike in itertools.groupby(lefts, self._reads_of):
+        panels = self.panels // shares
+        first_panel = code.let(share * panels)
+
+        def place_of(x: Expr, number: Expr) -> Place:
+            panel = code.let(first_panel + number)
+            channel = panel * self.nr
+            if self.channels % self.nr:
+                channel = smaller(channel, self.channels - self.nr)
+            left = x * self.across.stride - self.across.before
+            first_tap = (panel * self.down.kernel + rows[0]) * self.across.kernel
+            start = code.let(target + x * self.channels + channel)
+            return Place(
+                Operand(self.source, code.let(line + left * self.channels + channel)),
+                Operand(self.weights, code.let(first_tap * self.nr)),
+                Columns(self.columns, self.layer, self.nr, panel),
+                Destination(self.output, start, self.channels, self.nr),
+            )
+
+        for reads, alike in itertools.groupby(
+            range(0, self.output_width, self.strip), self._reads_of
+        ):
             first, *others = alike
-            panels = dims.ceil_div(self.channels, self.nr)
-            with code.loop(1 + len(others)) as number, code.loop(panels) as panel:
-                x = first + number * self.strip
-                channel = panel * self.nr
-                if self.channels % self.nr:
-                    channel = smaller(channel, self.channels - self.nr)
-                left = x * self.across.stride - self.across.before
-                origin = code.let(line + left * self.channels + channel)
-                columns = Columns(self.columns, self.layer, self.nr, panel)
-                sums = self._sums(code, columns, origin, rows, reads)
-                start = code.let(target + x * self.channels + channel)
-                destination = Destination(self.output, start, self.channels, self.nr)
-                store_tile(code, self.arithmetic, sums, columns, destination)
+            strips = 1 + len(others)
+            if self.layer.is_for_assembly:
+                self._in_runs(
+                    code, reads, rows[1], (first, strips), (first_panel, panels), place_of
+                )
+                continue
+            with code.loop(strips) as number, code.loop(panels) as panel:
+                place = place_of(first + number * self.strip, panel)
+                sums = self._sums(code, place, rows[1], reads)
+                store_tile(code, self.arithmetic, sums, place.columns, place.destination)
         return code.finish()
+
+    def _in_runs(
+        self,
+        code: Code,
+        reads: Reads,
+        rows: Expr,
+        strips: tuple[int, int],
+        panels: tuple[Expr, int],
+        place_of: Callable[[Expr, Expr], Place],
+    ) -> None:
+        """`strips` are where the first starts, and how many are alike. So are `panels`."""
+        first, count = strips
+        strip = Strip(
+            reads,
+            self.down.kernel,
+            self.across.kernel,
+            pixel_bytes=self.channels,
+            row_bytes=self.row_bytes,
+            stride=self.across.stride,
+            zero_point=self.layer.zero_point,
+            is_signed=str(self.source.dtype) == "int8",
+            may_lack_rows=self.down.is_padded,
+            input_ahead=self._ahead(self.across.stride),
+        )
+
+        def operands_of(place: Place) -> dict[str, Expr]:
+            pixel = address(self.source, place.lhs.start + first_read(reads) * self.channels)
+            return {"input": pixel, "rows": rows, **dict.fromkeys(WORKING, 0)}
+
+        runs = Runs(
+            self.layer,
+            self.arithmetic,
+            self.cpu,
+            len(reads),
+            along_rows=panels[1] >= min(count, 3),
+            template=lambda asm, run: Depthwise(asm, run, strip),
+            operands_of=operands_of,
+            sums_of=lambda place: self._sums(code, place, rows, reads),
+            output_ahead=self._ahead(1),
+        )
+        if runs.along_rows:
+            with code.loop(count) as number:
+                x = code.let(first + number * self.strip)
+                whole = smaller(panels[1], self.channels // self.nr - panels[0])
+                runs.multiply(code, panels[1], whole, lambda n: place_of(x, n))
+        else:
+            with code.loop(panels[1]) as panel:
+                runs.multiply(code, count, count, lambda n: place_of(first + n * self.strip, panel))
+
+    def _ahead(self, stride: int) -> int:
+        """To the next strip, or if that is too far, to these pixels' later channels."""
+        image = typical(self.height) * self.width * self.channels
+        if self.channels < _LEAST_PREFETCHED_CHANNELS or image < self.cpu.l1_bytes // 2:
+            return 0
+        distance = self.strip * stride * self.channels
+        return int(distance) if distance <= _FURTHEST_PREFETCH else 64
 
     def _rows_inside(self, code: Code, top: Expr) -> tuple[Expr, Expr]:
         """The first of the window's rows that is in the image, and how many are."""
@@ -132,7 +245,7 @@ class _Loops:
         first = code.let(rows_above(0))
         return first, code.let(smaller(rows_above(size(self.height)), self.down.kernel) - first)
 
-    def _reads_of(self, x: int) -> _Reads:
+    def _reads_of(self, x: int) -> Reads:
         axis = self.across
         left = x * axis.stride - axis.before
 
@@ -142,17 +255,14 @@ class _Loops:
 
         return tuple(map(inside, range(min(self.strip, self.output_width - x))))
 
-    def _sums(
-        self, code: Code, columns: Columns, origin: Expr, rows: tuple[Expr, Expr], reads: _Reads
-    ) -> list[list[Expr]]:
-        arithmetic, lanes = self.arithmetic, self.arithmetic.lanes
+    def _sums(self, code: Code, place: Place, rows: Expr, reads: Reads) -> list[list[Expr]]:
+        arithmetic, lanes, columns = self.arithmetic, self.arithmetic.lanes, place.columns
         bias = [code.let(columns.load(BIAS, first, lanes)) for first in range(0, self.nr, lanes)]
         sums = [[Register(code, vector) for vector in bias] for _ in reads]
         uses = sorted((d, output, tap) for output, taps in enumerate(reads) for tap, d in taps)
-        with code.loop(rows[1]) as step:
-            row = rows[0] + step
-            line = origin + row * (self.down.dilation * self.width * self.channels)
-            first_weight = (columns.panel * self.down.kernel + row) * self.across.kernel * self.nr
+        with code.loop(rows) as row:
+            line = place.lhs.start + row * self.row_bytes
+            first_weight = place.rhs.start + row * (self.across.kernel * self.nr)
             for start, width in pieces(self.nr, arithmetic.load_lanes):
                 weights: dict[int, list[Expr]] = {}
                 for distance, users in itertools.groupby(uses, lambda use: use[0]):

@@ -22,9 +22,10 @@ from deploykit.compiler.kernels.quantized.staging import Stager
 from deploykit.compiler.kernels.quantized.storing import Columns, Destination, store_tile
 from deploykit.compiler.kernels.quantized.tiles.scheduled import ScheduledTile
 from deploykit.compiler.kernels.quantized.tiles.tile import Operand, Sums, Tile
-from deploykit.compiler.microkernels.neon.product import Steps
+from deploykit.compiler.microkernels.neon.product import Product, product_template
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
+from deploykit.compiler.tir.assembly import address
 from deploykit.compiler.tir.code import Code, Register, convert, index, load, size, smaller, splat
 from deploykit.compiler.tir.stages import Buffer, Expr
 
@@ -271,21 +272,31 @@ class _Loops:
         rows_of: Callable[[Expr], _Rows],
     ) -> None:
         """`counts` are of all the tiles, and of those that have not moved back."""
-        mr, nr = tile.mr, tile.nr
-        stride = self.depth if self.is_staged else self.stager.all_channels
-        steps = Steps(rows=mr * stride, output=mr * self.all_columns, terms=4 * mr)
-        if self.runs_along_rows:
-            columns = 4 * (self.layer.column_rows * nr + 1)
-            steps = Steps(weights=self.depth * nr, columns=columns, output=nr)
-        runs = Runs(
-            tile,
-            self.layer,
-            self.cpu,
+        mr, nr, layer = tile.mr, tile.nr, self.layer
+        product = Product(
+            tile.has_dot,
             self.depth,
-            steps,
-            self.dead,
-            self._sums,
+            row_stride=self.depth if self.is_staged else self.stager.all_channels,
+            has_terms=layer.has_weight_zero_points,
+            scales_terms=layer.has_weight_zero_points and not layer.has_one_weight_zero_point,
             prefetches_weights=mr * self.tiles_per_block <= _MOST_ROWS_THAT_PREFETCH,
+        )
+
+        def operands_of(place: Place) -> dict[str, Expr]:
+            lhs, sums = place.lhs, place.row_sums
+            rows = {f"row{n}": address(lhs.buffer, lhs.start + n * lhs.stride) for n in range(mr)}
+            return rows | ({"terms": address(sums.buffer, sums.start)} if sums else {})
+
+        runs = Runs(
+            layer,
+            tile.microkernel.arithmetic,
+            self.cpu,
+            mr,
+            self.runs_along_rows,
+            template=lambda asm, run: product_template(asm, run, product),
+            operands_of=operands_of,
+            sums_of=lambda place: self._sums(code, tile, place),
+            dead=self.dead,
         )
         if self.runs_along_rows:
             whole = code.let(smaller(panels[1], self.per_group // nr - panels[0]))
@@ -339,7 +350,7 @@ class _Loops:
             count=min(nr, self.per_group),
         )
         columns = Columns(self.columns, self.layer, nr, number)
-        return Place(rows.lhs, rhs, columns, rows.sums, destination)
+        return Place(rows.lhs, rhs, columns, destination, rows.sums)
 
     def _sums(self, code: Code, tile: Tile, place: Place) -> Sums:
         initial = self._initial(code, tile.mr, place.columns, place.row_sums)

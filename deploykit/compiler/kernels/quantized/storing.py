@@ -11,7 +11,16 @@ from deploykit.compiler.kernels.quantized.finishing import tile_on_stack
 from deploykit.compiler.kernels.quantized.layer import MULTIPLIER, OFFSET, SHIFT, Layer
 from deploykit.compiler.microkernels.arithmetic import Arithmetic
 from deploykit.compiler.tir import dims, loops
-from deploykit.compiler.tir.code import Code, index, lanes_of, load, pieces, shuffle, smaller
+from deploykit.compiler.tir.code import (
+    Code,
+    Register,
+    index,
+    lanes_of,
+    load,
+    pieces,
+    shuffle,
+    smaller,
+)
 from deploykit.compiler.tir.rounding import wide
 from deploykit.compiler.tir.stages import Buffer, Expr
 
@@ -112,7 +121,7 @@ def spill(code: Code, sums: Sequence[Sequence[Expr]], spilled: Buffer) -> None:
 def store_spilled(
     code: Code, lanes: int, spilled: Buffer, rows: int, columns: Columns, destination: Destination
 ) -> None:
-    """Requantizes in 64 bits. In loops, to keep small what few layers need."""
+    """Requantizes in 64 bits. In a loop, to keep small what few layers need."""
 
     def store(row: Expr, position: Expr) -> loops.Stmt:
         column, element = index(position), Code()
@@ -120,10 +129,12 @@ def store_spilled(
         element.store(destination.buffer, destination.place(row) + column, result)
         return element.finish()
 
-    # LLVM cannot tell that this is 1, and so does not unroll the loops.
-    one = code.let(tirx.max(columns.is_slow, index(1)))
     lanes = lanes if destination.count >= lanes else 1
     vectors = dims.ceil_div(destination.count, lanes)
-    with code.loop(one * rows) as row, code.loop(one * vectors) as vector:
-        first = code.let(smaller(vector * lanes, destination.count - lanes))
+    # LLVM cannot tell that this is 1, and so does not unroll the loop.
+    one, number = code.let(columns.is_slow | 1), Register(code, index(0))
+    with code.as_long_as(number.value < rows * vectors):
+        row = code.let(tirx.truncdiv(number.value, index(vectors)))
+        first = code.let(smaller((number.value - row * vectors) * lanes, destination.count - lanes))
         code.add(loops.vector(lanes, lambda lane: store(row, first + index(lane))))
+        number.set(number.value + one)

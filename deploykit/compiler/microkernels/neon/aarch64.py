@@ -42,6 +42,7 @@ class AArch64(Assembler):
         super().__init__(_PIPELINES.get(core, OUT_OF_ORDER), is_big_endian)
         self._upper_halves = itertools.cycle(_UPPER_HALVES)
         self._waiting: _Insert | None = None
+        self.pixels_at_once = 2 if self._pipeline is CORTEX_A53 else 1
 
     @property
     def clobbers(self) -> list[str]:
@@ -68,26 +69,50 @@ class AArch64(Assembler):
             text = f"ldr q{vector}" if not self._is_big_endian else f"ld1 {{{_v(vector, bits)}}}"
             self._emit(f"{text}, [{pointer}], #16", "load", [vector], pointer=pointer)
             return
-        if self._waiting and self._waiting.vector == vector:
-            self._insert()
-        upper = next(self._upper_halves)
-        self._emit(f"ldr {upper}, [{pointer}, #8]", "scalar load", [upper], [pointer])
-        lower, step = f"ldr d{vector}, [{pointer}], #16", []
-        if self._is_big_endian:
-            lower, step = f"ld1 {{{_v(vector, bits, 8)}}}, [{pointer}], #8", [8]
-            self._as_lanes(upper, bits)
+        upper = self._load_upper(pointer, 8, bits)
         if inverts_upper:
             self._emit(f"mvn {upper}, {upper}", "scalar", [upper], [upper])
+        if self._is_big_endian:
+            self._join(vector, f"ld1 {{{_v(vector, bits, 8)}}}, [{pointer}], #8", pointer, upper)
+            self.add(pointer, pointer, 8)
+        else:
+            self._join(vector, f"ldr d{vector}, [{pointer}], #16", pointer, upper)
+
+    def load_pixels(
+        self, vector: int, pointer: str, gaps: Sequence[int], step: str, ahead: int
+    ) -> None:
+        if not gaps:
+            super().load_pixels(vector, pointer, gaps, step, ahead)
+            return
+        (gap,) = gaps
+        self.add(self.scratch, pointer, gap)
+        for each in (pointer, self.scratch) if ahead else ():
+            self.prefetch(each, ahead)
+        upper = self._load_upper(self.scratch, 0, 8)
+        self._join(vector, f"ld1 {{v{vector}.8b}}, [{pointer}], #8", pointer, upper)
+        self._emit(
+            f"add {pointer}, {self.scratch}, {step}", "scalar", [pointer], [self.scratch, step]
+        )
+
+    def _load_upper(self, pointer: str, offset: int, bits: int) -> str:
+        upper = next(self._upper_halves)
+        self._emit(f"ldr {upper}, [{pointer}, #{offset}]", "scalar load", [upper], [pointer])
+        if self._is_big_endian:
+            self._as_lanes(upper, bits)
+        return upper
+
+    def _join(self, vector: int, lower: str, pointer: str, upper: str) -> None:
+        """`lower` loads that half. On the A53 an insert is free only beside such a load, so there
+        it waits for the next."""
+        if self._waiting and self._waiting.vector == vector:
+            self._insert()
         earlier, self._waiting = self._waiting, None
         if earlier:
             text, kind = f"{lower}\n{earlier.text}", "load and insert"
             self._emit(text, kind, [vector], [earlier.source], earlier.vector, pointer)
         else:
             self._emit(lower, "half load", [vector], pointer=pointer)
-        for rest in step:
-            self.add(pointer, pointer, rest)
         self._waiting = _Insert(vector, upper)
-        # On the A53 an insert is free only beside a load, so there it waits for the next.
         if self._pipeline is not CORTEX_A53:
             self._insert()
 
@@ -187,15 +212,15 @@ class AArch64(Assembler):
         text = f"sdot v{target}.4s, v{weights}.16b, v{activations}.4b[{lane}]"
         self._emit(text, "multiply", reads=[weights, activations], accumulator=target)
 
-    def subtract_long(self, target: int, first: int, second: int, is_signed: bool) -> None:
-        text = f"{'s' if is_signed else 'u'}subl v{target}.8h, v{first}.8b, v{second}.8b"
-        self._emit(text, "widen", [target], [first, second])
+    def subtract_long(
+        self, target: int, first: int, second: int, half: int, is_signed: bool
+    ) -> None:
+        name = ("ssubl" if is_signed else "usubl") + ("2" if half else "")
+        terms = ", ".join(_v(each, 8, 8 + 8 * half) for each in (first, second))
+        self._emit(f"{name} v{target}.8h, {terms}", "widen", [target], [first, second])
 
-    def add_pairs(self, target: int, source: int, accumulates: bool = True) -> None:
-        if accumulates:
-            self._emit(f"sadalp v{target}.4s, v{source}.8h", "accumulate", [], [source], target)
-        else:
-            self._emit(f"saddlp v{target}.4s, v{source}.8h", "widen", [target], [source])
+    def add_pairs(self, target: int, source: int) -> None:
+        self._emit(f"sadalp v{target}.4s, v{source}.8h", "accumulate", [], [source], target)
 
     def lower_negatives(self, vector: int) -> None:
         self._emit(f"ssra v{vector}.4s, v{vector}.4s, #31", "accumulate", [vector], [vector])

@@ -124,15 +124,16 @@ class ArmV7(Assembler):
         text = f"v{name[1:]}.s{bits} q{target}, {_d(first, half)}, {_d(second, half)}"
         self._emit(text, "multiply", [target], [first, second], None if name == "smull" else target)
 
-    def subtract_long(self, target: int, first: int, second: int, is_signed: bool) -> None:
-        text = f"vsubl.{'s' if is_signed else 'u'}8 q{target}, {_d(first)}, {_d(second)}"
+    def subtract_long(
+        self, target: int, first: int, second: int, half: int, is_signed: bool
+    ) -> None:
+        text = (
+            f"vsubl.{'s' if is_signed else 'u'}8 q{target}, {_d(first, half)}, {_d(second, half)}"
+        )
         self._emit(text, "widen", [target], [first, second])
 
-    def add_pairs(self, target: int, source: int, accumulates: bool = True) -> None:
-        if accumulates:
-            self._emit(f"vpadal.s16 q{target}, q{source}", "accumulate", [], [source], target)
-        else:
-            self._emit(f"vpaddl.s16 q{target}, q{source}", "widen", [target], [source])
+    def add_pairs(self, target: int, source: int) -> None:
+        self._emit(f"vpadal.s16 q{target}, q{source}", "accumulate", [], [source], target)
 
     def lower_negatives(self, vector: int) -> None:
         self._emit(f"vsra.s32 q{vector}, q{vector}, #31", "accumulate", [vector], [vector])

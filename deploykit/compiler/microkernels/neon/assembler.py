@@ -20,6 +20,7 @@ class Assembler(ABC):
     furthest_prefetch: ClassVar[int]
     scratch: ClassVar[str]
     """A general register, which `add` changes if its number is large."""
+    pixels_at_once = 1
 
     def __init__(self, pipeline: Pipeline, is_big_endian: bool) -> None:
         self._pipeline, self._is_big_endian = pipeline, is_big_endian
@@ -37,12 +38,17 @@ class Assembler(ABC):
         self._control(f"b {label}")
 
     @contextmanager
-    def loop(self, label: int, counter: str) -> Iterator[None]:
-        """Runs at least once, and counts down to 0."""
+    def loop(self, label: int, counter: str, end: int | None = None) -> Iterator[None]:
+        """Counts down to 0. It runs at least once, unless it has a label for its `end`."""
+        if end:
+            self._emit(f"cmp {self._word(counter)}, #0", "scalar", reads=[counter])
+            self._control(f"ble {end}f")
         self.label(label)
         yield
         self._emit(f"subs {self._word(counter)}, {self._word(counter)}, #1", "scalar", [counter])
         self._control(f"bne {label}b")
+        if end:
+            self.label(end)
 
     def jump_unless_zero(self, register: str, label: str) -> None:
         self._emit(f"cmp {self._word(register)}, #0", "scalar", reads=[register])
@@ -63,6 +69,17 @@ class Assembler(ABC):
             self.set(self.scratch, abs(number))
             operand, reads = self.scratch, [source, self.scratch]
         self._emit(f"{name} {target}, {source}, {operand}", "scalar", [target], reads)
+
+    def load_pixels(
+        self, vector: int, pointer: str, gaps: Sequence[int], step: str, ahead: int
+    ) -> None:
+        """Eight bytes of each of up to `pixels_at_once`, and a prefetch so far `ahead` of each.
+
+        The `gaps` are from the first to any other. The pointer ends a `step` past the last.
+        """
+        if ahead:
+            self.prefetch(pointer, ahead)
+        self.load_bytes(vector, pointer, 8, step)
 
     def _emit(
         self,
@@ -154,12 +171,14 @@ class Assembler(ABC):
         """SMULL, SMLAL or SMLSL, of that half of each."""
 
     @abstractmethod
-    def subtract_long(self, target: int, first: int, second: int, is_signed: bool) -> None:
-        """Of the lower halves' bytes."""
+    def subtract_long(
+        self, target: int, first: int, second: int, half: int, is_signed: bool
+    ) -> None:
+        """Of the bytes in that half of each."""
 
     @abstractmethod
-    def add_pairs(self, target: int, source: int, accumulates: bool = True) -> None:
-        """Each word gets, or gains, two neighbouring halfwords."""
+    def add_pairs(self, target: int, source: int) -> None:
+        """Each word gains two neighbouring halfwords."""
 
     @abstractmethod
     def lower_negatives(self, vector: int) -> None:
