@@ -12,7 +12,7 @@ import onnx
 
 from deploykit.data.tensors import Array, Tensors
 from deploykit.errors import InputError
-from deploykit.frontend import bounded_sums, dead_filters, graphs, quantized_weights
+from deploykit.frontend import bounded_sums, dead_filters, graphs, paired_weights, quantized_weights
 from deploykit.frontend.constants import evaluate
 from deploykit.frontend.loading import to_array
 
@@ -23,6 +23,7 @@ FIXED_POINT = "FixedPoint"
 PACK_DOT_PRODUCTS = "PackDotProducts"
 PACK_ROTATED = "PackRotated"
 PACK_PAIRS = "PackPairs"
+PACK_UNSATURATED = "PackUnsaturated"
 PACK_COLUMNS = "PackColumns"
 SORT_FILTERS = "SortFilters"
 REQUANTIZE_BIAS = "RequantizeBias"
@@ -91,6 +92,7 @@ _OWN_STEPS: dict[str, Callable[..., list[Array]]] = {
     PACK_DOT_PRODUCTS: quantized_weights.pack_dot_products,
     PACK_ROTATED: quantized_weights.pack_rotated,
     PACK_PAIRS: quantized_weights.pack_pairs,
+    PACK_UNSATURATED: paired_weights.pack_unsaturated,
     PACK_COLUMNS: quantized_weights.pack_columns,
     SORT_FILTERS: dead_filters.sort_filters,
     REQUANTIZE_BIAS: dead_filters.requantize_bias,

@@ -33,7 +33,8 @@ def profile_for(row, folder):
             "{extends: riscv64, features: [+zbb], emulator: {cpu: rv64}}"
         )
         found.append(load_profile(folder / "board.yaml"))
-    suiting = [p for p in found if p.has_own_runtime and microkernels_for(p)[0] == row]
+    found = [p for p in found if p.has_own_runtime]
+    suiting = [p for p in found if row in (microkernels_for(p)[0], word_microkernel_for(p))]
     return min(suiting, key=lambda p: (p.toolchain.kind != "zig", p.architecture.byte_order))
 
 

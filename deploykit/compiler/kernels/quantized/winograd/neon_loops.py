@@ -1,8 +1,8 @@
 """The product of int16 in assembly, with each load placed where an in-order core loses least.
 
-A loop takes the addresses `inputs`, `filters` and `sums`, in the layouts of `products.py`. It is
-written in chunks of eight channels: the first, `count` in the middle, and the last. The first
-starts the sums. The last loads nothing past its operands, and stores each sum as it is finished.
+A loop takes the addresses `inputs`, `filters` and `sums`, in the layouts of `products.py`, and a
+register `count`. It is written in chunks of eight channels: the first, a loop, and the last. The
+first starts the sums. The last loads nothing past its operands, and stores the sums.
 """
 
 from abc import ABC, abstractmethod
@@ -35,7 +35,7 @@ class Loop(ABC):
     shapes: ClassVar[tuple[tuple[int, int], ...]]
     """For each number of registers in a row of the tile, the most rows."""
     _clobbers: ClassVar[tuple[str, ...]]
-    _count_down: ClassVar[str]
+    _count: ClassVar[str]
 
     def text(
         self, mr: int, nr: int, depth: int, accumulates: bool
@@ -45,7 +45,9 @@ class Loop(ABC):
         lines = [*self._start(tile), *self._chunk(tile, is_first=True, is_last=chunks == 1)]
         if chunks > 2:
             middle = self._chunk(tile, is_first=False, is_last=False)
-            lines += ["1:", *middle[:-2], self._count_down, *middle[-2:], "bne 1b"]
+            lines.insert(0, f"mov {self._count}, #{chunks - 2}")
+            count_down = f"subs {self._count}, {self._count}, #1"
+            lines += ["1:", *middle[:-2], count_down, *middle[-2:], "bne 1b"]
         if chunks > 1:
             lines += self._chunk(tile, is_first=False, is_last=True)
         return lines, self._clobbers
@@ -86,7 +88,7 @@ class Armv8Loop(Loop):
 
     shapes = ((2, 8), (4, 5), (6, 4))
     _clobbers = ("x17", *(f"v{number}" for number in range(32)))
-    _count_down = "subs %w[count], %w[count], #1"
+    _count = "%w[count]"
     is_big_endian: bool
 
     @staticmethod
@@ -210,7 +212,7 @@ class Armv7Loop(Loop):
 
     shapes = ((2, 4),)
     _clobbers = tuple(f"q{number}" for number in range(16))
-    _count_down = "subs %[count], %[count], #1"
+    _count = "%[count]"
     line_bytes: int
 
     @staticmethod

@@ -11,7 +11,7 @@ from typing import Self
 from tvm import tirx
 
 from deploykit.compiler.kernels.quantized.winograd import neon_loops
-from deploykit.compiler.microkernels import x86
+from deploykit.compiler.microkernels import avx2, x86
 from deploykit.compiler.microkernels.arithmetic import Arithmetic
 from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.target import Cpu
@@ -20,8 +20,8 @@ from deploykit.compiler.tir.code import (
     Code,
     Register,
     convert,
-    index,
     intrinsic,
+    lanes_of,
     load,
     shuffle,
     splat,
@@ -31,6 +31,8 @@ from deploykit.compiler.tir.stages import Buffer, Expr
 Place = tuple[Buffer, Expr]
 Emit = Callable[[Expr, Expr, Expr], Expr]
 """Takes a register of uint32 sums, the inputs and the filters. Gives the new sums."""
+Loop = Callable[[int, int, int, bool], tuple[list[str], tuple[str, ...]]]
+"""From the fields of a `Product`, its assembly and the registers which that changes."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Multiplier:
     direct_cost: float
     """Of as many products of bytes, with their loads."""
     emit: Emit | None = field(default=None, repr=False)
-    loop: neon_loops.Loop | None = None
+    loop: Loop | None = field(default=None, repr=False)
 
     def portable(self) -> Self:
         plain = Arithmetic(self.arithmetic.lanes, self.arithmetic.registers_per_load)
@@ -74,7 +76,10 @@ def multiplier_for(cpu: Cpu, direct: MicroKernel) -> Multiplier | None:
     if direct.feature == "neon":
         loop = neon_loops.loop_for(cpu)
         loads = 1 / 8 if cpu.architecture.startswith("aarch64") else 0.2
-        return Multiplier(arithmetic, 1, 8, loop.shapes, loads, 4 * loads, 1, 1, loop=loop)
+        return Multiplier(arithmetic, 1, 8, loop.shapes, loads, 4 * loads, 1, 1, loop=loop.text)
+    if direct.feature == "avx2":
+        shapes = _shapes(avx2.REGISTERS - 2)
+        return Multiplier(arithmetic, 2, avx2.CHUNK, shapes, 0.15, 0.15, 0.6, 1, loop=_avx2_loop)
     if direct.emit is x86.pmaddwd:
         shapes = _shapes(cpu.registers - 2)
         return Multiplier(arithmetic, 2, min(16, 2 * lanes), shapes, 0.2, 0.2, 0.6, 1.1, _pmaddwd)
@@ -96,9 +101,15 @@ def _shapes(registers: int) -> tuple[tuple[int, int], ...]:
     )
 
 
+def _avx2_loop(
+    mr: int, nr: int, depth: int, accumulates: bool
+) -> tuple[list[str], tuple[str, ...]]:
+    return avx2.Avx2Loop(mr, nr, depth, mr if accumulates else 0).of_words(), avx2.CLOBBERS
+
+
 def _pmaddwd(sums: Expr, inputs: Expr, filters: Expr) -> Expr:
     zeros = tirx.const(0, "int32")
-    return sums + convert(x86.pmaddwd(splat(zeros, sums.ty.dtype.lanes), inputs, filters), "uint32")
+    return sums + convert(x86.pmaddwd(splat(zeros, lanes_of(sums)), inputs, filters), "uint32")
 
 
 def _smlad(total: Expr, inputs: Expr, filters: Expr) -> Expr:
@@ -132,8 +143,8 @@ class Product:
             return
         places = {"inputs": inputs, "filters": filters, "sums": sums}
         operands = {name: address(*place) for name, place in places.items()}
-        lines, clobbers = loop.text(self.mr, self.nr, self.depth, self.accumulates)
-        assembly(code, lines, {**operands, "count": index(self.depth // 8 - 2)}, clobbers)
+        lines, clobbers = loop(self.mr, self.nr, self.depth, self.accumulates)
+        assembly(code, lines, {**operands, "count": 0}, clobbers)
 
     def _write_plainly(self, code: Code, inputs: Place, filters: Place, sums: Place) -> None:
         multiplier = self.multiplier

@@ -123,7 +123,7 @@ class _Loops:
 
     def build(self) -> loops.Stmt:
         blocks = dims.ceil_div(self.patches, self.plan.patches)
-        work = dims.plain(self.patches * self.channels * self.all_columns)
+        work = dims.plain(self.patches * (self.plan.points * self.channels * self.all_columns // 8))
         if not self.plan.shares_inputs:
             return loops.tasks([blocks], work, self._whole_block)
         declaration, inputs = loops.scratch(dims.plain(blocks * self.block_length), "int16")
