@@ -44,7 +44,7 @@ class MicroKernel:
     """In a row of a tile, if the usual number would spill."""
     unrolling: int = 0
     """Steps in one iteration, if not the usual number."""
-    tile: Literal["broadcast", "dot", "pairs"] = "broadcast"
+    tile: Literal["broadcast", "dot", "pairs", "saturating"] = "broadcast"
     """How activations reach it. `kernels/quantized/tiles` has a class for each."""
     takes_words: bool = False
     """Whether `words.py` can use it too: a lane's `kr` operands are one int32 on each side."""

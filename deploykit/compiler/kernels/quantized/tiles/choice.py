@@ -7,6 +7,7 @@ import tvm_ffi
 
 from deploykit.compiler.kernels.gemm.tile_size import typical
 from deploykit.compiler.kernels.quantized.tiles.broadcast import BroadcastTile
+from deploykit.compiler.kernels.quantized.tiles.saturating import SaturatingTile
 from deploykit.compiler.kernels.quantized.tiles.scheduled import DotTile, PairsTile
 from deploykit.compiler.kernels.quantized.tiles.tile import Tile
 from deploykit.compiler.microkernels.microkernel import MicroKernel
@@ -19,6 +20,7 @@ _TILES: dict[str, type[Tile]] = {
     "broadcast": BroadcastTile,
     "dot": DotTile,
     "pairs": PairsTile,
+    "saturating": SaturatingTile,
 }
 _LARGEST_MR = 8
 _MOST_VECTORS = 8
