@@ -19,7 +19,10 @@ def evaluate(
     against: Annotated[
         Path | None, options.text("MODEL", "Compare with this model, run on this machine.")
     ] = None,
+    metric: options.Metric = None,
+    min_metric: options.MinMetric = None,
     scores: options.Scores = None,
+    classes: options.Classes = None,
     min_accuracy: Annotated[
         float | None, options.text("SHARE", "Fail below this top-1 accuracy, from 0 to 1.")
     ] = None,
@@ -34,7 +37,10 @@ def evaluate(
         profile=profile,
         labels=labels,
         against=against,
+        metric=metric,
+        min_metric=min_metric,
         scores=scores,
+        classes=classes,
         min_accuracy=min_accuracy,
         threads=threads,
         **shared,

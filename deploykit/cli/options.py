@@ -40,7 +40,10 @@ DEVICE_HELP = (
     "code, else qemu."
 )
 Source = Annotated[
-    Path, typer.Argument(metavar="MODEL|BUNDLE", help="A model is an .onnx or a .tflite file.")
+    Path,
+    typer.Argument(
+        metavar="MODEL|BUNDLE", help="A model is an .onnx, a .tflite or a pipeline file."
+    ),
 ]
 Bundle = Annotated[Path, typer.Argument(metavar="BUNDLE", help="Made by 'deploykit build'.")]
 OptionalProfile = Annotated[str | None, _profile()]
@@ -76,23 +79,32 @@ def flag(name: str, description: str) -> Any:
 
 
 State = Annotated[
-    list[str] | None, text("INPUT=OUTPUT", "Feed an output to the next run. Repeatable.")
+    list[str] | None, text("INPUT=OUTPUT", "Feed an output to the next run. Takes *. Repeatable.")
 ]
 Shape = Annotated[list[str] | None, text("NAME=1x3x224x224", "Fix an input's shape. Repeatable.")]
 Const = Annotated[
     list[str] | None, text("NAME=FILE", "Freeze an input to the array in a file. Repeatable.")
 ]
-_DATASET = text("D", "Samples in order: .npz, .npy, .safetensors, or a folder with a file each.")
+_DATASET = text("D", "Samples in order: a folder of pictures or arrays, .csv, .npz or .npy.")
 Dataset = Annotated[Path | None, _DATASET]
 RequiredDataset = Annotated[Path, _DATASET]
 Labels = Annotated[
     str | None,
-    text("L", "Class numbers: an .npy, a .csv that names files, or an array of the dataset."),
+    text("L", "Classes, boxes or masks: a file, a folder, or a column of the dataset."),
+]
+Classes = Annotated[Path | None, text("FILE", "The model's class names in order, one a line.")]
+Metric = Annotated[
+    str | None, text("FILE.py:FUNCTION", "Your own measure: FUNCTION(outputs, expected).")
+]
+MinMetric = Annotated[
+    float | None,
+    text("VALUE", "The least of --metric, or else of mAP, boxes kept or the masks' overlap."),
 ]
 Scores = Annotated[str | None, text("OUTPUT", "What gives the class. Default: the first output.")]
 Devices = Annotated[list[str] | None, text("D", f"{DEVICE_HELP} Repeatable.")]
 MaxShape = Annotated[
-    list[str] | None, text("NAME=1x16000", "The largest shape of a tensor, for --aot. Repeatable.")
+    list[str] | None,
+    text("NAME=1x16000", "The largest shape of a tensor, for --aot. Takes *. Repeatable."),
 ]
 
 
@@ -109,6 +121,10 @@ def compiling(
     shape: Shape = None,
     max_shape: MaxShape = None,
     state: State = None,
+    slide: Annotated[
+        list[str] | None,
+        text("NAME=AXIS:STEP", "Take only the newest STEP rows of an input's window. Repeatable."),
+    ] = None,
     const: Const = None,
     signature: Annotated[
         str | None, text("KEY", "TFLite: which signature to compile. Default: serving_default.")
@@ -126,6 +142,7 @@ def compiling(
     return {
         **shaping(shape, const, state),
         "max_shapes": parse_shapes(max_shape, "--max-shape"),
+        "slide": _by_name(slide, "--slide", "a window", "NAME=AXIS:STEP", str.rpartition),
         "signature": signature,
         "params": params,
         "records": records,

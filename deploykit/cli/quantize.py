@@ -14,7 +14,7 @@ from deploykit.report.evaluation import quantize_text
 
 @command(quantize_text, options.shaping)
 def quantize(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A float ONNX model.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A float model, or a pipeline.")],
     dataset: options.RequiredDataset,
     output: Annotated[Path, options.text("OUT.onnx", "The file to write.", "--output", "-o")],
     labels: options.Labels = None,
@@ -24,12 +24,18 @@ def quantize(
     min_snr: Annotated[
         float | None, options.text("DB", "The least signal to noise of any part of an output.")
     ] = None,
+    metric: options.Metric = None,
+    min_metric: options.MinMetric = None,
     scores: options.Scores = None,
+    classes: options.Classes = None,
+    signature: Annotated[
+        str | None, options.text("NAME", "Of a TFLite model that has several.")
+    ] = None,
     profile: options.OptionalProfile = None,
     html: options.Html = None,
     **shared: Any,
 ) -> object:
-    """Make a float ONNX model int8, in standard QDQ form."""
+    """Make a float model int8, as standard ONNX in QDQ form."""
     result = deploykit.quantize(
         model,
         dataset=dataset,
@@ -37,7 +43,11 @@ def quantize(
         labels=labels,
         max_drop=max_drop,
         min_snr=min_snr,
+        metric=metric,
+        min_metric=min_metric,
         scores=scores,
+        classes=classes,
+        signature=signature,
         profile=profile,
         **shared,
     )

@@ -12,6 +12,10 @@ from deploykit.data.tensors import Array, Tensors
 LEAST_IOU = 0.5
 """Two boxes of one class that overlap so much are the same detection."""
 
+# Over so small a range of scores, boxes lie about evenly.
+_NEAR = 0.15
+# Any rounding may cost a box that passes by less.
+_KNIFE_EDGE = 0.01
 # COCO's settings.
 _IOUS, _RECALLS, _MOST_OF_A_CLASS = np.linspace(0.5, 0.95, 10), np.linspace(0, 1, 101), 100
 _FALSE, _TRUE, _IGNORED = 0, 1, 2
@@ -79,22 +83,45 @@ class BoxAgreement:
     overlap_sum: float = 0
     noise: float = 0
     """The power of the errors of scores and edges, which varies where the counts do not."""
+    _near: int = 0
+    _plainly_lost: int = 0
+    _lost_near: int = 0
+    _doubtful_errors: "array[float]" = field(default_factory=lambda: array("d"))
 
     def add(self, ours: Boxes, theirs: Boxes) -> float:
         """Returns how much they differ: 1 or more for each box that only one has."""
-        pairs = pairs_of(ours, theirs)
+        pairs = np.array(pairs_of(ours, theirs)).reshape(-1, 3)
+        (rows, columns), overlaps = pairs[:, :2].T.astype(int), pairs[:, 2]
         self.theirs += len(theirs)
         self.kept += len(pairs)
         self.added += len(ours) - len(pairs)
-        self.overlap_sum += sum(overlap for *_, overlap in pairs)
-        errors = [ours.scores[row] - theirs.scores[column] for row, column, _ in pairs]
-        errors += [(1 - overlap) / 4 for *_, overlap in pairs]
-        for side, boxes in enumerate((ours, theirs)):
-            alone = np.delete(boxes.scores, [int(pair[side]) for pair in pairs])
-            errors += (alone - self.min_score).tolist()
-        noise = float(np.square(errors).sum())
+        self.overlap_sum += float(overlaps.sum())
+        # The score of a box that is not given has fallen to the threshold at least.
+        margins = theirs.scores - self.min_score
+        errors = -margins
+        errors[columns] = ours.scores[rows] - theirs.scores[columns]
+        self._near += int((margins < _NEAR).sum())
+        lost = np.delete(margins, columns)
+        self._plainly_lost += int((lost >= _NEAR).sum())
+        self._lost_near += int(((lost >= _KNIFE_EDGE) & (lost < _NEAR)).sum())
+        self._doubtful_errors.extend(errors[margins < 2 * _NEAR])
+        surplus = np.delete(ours.scores, rows) - self.min_score
+        noise = float(np.square([*errors, *surplus, *(1 - overlaps) / 4]).sum())
         self.noise += noise
         return len(ours) + len(theirs) - 2 * len(pairs) + noise
+
+    @property
+    def expected_share(self) -> float:
+        """Of the boxes that are kept in other samples like these.
+
+        Whether a score crosses the threshold is chance, so a count of few says little. How many
+        scores lie near it, times how far such scores fall, is steadier. That misses rare long
+        falls, which the count does show.
+        """
+        errors = np.asarray(self._doubtful_errors or [0])
+        fall = max(np.abs(errors).mean() / 2, (-errors).clip(0).mean())
+        lost = self._plainly_lost + max(self._near * min(float(fall) / _NEAR, 1), self._lost_near)
+        return 1 - lost / self.theirs
 
 
 @dataclass

@@ -23,11 +23,6 @@ MetricSource = str | Function
 _CALL = "It is called once, as FUNCTION(outputs, expected), and each has an item for each sample."
 
 
-def metric_file(source: str) -> str:
-    """Of `FILE.py:FUNCTION`."""
-    return source.rpartition(":")[0]
-
-
 class UserMetric:
     def __init__(self, source: MetricSource) -> None:
         if callable(source):

@@ -1,13 +1,13 @@
 """The two ends of a graph: what comes before its first products, and after its last."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import onnx
 
 from deploykit.frontend import graphs
 from deploykit.frontend.traits import PRODUCTS, READS_ONLY_SHAPE
-from deploykit.quantization.operators import MOVES, SQUASHES
+from deploykit.quantization.operators import MOVES, SELECTS, SQUASHES
 
 Makers = Mapping[str, onnx.NodeProto]
 
@@ -47,14 +47,14 @@ def score_makers(makers: Makers, name: str) -> list[onnx.NodeProto]:
     return list(filter(_makes_scores, _sources(makers, name)))
 
 
-def detections(model: onnx.ModelProto) -> list[str]:
-    """The judged values that hold a Sigmoid's scores, if the model gives other floats beside."""
+def detections(model: onnx.ModelProto, squashes: Collection[str]) -> list[str]:
+    """The judged values that hold such operators' scores, if the model gives other floats too."""
     makers, floats = makers_of(model), set(float_values(model))
     sources = {name: _sources(makers, name) for name in judged_values(model)}
     nodes = [node for found in sources.values() for node in found if node.output[0] in floats]
     if all(map(_makes_scores, nodes)):
         return []
-    return [name for name, found in sources.items() if any(n.op_type == "Sigmoid" for n in found)]
+    return [name for name, found in sources.items() if any(n.op_type in squashes for n in found)]
 
 
 def _sources(makers: Makers, name: str) -> list[onnx.NodeProto]:
@@ -95,6 +95,19 @@ def head_values(model: onnx.ModelProto) -> set[str]:
     outputs = (value.name for value in model.graph.output)
     found = upstream(makers, outputs, lambda node: node.op_type not in ends)
     return {name for name in found if name in makers and makers[name].op_type not in SQUASHES}
+
+
+def moved_into(model: onnx.ModelProto, output: str) -> set[str]:
+    """An output, and the values whose elements are moved into it and go nowhere else."""
+    reads = Counter(name for node in model.graph.node for name in graphs.names_read(node))
+    reads.update(value.name for value in model.graph.output)
+    makers, found, waiting = makers_of(model), set[str](), [output]
+    while waiting:
+        if reads[name := waiting.pop()] == 1 and name in makers:
+            found.add(name)
+            if makers[name].op_type in (*SELECTS, "Concat") and len(makers[name].output) == 1:
+                waiting += makers[name].input
+    return found
 
 
 def selected_values(model: onnx.ModelProto) -> set[str]:

@@ -47,7 +47,7 @@ Precisions = Mapping[int, Precision]
 """One for each layer, by its position in the graph."""
 
 # Past these, a Sigmoid is within a quarter of an 8-bit step of 0 or 1.
-_LOGITS = (-7.0, 7.0)
+LOGITS = (-7.0, 7.0)
 # A value that goes below this, and nowhere near as far above zero, holds an attention mask.
 _MASK = -9_000
 
@@ -198,7 +198,7 @@ class Layers:
             self.ranges[node.output[0]] = (0, 1)
             if node.op_type == "Sigmoid":
                 logits = heads.upstream(makers, node.input, only_moves)
-                self._extend(logits, _LOGITS)
+                self._extend(logits, LOGITS)
                 self._narrow_logits(node.input[0])
 
     def _keep_within_clips(self) -> None:
@@ -221,7 +221,7 @@ class Layers:
         is_private = len(self._readers[name]) == 1 and name not in self.outputs
         if not is_private or name not in self.makers or name not in self.ranges:
             return
-        self.ranges[name] = _LOGITS
+        self.ranges[name] = LOGITS
         maker = self.nodes[self.makers[name]]
         if maker.op_type in (*SELECTS, "Concat") and len(maker.output) == 1:
             for operand in self.operands(maker):

@@ -7,10 +7,11 @@ import onnx
 
 from deploykit.data.tensors import Array
 from deploykit.frontend import graphs
+from deploykit.frontend.old_opsets import at_opset
 from deploykit.frontend.traits import PRODUCTS, READS_ONLY_SHAPE
 from deploykit.quantization.calibration import Range
 from deploykit.quantization.layers import Layers, Precision, Precisions, range_of
-from deploykit.quantization.simplification import INT16_OPSET, at_opset
+from deploykit.quantization.simplification import INT16_OPSET
 
 # This leaves half of an accumulator to the products.
 _LARGEST_BIAS = 2**30

@@ -1,5 +1,6 @@
 """Rewrites that bring more of a float model within reach of integer kernels."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -74,6 +75,48 @@ def _make_names_unique(branch: onnx.GraphProto, taken: set[str], prefix: str) ->
         for node in part.node:
             for names in (node.input, node.output):
                 names[:] = [renamed.get(name, name) for name in names]
+
+
+def drop_boundless_clips(model: onnx.ModelProto) -> None:
+    """TFLite keeps a layer's floats finite, as integers are anyway."""
+    stored = {tensor.name: tensor for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if (node.domain, node.op_type) == ("", "Clip") and len(node.input) == 3:
+            low, high = (to_array(stored[n]).item() if n in stored else 0 for n in node.input[1:])
+            if min(-low, high) >= np.finfo(np.float32).max:
+                node.op_type = "Identity"
+                del node.input[1:]
+
+
+def fold_transposed_biases(model: onnx.ModelProto) -> None:
+    """With channels last, a convolution's bias is added after a Transpose."""
+    graph = model.graph
+    stored = {tensor.name: tensor for tensor in graph.initializer}
+    reads = Counter(name for node in graph.node for name in graphs.names_read(node))
+    reads.update(value.name for value in graph.output)
+    makers = {n: node for node in graph.node for n in node.output if reads[n] == 1}
+    folded = set()
+    for add in graph.node:
+        if add.op_type != "Add" or add.input[1] not in stored or add.input[0] not in makers:
+            continue
+        turn, bias = makers[add.input[0]], to_array(stored[add.input[1]])
+        layer = makers.get(turn.input[0]) if turn.op_type == "Transpose" else None
+        if not layer or layer.op_type not in ("Conv", "ConvTranspose") or any(layer.input[2:]):
+            continue
+        weights, attributes = stored.get(layer.input[1]), graphs.attributes(layer)
+        if not weights or graphs.attributes(turn).get("perm", [0])[-1] != 1:
+            continue
+        is_forward = layer.op_type == "Conv"
+        channels = weights.dims[0] if is_forward else weights.dims[1] * attributes.get("group", 1)
+        if bias.shape == (channels,):
+            layer.input[2:] = [add.input[1]]
+            turn.output[0] = add.output[0]
+            folded.add(add.name)
+    _set_nodes(graph, [node for node in graph.node if node.name not in folded])
+    made = {name for node in graph.node for name in node.output}
+    for position in reversed(range(len(graph.value_info))):
+        if graph.value_info[position].name not in made:
+            del graph.value_info[position]
 
 
 def scale_by_products(model: onnx.ModelProto, ranks: Mapping[str, int]) -> None:

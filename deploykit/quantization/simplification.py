@@ -6,15 +6,20 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnx.version_converter
 
 from deploykit.errors import InputError
 from deploykit.frontend import graphs
+from deploykit.frontend.old_opsets import at_opset
 from deploykit.frontend.overrides import FROZEN
 from deploykit.frontend.preparation import Model
-from deploykit.frontend.translated import metadata_of
-from deploykit.quantization.rewriting import inline_settled_branches, scale_by_products
-from deploykit.reference.onnx_runtimes import import_onnx_runtime
+from deploykit.frontend.runner import import_onnx_runtime
+from deploykit.frontend.translated import ALIASES, metadata_of
+from deploykit.quantization.rewriting import (
+    drop_boundless_clips,
+    fold_transposed_biases,
+    inline_settled_branches,
+    scale_by_products,
+)
 from deploykit.support.isolation import ChildCrash, isolated
 
 PER_CHANNEL_OPSET = 13
@@ -30,6 +35,7 @@ def simplified(model: Model) -> onnx.ModelProto:
         onnx.numpy_helper.from_array(array, name) for name, array in model.weights.items()
     )
     inline_settled_branches(whole)
+    drop_boundless_clips(whole)
     _make_node_names_unique(whole.graph)
     result = onnx.shape_inference.infer_shapes(_optimised(at_opset(whole, PER_CHANNEL_OPSET)))
     values = (*result.graph.input, *result.graph.value_info, *result.graph.output)
@@ -44,29 +50,12 @@ def simplified(model: Model) -> onnx.ModelProto:
     del result.opset_import[:]
     result.opset_import.extend(imports)
     frozen = {FROZEN: metadata_of(whole)[FROZEN]} if model.graph.frozen_inputs else {}
-    onnx.helper.set_model_props(result, {**_users_metadata(model), **frozen})
+    aliases = {ALIASES: metadata_of(whole)[ALIASES]} if model.graph.input_aliases else {}
+    onnx.helper.set_model_props(result, {**_users_metadata(model), **frozen, **aliases})
     _make_node_names_unique(result.graph)
+    fold_transposed_biases(result)
     _drop_unread_constants(result.graph)
     _declare_floats(result)
-    return result
-
-
-def at_opset(model: onnx.ModelProto, least: int) -> onnx.ModelProto:
-    if graphs.opsets(model).get("", least) >= least:
-        return model
-    try:
-        result = onnx.version_converter.convert_version(model, least)
-    except (
-        RuntimeError,
-        onnx.version_converter.ConvertError,
-        onnx.shape_inference.InferenceError,
-    ) as error:
-        raise InputError(
-            f"it cannot be converted to operator set {least}: {str(error).splitlines()[0]}",
-            f"Export it with an opset_version of {least} or more.",
-        ) from error
-    needed = onnx.helper.find_min_ir_version_for(result.opset_import, ignore_unknown=True)
-    result.ir_version = max(result.ir_version, needed)
     return result
 
 

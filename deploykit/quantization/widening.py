@@ -91,13 +91,15 @@ class Search:
         options = []
         for layer, wider in sorted(gains, key=lambda step: -gains[step]):
             changed = {**precisions, layer: wider}
-            is_quantized = any(changed[other] != Precision.FLOAT for other in self._layers.weighted)
-            if gains[layer, wider] > 0 and is_quantized:
+            if gains[layer, wider] > 0 and self._is_quantized(changed):
                 added = max(self._cost_of(changed) - cost, 0) + _LEAST_COST
                 options.append((gains[layer, wider] / added, changed))
             if len(options) == _MOST_CANDIDATES:
                 break
         return max(options, key=lambda option: option[0])[1] if options else None
+
+    def _is_quantized(self, precisions: Precisions) -> bool:
+        return any(precisions[layer] != Precision.FLOAT for layer in self._layers.weighted)
 
     def _widest(self, attempt: Attempt) -> Precisions:
         """Only the quietest layer with weights is in integers."""
@@ -117,7 +119,7 @@ class Search:
             cost, present = self._cost_of(attempt.precisions), attempt.precisions[layer]
             others = [each for each in self._layers.choices(layer) if each != present]
             changes = [{**attempt.precisions, layer: each} for each in others]
-            for precisions in sorted(changes, key=self._cost_of):
+            for precisions in sorted(filter(self._is_quantized, changes), key=self._cost_of):
                 slack = _LEAST_COST if precisions[layer] < present else -_LEAST_COST
                 is_dearer = self._cost_of(precisions) > cost + slack
                 if is_dearer or not self._may_pass(attempt, precisions):

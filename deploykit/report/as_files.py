@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from xml.etree import ElementTree
 
-from deploykit.report import estimates, evaluation, inspection, layout, timings
+from deploykit.report import boxes, estimates, evaluation, inspection, layout, timings
 from deploykit.report.as_text import SIDES, goal_figures
 from deploykit.report.timings import label
 from deploykit.support.files import replacing
@@ -37,6 +37,7 @@ def write_junit(result: CiResult, path: Path) -> None:
             "cycles",
             "estimated_ms",
             "accuracy",
+            "metric",
             "flash_bytes",
             "ram_bytes",
         )
@@ -99,6 +100,7 @@ def write_html(template: str, result: object, path: Path) -> None:
             decades=_decades,
             timings=timings,
             layout=layout,
+            boxes=boxes,
             estimates=estimates,
             evaluation=evaluation,
             inspection=inspection,

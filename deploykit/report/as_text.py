@@ -18,6 +18,7 @@ from deploykit.workflows.results.machines import (
     ProfileInfo,
     Service,
 )
+from deploykit.workflows.results.measures import figure_name, figure_text
 from deploykit.workflows.results.verify import (
     Comparison,
     Diagnosis,
@@ -242,6 +243,8 @@ def ci_text(result: CiResult) -> str:
 def goal_figures(cell: Cell) -> dict[str, str]:
     """Those that were measured, by name."""
     figures = {} if cell.accuracy is None else {"accuracy": layout.percent(cell.accuracy)}
+    if cell.metric is not None and cell.metric_key:
+        figures[figure_name(cell.metric_key)] = figure_text(cell.metric_key, cell.metric)
     if cell.cycles is not None:
         figures["estimated cycles"] = f"{cell.cycles:,}"
         if cell.baseline_cycles:

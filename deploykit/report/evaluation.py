@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from deploykit.report import layout
 from deploykit.report.layout import decibels, percent
 from deploykit.support.terminal import one_line
+from deploykit.workflows.results.measures import METRIC, figure_name, figure_text
 
 if TYPE_CHECKING:
     from deploykit.workflows.evaluate import EvaluateResult
@@ -17,6 +18,18 @@ _MOST_MISTAKES = 10
 
 def evaluate_text(result: "EvaluateResult") -> str:
     place = layout.place(result.profile, result.device, result.emulated)
+    lines = [
+        f"Evaluated {result.samples:,} samples on {place}.",
+        *layout.table(figure_rows(result)),
+    ]
+    if result.errors:
+        lines += ["", f"Beside {result.against}:", *layout.table(error_rows(result))]
+    lines += [*_confusion_lines(result), *layout.notes(result.notes)]
+    lines += [verdict for _, verdict in evaluate_verdicts(result)]
+    return layout.lines(*lines)
+
+
+def figure_rows(result: "EvaluateResult") -> list[tuple[str, str]]:
     shares = {
         "top-1 accuracy": result.accuracy,
         "top-5 accuracy": result.top5_accuracy,
@@ -24,17 +37,36 @@ def evaluate_text(result: "EvaluateResult") -> str:
         f"agreement with {result.against}": result.agreement,
     }
     rows = [(name, percent(share)) for name, share in shares.items() if share is not None]
-    lines = [f"Evaluated {result.samples:,} samples on {place}.", *layout.table(rows)]
-    if result.errors:
-        lines += ["", f"Beside {result.against}:", *layout.table(error_rows(result))]
-    lines += [*_confusion_lines(result), *layout.notes(result.notes)]
+    for whose, figures in (
+        ("", result.measures),
+        (f" of {result.against}", result.against_measures),
+    ):
+        rows += [
+            (_name(key, result.metric_function) + whose, figure_text(key, value))
+            for key, value in figures.items()
+        ]
+    return rows
+
+
+def evaluate_verdicts(result: "EvaluateResult") -> list[tuple[bool, str]]:
+    """For each limit that was set, whether it is kept, and that in words."""
+    found = []
     if result.accuracy is not None and result.min_accuracy is not None:
-        verdict, side = ("PASSED", "at least") if result.passed else ("FAILED", "below")
-        lines.append(
-            f"{verdict}. The accuracy of {percent(result.accuracy)} is {side} "
-            f"{percent(result.min_accuracy)}."
-        )
-    return layout.lines(*lines)
+        passed = result.accuracy >= result.min_accuracy
+        words = f"The accuracy of {percent(result.accuracy)} is {'at least' if passed else 'below'}"
+        found.append((passed, f"{words} {percent(result.min_accuracy)}."))
+    if result.shortfall:
+        found.append((False, result.shortfall))
+    elif result.metric is not None and result.min_metric is not None:
+        key = result.metric_key
+        value, least = (figure_text(key, each) for each in (result.metric, result.min_metric))
+        name = _name(key, result.metric_function)
+        found.append((True, f"For {name} it has {value}, and the least is {least}."))
+    return [(ok, one_line(f"{'PASSED' if ok else 'FAILED'}. {words}")) for ok, words in found]
+
+
+def _name(key: str, function: str | None) -> str:
+    return function if function and key == METRIC else figure_name(key)
 
 
 def error_rows(result: "EvaluateResult") -> list[tuple[str, ...]]:
@@ -99,6 +131,10 @@ def before_and_after(result: "QuantizeResult") -> list[tuple[str, ...]]:
 
     blanks = [""] * (len(columns) - 1)
     errors = []
+    for key in result.after.measures:
+        values = [figures.measures.get(key) for figures in columns.values()]
+        cells = ["" if value is None else figure_text(key, value) for value in values]
+        errors.append((_name(key, result.metric_function), *cells))
     for name, snr in result.snr_db.items():
         errors.append(
             (f"signal to noise, {name}", *blanks, _snr(snr, result.worst_parts.get(name)))

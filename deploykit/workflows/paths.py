@@ -29,6 +29,7 @@ INPUTS = {
     "inputs": "the inputs",
     "dataset": "the dataset",
     "labels": "the labels",
+    "classes": "the file of --classes",
     "params": "the weights of --params",
     "constants": "a file of --const",
     "records": "the tuning records",
@@ -73,6 +74,8 @@ def files_read(arguments: Mapping[str, Any], with_external_data: bool = True) ->
             yield name, path
             if with_external_data and key in _MODELS:
                 yield from _files_behind(path)
+    if isinstance(metric := arguments.get("metric"), str):
+        yield "the file of --metric", Path(metric.rpartition(":")[0])
     profiles = arguments.get("profile")
     for profile in profiles if isinstance(profiles, list | tuple) else [profiles]:
         yield from _profile_files(profile)

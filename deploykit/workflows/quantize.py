@@ -2,30 +2,35 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import onnx
-import onnx_ir
 
-from deploykit.compiler.graph.fused_activations import split_fused_activations
 from deploykit.data.datasets import DatasetSource, open_dataset
-from deploykit.data.labels import Labels, LabelsSource
+from deploykit.data.labels import LabelsSource, class_folders
 from deploykit.data.scoring import Tally, scores_name
+from deploykit.data.user_metric import MetricSource, UserMetric
 from deploykit.errors import InputError
-from deploykit.frontend import graphs
-from deploykit.frontend.analysis import has_quantized_values
+from deploykit.frontend.classifiers import classes_of
 from deploykit.frontend.inferred_shapes import output_specs
-from deploykit.frontend.preparation import Graph, Model, prepare_model
+from deploykit.frontend.preparation import prepare_model
 from deploykit.frontend.state_pairs import likely_pairs, state_flags
 from deploykit.profile.lookup import load_profile
 from deploykit.quantization.layers import Layers, Precision, Precisions
-from deploykit.quantization.simplification import at_opset, simplified
-from deploykit.support.files import PathLike, replacing
+from deploykit.support.files import PathLike
 from deploykit.workflows.evaluation.calibrating import Calibration
 from deploykit.workflows.evaluation.costs import costs_of, dearer_than_float
-from deploykit.workflows.evaluation.goals import Goal, check_goal
-from deploykit.workflows.evaluation.meeting import meet
+from deploykit.workflows.evaluation.float_model import FloatModel, check_destination
+from deploykit.workflows.evaluation.goals import Goal, Wishes, check_goal
+from deploykit.workflows.evaluation.limits import check_min_metric
+from deploykit.workflows.evaluation.meeting import Candidate, meet
+from deploykit.workflows.evaluation.piping import Decoder, PreparedSamples
+from deploykit.workflows.evaluation.scorecard import (
+    ClassesSource,
+    Scoring,
+    class_names,
+    implied_labels,
+)
 from deploykit.workflows.evaluation.trials import Trials
 from deploykit.workflows.results.quantize import Figures, QuantizeResult, WidenedLayer, Widening
 from deploykit.workflows.shared.cases import suggesting_state
@@ -33,8 +38,6 @@ from deploykit.workflows.shared.host_model import rules_of
 
 __all__ = ["QuantizeResult", "quantize"]
 
-# The pass that splits fused layers writes that operator.
-_CAST_LIKE_OPSET = 15
 _PRECISION_NAMES: dict[Precision, Widening] = {
     Precision.INT16: "int16",
     Precision.INT16_WEIGHTS: "int16 with its weights",
@@ -50,63 +53,104 @@ def quantize(
     labels: LabelsSource | None = None,
     max_drop: float | None = None,
     min_snr: float | None = None,
+    metric: MetricSource | None = None,
+    min_metric: float | None = None,
     scores: str | None = None,
+    classes: ClassesSource | None = None,
+    signature: str | None = None,
     profile: PathLike | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, PathLike] | None = None,
     state: Mapping[str, str] | None = None,
 ) -> QuantizeResult:
-    """Writes a float ONNX model in QDQ form. Half of the dataset calibrates, and the rest judges.
+    """Writes a float model as ONNX in QDQ form. Half of the dataset calibrates, and half judges.
 
     Layers are widened, at the least cost for `profile`, until a goal is met: `max_drop` in points
-    of accuracy, `min_snr` in decibels, or else the default one. If it cannot be, nothing is written
-    and `passed` is false.
+    of accuracy or mAP, `min_snr` in decibels, `min_metric`, or else the default one. If it cannot
+    be, nothing is written and `passed` is false. A pipeline's steps are kept in the file.
     """
     path, destination = Path(model), Path(output).absolute()
-    check_goal(labels is not None, max_drop, min_snr)
-    _check_paths(path, destination)
+    wishes = Wishes(max_drop, min_snr, min_metric)
+    check_min_metric(min_metric, metric is not None)
+    check_destination(path, destination)
+    function = None if metric is None else UserMetric(metric)
     target = None if profile is None else load_profile(profile)
     stored = open_dataset(dataset, labels)
-    source = prepare_model(path, shapes or {}, constants=constants, keeps_random_nodes=True)
-    _check_is_float(source)
-    rules, outputs = rules_of(source.graph, state or {}), output_specs(source.graph)
+    check_goal(wishes, has_labels=labels is not None or bool(class_folders(stored)))
+    source = FloatModel(
+        prepare_model(path, shapes or {}, None, constants, signature, keeps_random_nodes=True)
+    )
+    whole, network = source.whole.graph, source.network.graph
+    rules, outputs = rules_of(whole, state or {}), output_specs(whole)
     with suggesting_state(rules.specs, outputs):
         samples = stored.samples(rules)
-    known = None if labels is None else Labels(labels, samples)
-    try:
-        plain = simplified(_unfused(source))
-    except InputError as error:
-        raise InputError(f"{path}: {error.message}", error.hint) from error
-    scored = scores_name(source.graph.output_names, rules.states, scores)
-    trials = Trials(plain, samples, known, scored)
+    given = scores_name(whole.output_names, rules.states, scores)
+    names = class_names(classes, classes_of(whole.proto), given)
+    if labels is None and max_drop is not None:
+        labels = stored.folder
+    elif labels is None and function is None:
+        labels = implied_labels(
+            samples, outputs[whole.output_names.index(given)], whole.steps, names
+        )
+    scoring = Scoring(samples, whole.steps, labels, names, function, max_drop is not None)
+
+    plain, bare_samples, decoder = source.plain(), samples, None
+    if source.pipeline:
+        bare_rules = rules_of(network, state or {})
+        bare_samples = PreparedSamples(samples, source.pipeline, bare_rules).samples(bare_rules)
+        decoder = Decoder(source.pipeline)
+    is_own = scores in network.output_names
+    scored = scores_name(
+        network.output_names, bare_samples.rules.states, scores if is_own else None
+    )
+    trials = Trials(plain, bare_samples, scoring, scored, decoder)
+    source.check_translation(trials.float_values((), [0]))
     calibration = Calibration(plain, trials)
     _check_has_layers(path, calibration.layers)
-    before = trials.float_tally()
-    goal = Goal.of(plain, max_drop, min_snr, scored, before, has_state=bool(rules.states))
+    before, card = trials.float_tally(), trials.float_card()
+    undecoded = trials.compared
+    if scoring.decoded:
+        undecoded = [
+            n for n in undecoded if n in whole.output_names and n not in scoring.decoded.outputs
+        ]
+    goal = Goal(plain, wishes, scoring, scored, before, card, undecoded)
     int8, best = meet(goal, calibration, trials, target or load_profile("host"))
 
-    notes = [*samples.notes(known.arrays_used if known else ()), *calibration.notes()]
+    notes = [*samples.notes(scoring.arrays_used), *scoring.notes, *calibration.notes()]
+    if scorer := best.judgement.card.scorer:
+        notes += scorer.notes()
     if not rules.states and (likely := likely_pairs(rules.specs, outputs)):
         notes.append(f"The model seems to have state. To carry it, give {state_flags(likely)}")
-    if not set(trials.compared) <= set(source.graph.output_names):
+    if not set(trials.compared) <= set(network.output_names):
         notes.append("The model ends by selecting, so what it selects from was judged.")
 
-    def figures(proto: onnx.ModelProto, tally: Tally | None) -> Figures:
-        costs = costs_of(proto, destination.name, samples, target, notes)
+    def figures(
+        proto: onnx.ModelProto, tally: Tally | None, found: Mapping[str, float], size: int
+    ) -> Figures:
+        name = destination.with_suffix(".onnx").name
+        costs = costs_of(source.finished(proto), name, samples, target, notes)
         accuracy = tally.accuracy if tally else None
         return Figures(
-            accuracy, proto.ByteSize(), costs.ram_bytes, costs.instructions, costs.latency_ms
+            accuracy, size, costs.ram_bytes, costs.instructions, costs.latency_ms, dict(found)
         )
 
-    distances, after = best.judgement.distances, best.judgement.tally
+    def figures_of(each: Candidate) -> Figures:
+        size = source.finished(each.model).ByteSize()
+        return figures(each.model, each.judgement.tally, each.judgement.card.figures, size)
+
+    after = best.judgement.tally
+    distances = {
+        name: distance
+        for name, distance in best.judgement.distances.items()
+        if name in undecoded or min_snr is not None
+    }
     widened = _widened(best.layers, best.precisions)
-    old = replace(figures(plain, before), file_bytes=_stored_bytes(source))
-    unwidened = figures(int8.model, int8.judgement.tally) if widened else None
-    new = figures(best.model, after)
+    labelled = {key: value for key, value in card.figures.items() if scoring.is_by_labels(key)}
+    old = figures(plain, before, labelled, source.stored_bytes())
+    unwidened, new = figures_of(int8) if widened else None, figures_of(best)
     notes += dearer_than_float(old, new)
     if not best.shortfall:
-        with replacing(destination) as draft:
-            draft.write_bytes(best.model.SerializeToString())
+        source.write(best.model, destination)
     parts = {name: distance.worst_part for name, distance in distances.items()}
     errors = {name: distance.score_error for name, distance in distances.items()}
     return QuantizeResult(
@@ -126,6 +170,9 @@ def quantize(
         worst_parts={name: part.name for name, part in parts.items() if part.name},
         score_errors={name: error for name, error in errors.items() if error is not None},
         min_snr=min_snr,
+        min_metric=min_metric,
+        metric_function=function.name if function else None,
+        differences=scorer.differences if scorer else (),
         int8_layers=len(best.precisions) - len(widened),
         widened=widened,
         left_in_float=dict(Counter(node.op_type for node in best.layers.left_in_float())),
@@ -137,32 +184,6 @@ def _drop(before: Tally, after: Tally) -> float:
     return 100 * (before.right - after.right) / before.confusion.total()
 
 
-def _check_paths(path: Path, destination: Path) -> None:
-    if path.is_dir():
-        raise InputError(f"{path}: quantize takes an ONNX file, and not a folder or a bundle")
-    if destination.suffix.lower() != ".onnx" or destination.is_dir():
-        raise InputError(f"{destination}: -o must name an .onnx file")
-
-
-def _check_is_float(model: Model) -> None:
-    if kind := model.graph.translated_from:
-        raise InputError(
-            f"{model.path}: quantize takes an ONNX model, and this is {kind}",
-            f"Quantize it with {kind}'s own converter.",
-        )
-    if has_quantized_values(model.graph):
-        raise InputError(f"{model.path}: it is quantized already", "Give the float model.")
-
-
-def _unfused(model: Model) -> Model:
-    """One that ONNX Runtime saved has layers under names of its own."""
-    if not any(node.op_type.startswith("Fused") for node in graphs.all_nodes(model.graph.proto)):
-        return model
-    edited = onnx_ir.serde.deserialize_model(at_opset(model.graph.proto, _CAST_LIKE_OPSET))
-    split_fused_activations(edited)
-    return replace(model, graph=Graph(onnx_ir.serde.serialize_model(edited)))
-
-
 def _check_has_layers(path: Path, layers: Layers) -> None:
     if layers.layers:
         return
@@ -170,15 +191,6 @@ def _check_has_layers(path: Path, layers: Layers) -> None:
     if any(node.op_type == "If" for node in layers.nodes):
         hint = "Layers inside an If stay in float. Fix its condition with --const or --shape."
     raise InputError(f"{path}: it has no float32 layer that can be quantized", hint)
-
-
-def _stored_bytes(model: Model) -> int:
-    """With any external data."""
-    proto = onnx.load_model_from_string(model.path.read_bytes())
-    stored = (tensor for graph in graphs.all_graphs(proto.graph) for tensor in graph.initializer)
-    outside = [t.name for t in stored if t.data_location == onnx.TensorProto.EXTERNAL]
-    weights = sum(model.weights[name].nbytes for name in outside if name in model.weights)
-    return model.path.stat().st_size + weights
 
 
 def _widened(layers: Layers, precisions: Precisions) -> tuple[WidenedLayer, ...]:

@@ -13,7 +13,7 @@ from deploykit.quantization.calibration import Survey
 from deploykit.quantization.compensation import compensated_weights
 from deploykit.quantization.cross_layer import with_even_channels
 from deploykit.quantization.equalization import equalized
-from deploykit.quantization.layers import Layers
+from deploykit.quantization.layers import LOGITS, Layers
 from deploykit.support import progress
 from deploykit.workflows.evaluation.trials import Trials, spread
 
@@ -42,6 +42,7 @@ class Calibration:
             self.survey = self._surveyed()
         with progress.step("Rounding the weights"):
             self._compensated = compensated_weights(self._model, self._watch_few)
+        self._needed = trials.needed_ranges(spread(trials.calibrated, _FEW))
         self.layers = self._layers(trials.calibrated)
 
     def with_rare_values(self) -> Layers | None:
@@ -85,6 +86,11 @@ class Calibration:
 
     def _layers(self, numbers: Sequence[int]) -> Layers:
         model, ranges = self._model, self.survey.ranges(numbers)
+        for output, (low, high) in self._needed.items():
+            for name in heads.moved_into(model, output) & ranges.keys():
+                ranges[name] = max(ranges[name][0], low), min(ranges[name][1], high)
+        for output in self._trials.logits:
+            ranges |= dict.fromkeys(heads.moved_into(model, output) & ranges.keys(), LOGITS)
         few = spread(numbers, _FEW)
         steps = self._trials.float_values(mixing.suspects(model), few, model)
         # No scale can be found for an input that was always zero.

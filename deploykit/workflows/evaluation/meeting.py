@@ -48,12 +48,12 @@ def meet(
         int8 = judged(calibration.layers)
         if int8.shortfall and (roomier := calibration.with_rare_values()):
             int8 = judged(roomier)
-    if not int8.shortfall:
+    if not int8.shortfall or goal.is_beyond_float:
         return int8, int8
     layers, probes = int8.layers, trials.probes(int8.judgement)
 
     def probe(precisions: Precisions) -> Noises:
-        judgement = trials.judge(in_qdq_form(layers, precisions), probes)
+        judgement = trials.judge(in_qdq_form(layers, precisions), probes, is_probe=True)
         return {each.key: each.noise for each in goal.criteria(judgement)}
 
     effort = Effort(layers, calibration.survey.shapes, profile)

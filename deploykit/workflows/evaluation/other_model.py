@@ -7,16 +7,19 @@ from pathlib import Path
 import numpy as np
 
 from deploykit.data.datasets import MissingInputs, Samples
+from deploykit.data.steps import Steps
 from deploykit.data.tensors import Array, Tensors, is_float
 from deploykit.errors import InputError
 from deploykit.frontend.analysis import has_quantized_values
 from deploykit.frontend.overrides import read_constant
 from deploykit.frontend.preparation import prepare_model
 from deploykit.frontend.quantized_ends import Scales, scales_of
+from deploykit.frontend.windows import with_windows
 from deploykit.package.bundle.manifest import Manifest
 from deploykit.quantization.heads import makers_of, score_makers
 from deploykit.reference.streams import Stream
 from deploykit.support.files import PathLike
+from deploykit.workflows.evaluation.measures import measured
 from deploykit.workflows.shared.host_model import rules_of
 from deploykit.workflows.shared.streaming import answers_to
 
@@ -33,7 +36,8 @@ class OtherModel:
         constants: Mapping[str, PathLike],
     ) -> None:
         """`constants` are the files that inputs of ours were frozen to."""
-        self._model = model = prepare_model(path, {})
+        model = prepare_model(path, {})
+        _check_steps(path, manifest.steps, model.graph.steps)
         self._samples = samples
         self._our_scales, self._their_scales = our_scales, scales_of(model.graph.proto)
         declared = model.graph.proto.graph.input[: len(model.graph.inputs)]
@@ -44,6 +48,9 @@ class OtherModel:
         }
         free = [value.name for value in declared if value.name not in self._constants]
         self._inputs = _paired(manifest.input_names, free)
+        ours = manifest.options.slide
+        slides = {theirs: ours[name] for name, theirs in self._inputs.items() if name in ours}
+        self._model = model = with_windows(model, slides)
         self.outputs = _paired(manifest.output_names, model.graph.output_names)
         """Its name for each of ours that it has."""
         if not self.outputs:
@@ -111,11 +118,12 @@ class OtherModel:
         return ours, theirs
 
     def _samples_by_its_names(self) -> Samples | None:
-        """If it has an input that ours do not feed, the dataset must hold all of them."""
+        """If ours do not feed one of its inputs, as with other pixels, the dataset feeds all."""
         fed = {self._inputs.get(spec.name) for spec in self._samples.rules.streamed}
         specs = [spec for spec in self.rules.specs if spec.name not in self._constants]
         rules = replace(self.rules, specs=specs)
-        if all(spec.name in fed for spec in rules.streamed):
+        has_our_frames = list(rules.frames.values()) == list(self._samples.rules.frames.values())
+        if all(spec.name in fed for spec in rules.streamed) and has_our_frames:
             return None
         try:
             return Samples(self._samples.dataset, rules)
@@ -132,6 +140,21 @@ class OtherModel:
                 array = _quantized(_real(array, our_scale), their_scale, dtypes[theirs])
             arrays[theirs] = array
         return arrays
+
+
+def _check_steps(path: Path, ours: Steps, theirs: Steps) -> None:
+    if [each.kind for each in ours.decoded] != [each.kind for each in theirs.decoded]:
+        kinds = [" and ".join(d.kind for d in s.decoded) or "tensors" for s in (theirs, ours)]
+        raise InputError(
+            f"--against: {path} gives {kinds[0]}, and this model {kinds[1]}",
+            "Give a pipeline file for each of the two, or for neither.",
+        )
+    views = [[(f.width, f.height, f.fit) for f in s.frames.values()] for s in (ours, theirs)]
+    if measured(ours) and views[0] != views[1]:
+        raise InputError(
+            f"--against: the frames of {path} have another size or fit",
+            "Boxes and masks are compared in the frame's pixels, so give both the same.",
+        )
 
 
 def _paired(ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:

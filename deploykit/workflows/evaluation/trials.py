@@ -9,19 +9,23 @@ import onnx
 
 from deploykit.data.datasets import Samples
 from deploykit.data.distance import Distance
-from deploykit.data.labels import Labels
-from deploykit.data.scoring import Tally
+from deploykit.data.scoring import Agreement, Tally
+from deploykit.data.spool import Spool
 from deploykit.data.state import carried
 from deploykit.data.tensors import Tensors, is_float
 from deploykit.errors import InputError, ToolError
 from deploykit.frontend.runner import ReferenceFailure
 from deploykit.quantization import heads
+from deploykit.quantization.calibration import Range
 from deploykit.reference.onnx_runtimes import ONNX_RUNTIME, Reference
+from deploykit.workflows.evaluation.piping import MOST_SPOOLED_BYTES, Decoder
+from deploykit.workflows.evaluation.scorecard import Scorecard, Scoring
 
 MOST_CALIBRATED = 1000
 # Each layer's loss takes two passes over the probes, so large outputs get few of them.
 _MOST_PROBES, _FEWEST_PROBES, _PROBED_VALUES = 64, 4, 100_000
-_MOST_KEPT_BYTES = 2**28
+# A picture holds a box or two, however large the outputs that they come from.
+_MEASURED_PROBES = 12
 _BYTES_WORTH_THREADS = 100_000
 
 
@@ -30,20 +34,29 @@ class Judgement:
     distances: Mapping[str, Distance]
     """Of each output that is no state."""
     tally: Tally | None
+    card: Scorecard
+    agreement: Agreement
 
 
 class Trials:
     """With state, each model runs the whole stream and carries its own, whichever steps count."""
 
     def __init__(
-        self, model: onnx.ModelProto, samples: Samples, labels: Labels | None, scores: str
+        self,
+        model: onnx.ModelProto,
+        samples: Samples,
+        scoring: Scoring,
+        scores: str,
+        decoder: Decoder | None,
     ) -> None:
+        """Of a pipeline, `model` and `samples` are the bare model's, and `scoring` the whole's."""
         if len(samples) < 2:
             raise InputError(
                 f"{samples.dataset.origin}: it holds one sample",
                 "A model is calibrated and judged on different ones. A few hundred are usual.",
             )
-        self.samples, self._float, self._labels, self._scores = samples, model, labels, scores
+        self.samples, self._float, self._scores = samples, model, scores
+        self._scoring, self._labels, self._decoder = scoring, scoring.classes, decoder
         states, judged = (
             {state.output for state in samples.rules.states},
             heads.judged_values(model),
@@ -61,7 +74,7 @@ class Trials:
         count = min(len(order) // 2, MOST_CALIBRATED)
         self.calibrated: list[int] = np.sort(order[:count]).tolist()
         self.judged: list[int] = np.sort(order[count:]).tolist()
-        self._kept: dict[tuple[int, ...], list[Tensors]] = {}
+        self._kept = Spool(MOST_SPOOLED_BYTES)
 
     def float_values(
         self, names: Sequence[str], numbers: Sequence[int], model: onnx.ModelProto | None = None
@@ -77,21 +90,49 @@ class Trials:
         self._labels.check_fit(whole, self.numbers)
         return self._tally(self.float_values((), self.judged), self.judged)
 
-    def judge(self, model: onnx.ModelProto, numbers: Sequence[int]) -> Judgement:
+    @property
+    def logits(self) -> Sequence[str]:
+        """The outputs that a pipeline takes the Sigmoid of."""
+        return self._decoder.logits if self._decoder else ()
+
+    def needed_ranges(self, numbers: Sequence[int]) -> dict[str, Range]:
+        """Of a detector's outputs: beyond these, their values make no difference."""
+        if not self._decoder or not self._scoring.decoded or self._scoring.decoded.kind != "boxes":
+            return {}
+        return self._decoder.needed_ranges(self.float_values((), numbers))
+
+    def float_card(self) -> Scorecard:
+        """Of the float model on the judged samples, beside itself."""
+        card = Scorecard(self._scoring, self.judged, may_fail=not self._scoring.has_labels)
+        if self._is_carded:
+            for wanted in map(self._results, self._expected(self.judged)):
+                card.add(wanted, wanted)
+        if card.scorer:
+            card.scorer.check_fit()
+        return card
+
+    def judge(
+        self, model: onnx.ModelProto, numbers: Sequence[int], is_probe: bool = False
+    ) -> Judgement:
         distances = {name: Distance(name in self._with_scores) for name in self.compared}
+        card, agreement = Scorecard(self._scoring, numbers, is_probe), Agreement(self._scores)
 
         def measured() -> Iterator[Tensors]:
             steps = self._steps(model, self.compared, numbers, is_users=False)
             for values, wanted in zip(steps, self._expected(numbers), strict=True):
                 for name, distance in distances.items():
                     distance.add(values[name], wanted[name])
+                if self._is_carded:
+                    card.add(self._results(values), self._results(wanted))
+                elif not is_probe:
+                    agreement.add(values[self._scores], wanted[self._scores], None)
                 yield values
 
         if self._labels:
-            return Judgement(distances, self._tally(measured(), numbers))
+            return Judgement(distances, self._tally(measured(), numbers), card, agreement)
         for _ in measured():
             pass
-        return Judgement(distances, None)
+        return Judgement(distances, None, card, agreement)
 
     def probes(self, judgement: Judgement) -> list[int]:
         """A few of the judged samples: those that fared worst, and others from first to last."""
@@ -103,6 +144,10 @@ class Trials:
         count = int(np.clip(_PROBED_VALUES / max(size, 1), _FEWEST_PROBES, _MOST_PROBES))
         if self.samples.rules.states:
             return self.judged[:_MOST_PROBES]
+        if differences := judgement.card.differences:
+            rows = np.argsort(-np.array(differences), kind="stable")[: _MEASURED_PROBES // 2]
+            worst = [self.judged[row] for row in rows]
+            return sorted({*worst, *spread(self.judged, _MEASURED_PROBES // 2)})
         noises = np.array([[noise for _, noise in each.samples] for each in distances]).clip(
             0, 1e30
         )
@@ -117,19 +162,24 @@ class Trials:
             tally.add(values[self._scores], labels)
         return tally
 
+    @property
+    def _is_carded(self) -> bool:
+        return bool(self._scoring.measure or self._scoring.metric)
+
+    def _results(self, values: Tensors) -> Tensors:
+        """What the user's own model or pipeline gives."""
+        return self._decoder(values) if self._decoder else {n: values[n] for n in self._outputs}
+
     def _expected(self, numbers: Sequence[int]) -> Iterator[Tensors]:
-        """The float model's answers, which are kept for the next trial if they are not too many."""
-        if tuple(numbers) in self._kept:
-            yield from self._kept[tuple(numbers)]
-            return
-        kept: list[Tensors] = []
-        for values in self.float_values(self.compared, numbers):
-            wanted = {name: values[name] for name in self.compared}
-            if sum(array.nbytes for array in wanted.values()) * len(numbers) <= _MOST_KEPT_BYTES:
-                kept.append(wanted)
-            yield wanted
-        if len(kept) == len(numbers):
-            self._kept[tuple(numbers)] = kept
+        """The float model's answers, which are kept for the next trial while there is room."""
+        missing = {number: None for number in numbers if number not in self._kept}
+        steps = self.float_values(self.compared, list(missing))
+        for number in numbers:
+            if number in missing:
+                values = next(steps)
+                wanted = {name: values[name] for name in (*self.compared, *self._outputs)}
+                self._kept.offer(number, wanted)
+            yield wanted if number in missing else self._kept[number]
 
     def _steps(
         self, model: onnx.ModelProto, names: Sequence[str], numbers: Sequence[int], is_users: bool

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat
 
 from deploykit.errors import InputError
 from deploykit.support.files import check_readable, replacing
@@ -14,14 +14,16 @@ from deploykit.support.formats import check_version
 from deploykit.workflows.matrix.checks import failing
 from deploykit.workflows.matrix.config import FORMAT_VERSION, Matrix, Task
 from deploykit.workflows.results.ci import Cell
+from deploykit.workflows.results.measures import figure_name, figure_text
 
 MAX_BYTES = 64 * 2**20
-FIGURES_HINT = "Set 'instructions: true' or 'latency: true', or give a model 'labels'."
+FIGURES_HINT = "Set 'instructions: true' or 'latency: true', or give a model 'labels' or 'against'."
 
 _FIGURES = {
     "instructions": "instruction count",
     "cycles": "estimate of cycles",
     "accuracy": "accuracy",
+    "metric": "metric",
     "bench": "latency",
 }
 _UPDATE_HINT = "If that is meant, run once with --update-baseline."
@@ -36,6 +38,8 @@ class _Recorded(BaseModel):
     instructions: Annotated[int, Field(gt=0, lt=2**63)] | None
     cycles: Annotated[int, Field(gt=0, lt=2**63)] | None = None
     accuracy: Annotated[float, Field(ge=0, le=1)] | None = None
+    metric: FiniteFloat | None = None
+    metric_key: str | None = None
     bench: Annotated[dict[str, Any], Field(min_length=1)] | None = None
 
 
@@ -63,6 +67,7 @@ class Baseline:
                 baseline_instructions=earlier.instructions,
                 baseline_cycles=earlier.cycles,
                 baseline_accuracy=earlier.accuracy,
+                baseline_metric=earlier.metric if earlier.metric_key == cell.metric_key else None,
             )
         if cell.status == "error":
             return cell
@@ -71,7 +76,12 @@ class Baseline:
             cell = failing(cell, "Its instructions could not be counted; the note says why.")
         elif not self.is_updated and (gap := _gap(cell, earlier)):
             cell = failing(cell, f"{gap} {_UPDATE_HINT}")
-        return _with_count_judged(_with_accuracy_judged(cell, matrix), matrix)
+        cell = _with_drop_judged(cell, "accuracy", cell.baseline_accuracy, cell.accuracy, matrix)
+        if cell.metric_key:
+            cell = _with_drop_judged(
+                cell, cell.metric_key, cell.baseline_metric, cell.metric, matrix
+            )
+        return _with_count_judged(cell, matrix)
 
     def missing_from(self, cells: Sequence[Cell]) -> list[Cell]:
         if self.is_updated:
@@ -87,6 +97,8 @@ class Baseline:
             entry = asdict(cell)
             earlier = self.cells.get((cell.model, cell.profile))
             for key in _FIGURES:
+                if key == "metric" and earlier and earlier.metric_key != cell.metric_key:
+                    continue
                 if entry[key] is not None and getattr(earlier, key, None) is not None:
                     entry[key] = getattr(earlier, key)
             if entry["bench"]:
@@ -125,6 +137,8 @@ def _gap(cell: Cell, earlier: _Recorded | None) -> str | None:
     """What keeps some figure from being compared."""
     if earlier is None:
         return "The baseline does not have this cell."
+    if earlier.metric_key and cell.metric_key and earlier.metric_key != cell.metric_key:
+        return f"The baseline has this cell's {figure_name(earlier.metric_key)}, another metric."
     for key, figure in _FIGURES.items():
         before, after = getattr(earlier, key), getattr(cell, key)
         # A baseline from before there were cycles holds the cell to its instructions.
@@ -135,14 +149,16 @@ def _gap(cell: Cell, earlier: _Recorded | None) -> str | None:
     return None
 
 
-def _with_accuracy_judged(cell: Cell, matrix: Matrix) -> Cell:
-    before, after = cell.baseline_accuracy, cell.accuracy
+def _with_drop_judged(
+    cell: Cell, key: str, before: float | None, after: float | None, matrix: Matrix
+) -> Cell:
     # Rounded, so that a drop of exactly the limit passes.
     if before is None or after is None or round(100 * (before - after), 9) <= matrix.max_drop:
         return cell
+    name = "accuracy" if key == "accuracy" else f"figure for {figure_name(key)}"
     return failing(
         cell,
-        f"Its accuracy is {after:.2%}, and the baseline's {before:.2%}; "
+        f"Its {name} is {figure_text(key, after)}, and the baseline's {figure_text(key, before)}; "
         f"the limit is a drop of {matrix.max_drop:g} points.",
     )
 

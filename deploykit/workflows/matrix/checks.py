@@ -25,7 +25,7 @@ def checks_of(
     flags = ["--instructions"] if counting else []
     checks = [Check(["verify", *task.arguments, *flags, *place], _with_verification)]
     if task.evaluation:
-        checks.append(Check(["evaluate", *task.evaluation, *place], _with_accuracy))
+        checks.append(Check(["evaluate", *task.evaluation, *place], _with_evaluation))
     if task.inspection:
         checks.append(Check(["inspect", *task.inspection], _with_sizes))
     if task.timing:
@@ -90,13 +90,14 @@ def _with_verification(cell: Cell, found: dict[str, Any]) -> Cell:
     )
 
 
-def _with_accuracy(cell: Cell, found: dict[str, Any]) -> Cell:
-    cell = replace(cell, accuracy=found["accuracy"])
-    if found["passed"]:
-        return cell
-    return failing(
-        cell, f"Its accuracy is {found['accuracy']:.2%}; the least is {found['min_accuracy']:.2%}."
-    )
+def _with_evaluation(cell: Cell, found: dict[str, Any]) -> Cell:
+    accuracy, least = found["accuracy"], found["min_accuracy"]
+    cell = replace(cell, accuracy=accuracy)
+    if found["metric_key"] != "accuracy":
+        cell = replace(cell, metric=found["metric"], metric_key=found["metric_key"])
+    if least is not None and accuracy < least:
+        cell = failing(cell, f"Its accuracy is {accuracy:.2%}; the least is {least:.2%}.")
+    return failing(cell, found["shortfall"]) if found["shortfall"] else cell
 
 
 def _with_sizes(cell: Cell, found: dict[str, Any]) -> Cell:

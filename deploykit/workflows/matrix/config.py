@@ -1,10 +1,11 @@
 """The file that says which models `ci` verifies on which profiles."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, FiniteFloat
 
 from deploykit.data.labels import LABEL_SUFFIXES
 from deploykit.errors import InputError
@@ -56,10 +57,15 @@ class _Model(_Section):
     latency: bool | None = None
     max_latency: str | None = None
     state: dict[str, str] = {}
+    slide: dict[str, str | list[int]] = {}
     dataset: str | None = None
     labels: str | None = None
     scores: str | None = None
+    classes: str | None = None
+    against: str | None = None
+    metric: str | None = None
     min_accuracy: Amount | None = None
+    min_metric: Annotated[FiniteFloat, NO_SWITCH] | None = None
     max_ram: str | None = None
     max_flash: str | None = None
 
@@ -89,7 +95,7 @@ class Task:
     arguments: list[str]
     """For `deploykit verify`."""
     evaluation: list[str] | None = None
-    """For `deploykit evaluate`, if the model has labels."""
+    """For `deploykit evaluate`, if there is something to score the model by."""
     inspection: list[str] | None = None
     """For `deploykit inspect`, if the model has limits."""
     timing: list[str] | None = None
@@ -131,7 +137,7 @@ def read_matrix(path: Path | None) -> Matrix:
         _check_goals(model, document, index)
         if not (targets := model.profiles or file.profiles):
             raise InputError(f"{where}: the model has no profiles")
-        name = model.name or model.path.removesuffix(".onnx").removesuffix(".tflite")
+        name = model.name or re.sub(r"\.(onnx|tflite|ya?ml)$", "", model.path)
         for target in targets:
             try:
                 profile = load_profile(document.profile_reference(target.profile))
@@ -160,9 +166,22 @@ def read_matrix(path: Path | None) -> Matrix:
 
 def _check_goals(model: _Model, document: Document, index: int) -> None:
     """Before any cell runs, and with the line."""
-    for key, needed in (("min_accuracy", "labels"), ("scores", "labels"), ("labels", "dataset")):
-        if getattr(model, key) is not None and not getattr(model, needed):
-            raise InputError(f"{document.where('models', index, key)}: '{key}' needs '{needed}'")
+    scored = ("labels", "against", "metric")
+    needs = {
+        **dict.fromkeys(scored, ("dataset",)),
+        **dict.fromkeys(("scores", "classes", "min_metric"), scored),
+        "min_accuracy": ("labels",),
+    }
+    # A dataset's subfolders may be its labels.
+    is_folder = bool(model.dataset) and Path(document.beside(model.dataset or "")).is_dir()
+    for key, needed in needs.items():
+        is_met = any(getattr(model, each) for each in needed) or ("labels" in needed and is_folder)
+        if getattr(model, key) is not None and not is_met:
+            wanted = " or ".join(f"'{each}'" for each in needed)
+            raise InputError(f"{document.where('models', index, key)}: '{key}' needs {wanted}")
+    if not model.metric and not 0 <= (model.min_metric or 0) <= 1:
+        where = document.where("models", index, "min_metric")
+        raise InputError(f"{where}: 'min_metric' must be from 0 to 1", "Write 97% as 0.97.")
     if (model.min_accuracy or 0) > 1:
         where = document.where("models", index, "min_accuracy")
         raise InputError(f"{where}: 'min_accuracy' must be from 0 to 1", "Write 97% as 0.97.")
@@ -191,10 +210,21 @@ def _task(
     verifying = flags_of(rtol=model.rtol, atol=model.atol, dump=dump)
     arguments = [*common, *(inputs or dataset), *threads, *verifying]
     task = Task(*cell, arguments, device=target.device, dump=dump)
-    if model.labels:
-        is_file = model.labels.lower().endswith(LABEL_SUFFIXES)
-        labels = document.beside(model.labels) if is_file else model.labels
-        goal = flags_of(labels=labels, scores=model.scores, min_accuracy=model.min_accuracy)
+    labels = model.labels
+    if labels and (
+        labels.lower().endswith(LABEL_SUFFIXES) or Path(document.beside(labels)).is_dir()
+    ):
+        labels = document.beside(labels)
+    goal = flags_of(
+        labels=labels,
+        against=beside(model.against),
+        metric=beside(model.metric),
+        scores=model.scores,
+        classes=beside(model.classes),
+        min_accuracy=model.min_accuracy,
+        min_metric=model.min_metric,
+    )
+    if goal:
         task = replace(task, evaluation=[*common, *dataset, *threads, *goal])
     if limits := flags_of(max_ram=model.max_ram, max_flash=model.max_flash):
         export = ["--sdk"] if aot is False else []
@@ -209,7 +239,9 @@ def _task(
 
 
 def _files(model: _Model, target: _Target, document: Document) -> dict[str, Any]:
-    names = model.model_dump(include={"inputs", "dataset", "labels", "params"})
+    names = model.model_dump(
+        include={"inputs", "dataset", "labels", "classes", "against", "metric", "params"}
+    )
     names |= {"model": model.path, "records": model.records or target.records}
     return {
         **{key: document.beside(name) for key, name in names.items() if name},
@@ -231,6 +263,9 @@ def _compiling(model: _Model, target: _Target, document: Document) -> list[str]:
         *(f"--const={name}={document.beside(file)}" for name, file in model.constants.items()),
         *(f"--disable-pass={name}" for name in model.disabled_passes),
     ]
+    for name, slide in model.slide.items():
+        written = slide if isinstance(slide, str) else ":".join(map(str, slide))
+        words.append(f"--slide={name}={written}")
     for flag, shapes in (("--shape", model.shapes), ("--max-shape", model.max_shapes)):
         for name, shape in shapes.items():
             sizes = shape if isinstance(shape, str) else "x".join(map(str, shape))

@@ -30,6 +30,10 @@ class Cell:
     """Estimated, beside `instructions`. Where the baseline has them too, they are what counts."""
     baseline_cycles: int | None = None
     estimated_ms: float | None = None
+    metric: float | None = None
+    """What sums up `evaluate`, unless that is the accuracy."""
+    metric_key: str | None = None
+    baseline_metric: float | None = None
 
 
 @dataclass(frozen=True)

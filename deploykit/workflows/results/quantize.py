@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from deploykit.workflows.results.measures import Difference
+
 Widening = Literal["int16", "int16 with its weights", "float"]
 
 
@@ -20,6 +22,8 @@ class Figures:
     """Of one run under QEMU, for a profile of another machine."""
     latency_ms: float | None
     """Of one run on one thread of this machine, where no other is meant."""
+    measures: dict[str, float]
+    """Of boxes, masks and `--metric` on the judged samples, by their keys."""
 
 
 @dataclass(frozen=True)
@@ -48,12 +52,16 @@ class QuantizeResult:
     """In points of accuracy."""
     max_drop: float | None
     snr_db: dict[str, float]
-    """Of the worst part of each output, beside the float model's."""
+    """Of the worst part of each output, beside the float model's. Not of one that is decoded."""
     worst_parts: dict[str, str]
     """Their names, where a part is worse than the whole."""
     score_errors: dict[str, float]
     """For each output that holds probabilities, the largest error of any."""
     min_snr: float | None
+    min_metric: float | None
+    metric_function: str | None
+    differences: tuple[Difference, ...]
+    """The judged samples whose boxes differ most from the float model's."""
     int8_layers: int
     widened: tuple[WidenedLayer, ...]
     left_in_float: dict[str, int]
