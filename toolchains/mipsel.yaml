@@ -1,5 +1,5 @@
 version: 1
-description: Little-endian MIPS32r2 with no FPU, such as MT7621
+description: Little-endian MIPS32r2 with no FPU
 triple: mipsel-unknown-linux-musl
 cpu: mips32r2
 features: [+soft-float]

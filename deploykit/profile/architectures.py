@@ -1,6 +1,6 @@
 """The one table of what deploykit knows about each architecture."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -114,10 +114,21 @@ class Architecture:
     """Those whose missing flag proves nothing, so that the self-test decides."""
     unused_features: tuple[str, ...] = ()
     """Those that code is never generated with, because no kernel is written or tested for them."""
+    assembly_features: tuple[str, ...] = ()
+    """Those that only our own assembly uses, because LLVM gets them wrong."""
     on_request: Mapping[str, str] = field(default_factory=dict)
     """By CPU, a feature of its own that code uses only if the profile's features ask for it."""
     qemu_options: Mapping[str, str] = field(default_factory=dict)
     """By feature, what gives it to `qemu_cpu`."""
+    qemu_cpus: Mapping[str, str] = field(default_factory=dict)
+    """By feature, best first, a CPU that has it, where no option gives it."""
+
+    def qemu_cpu_for(self, features: Sequence[str]) -> str | None:
+        """The CPU that those of a profile ask for, if they ask for any."""
+        options = [text for name, text in self.qemu_options.items() if f"+{name}" in features]
+        if options:
+            return ",".join([self.qemu_cpu, *options])
+        return next((cpu for name, cpu in self.qemu_cpus.items() if f"+{name}" in features), None)
 
 
 def _same(names: str) -> dict[str, str]:
@@ -135,6 +146,8 @@ _BEFORE_POWER7 = r"cpu\s*: (POWER[3-6]\b|Cell|PPC970|PA6T)"
 SPACEMIT_X60 = r"Spacemit\(R\) X60|spacemit,x60|marchid\s*: 0x8000000058000001"
 # T-Head's cores with the draft 0.7.1 of the vector extension, which is another encoding.
 _DRAFT_VECTORS = r"xtheadvector|thead,c9(06|10)|mvendorid\s*: 0x5b7\nmarchid\s*: 0x0\b"
+# These extensions have a line of their own, which is older than that of the ISA.
+_MIPS_ASES = ("dsp", "msa")
 _BEFORE_Z196 = r"machine = 20\d\d"
 
 # fmt: off
@@ -207,25 +220,34 @@ _ARM = Architecture(
 _MIPS = Architecture(
     "mips", "mips(eb)?", 32, "big", elf_machine=8, qemu="mips", qemu_cpu="24Kf",
     default_cpu="mips32r2", scalar_registers=16, vector_units=(), hash_style="sysv",
+    # On big-endian, LLVM swaps the lanes of MSA's constants.
+    assembly_features=("msa",),
     triple_endings=("", "eabi", "eabihf"), hard_float=Abi("eabihf"), soft_float=Abi("eabi"),
     alignment=Alignment("mips32r6", plugin_rule=None),
-    flags_line="isa", kernel_flags=_same("mips32r2"),
-    cpu_signs=(("mips32r2", r"mips32r2|MIPS (24|34|74|1004)K|Octeon"), ("mips32", "")),
+    flags_line="isa", kernel_flags=_same("mips32r2 dsp msa"), untold_features=_MIPS_ASES,
+    having={name: rf"ASEs implemented\s*:.*\b{name}\b" for name in _MIPS_ASES},
+    lacking={name: rf"ASEs implemented\s*:(?!.*\b{name}\b)" for name in _MIPS_ASES},
+    qemu_cpus={"msa": "P5600", "dsp": "74Kf"},
+    cpu_signs=(
+        ("mips32r5", r"\bmsa\b"), ("mips32r2", r"mips32r2|MIPS (24|34|74|1004)K|Octeon"),
+        ("mips32", ""),
+    ),
 )
 _MIPS64 = replace(
     _MIPS, name="mips64", spellings="mips64", bits=64, qemu="mips64", qemu_cpu="5KEf",
     default_cpu="mips64r2", scalar_registers=32, also_runs="mips",
     triple_endings=("", "abi64"), hard_float=Abi("abi64"), soft_float=Abi("abi64"),
     kernel_flags=_same("mips64r2"), cpu_signs=(("mips64r2", "mips64r2|Octeon"), ("mips64", "")),
-    lacking={"cnmips": r"cpu model\s*: (?!Cavium)"},
+    lacking={"cnmips": r"cpu model\s*: (?!Cavium)"}, having={}, qemu_cpus={},
 )
 _POWERPC = Architecture(
     "powerpc", "powerpc|ppc", 32, "big", elf_machine=20, qemu="ppc", qemu_cpu="7450",
-    default_cpu="ppc", scalar_registers=32, vector_units=(),
+    default_cpu="ppc", scalar_registers=32, vector_units=(VectorUnit("altivec", 128, 32),),
     triple_endings=("", "eabi", "eabihf"), hard_float=Abi("eabihf"), soft_float=Abi("eabi"),
     fpu_feature="hard-float", kernel_flags={"hard-float": "fpu", "altivec": "altivec"},
     hwcap_bits={"fpu": 27, "altivec": 28},
     alignment=Alignment("allow-unaligned-fp-access", "POWERPC"),
+    cpu_signs=(("7400", r"\baltivec\b"),),
 )
 _POWERPC64 = replace(
     _POWERPC, name="powerpc64", spellings="powerpc64|ppc64", bits=64, elf_machine=21, qemu="ppc64",
@@ -233,8 +255,9 @@ _POWERPC64 = replace(
     # Linux starts ELFv2 programs only from this version.
     oldest_kernel=(3, 13),
     triple_endings=("",), hard_float=Abi(), soft_float=None,
-    vector_units=(VectorUnit("vsx", 128, 32),),
+    vector_units=(VectorUnit("vsx", 128, 32), *_POWERPC.vector_units),
     kernel_flags=_same("altivec vsx"), hwcap_bits={"altivec": 28, "vsx": 7},
+    qemu_cpus={"altivec": "power9"},
     cpu_signs=(
         ("pwr8", "POWER(8|9|1[01])|ppc64le"), ("pwr7", r"\bvsx\b"), ("970", "PPC970"),
         ("e5500", "e[56]500"), ("ppc64", ""),
@@ -278,7 +301,8 @@ ARCHITECTURES = (
     replace(_ARM, name="armeb", spellings=r"armeb(v\d\w*)?|armv\d\w*b", byte_order="big",
             qemu="armeb", be8_feature="v6"),
     _MIPS,
-    replace(_MIPS, name="mipsel", spellings="mipsel", byte_order="little", qemu="mipsel"),
+    replace(_MIPS, name="mipsel", spellings="mipsel", byte_order="little", qemu="mipsel",
+            vector_units=(VectorUnit("msa", 128, 32),), assembly_features=()),
     _MIPS64,
     _POWERPC,
     _POWERPC64,

@@ -144,9 +144,10 @@ def code_features(profile: Profile) -> list[str]:
 
 
 def _withheld_features(profile: Profile) -> list[str]:
-    """Those that the CPU has, and that code is not to use."""
+    """Those that the CPU has, and that LLVM is not to use."""
     architecture, enabled = profile.architecture, enabled_features(profile)
-    withheld = [name for name in architecture.unused_features if name in enabled]
+    never = (*architecture.unused_features, *architecture.assembly_features)
+    withheld = [name for name in never if name in enabled]
     name = architecture.on_request.get(profile.cpu)
     if name and name in enabled:
         asked_for = features_of(profile.triple, profile.cpu, (f"-{name}", *profile.features))

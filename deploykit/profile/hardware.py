@@ -147,7 +147,7 @@ class Facts:
         extra = sorted(f for f in optional - implied if names[f] in flags)
         if self.flags(architecture) is None and not architecture.fpu_feature:
             # There the CPU was chosen as the least, or by its name.
-            return cpu, []
+            return cpu, [f"+{f}" for f in extra]
         absent = sorted(f for f in optional & implied if names[f] not in flags)
         return cpu, [f"+{f}" for f in extra] + [f"-{f}" for f in absent]
 

@@ -9,7 +9,7 @@ from deploykit.errors import InputError
 from deploykit.profile import cpus
 from deploykit.profile.architectures import Architecture
 from deploykit.profile.hardware import Facts
-from deploykit.profile.limits import check_supported, mips_has_fpu
+from deploykit.profile.limits import check_supported, has_nan2008_programs, mips_has_fpu
 from deploykit.profile.schema import (
     FORMAT_VERSION,
     SOFT_FLOAT,
@@ -20,7 +20,13 @@ from deploykit.profile.schema import (
 from deploykit.profile.sysfs import board_figures
 
 # Their code is that of a generic CPU, so estimates know them by the emulated one.
-_CORES_ONLY_QEMU_NAMES = (("24Kf", r"MIPS (24|34|1004)K"), ("e500v2", r"cpu\s*: e500v2"))
+# Each has its sign in the cpuinfo, and the CPU that its features alone would ask for.
+_CORES_ONLY_QEMU_NAMES = (
+    ("24Kf", r"MIPS (24|34|1004)K", None),
+    ("34Kf", r"MIPS (24|34|1004)K", "74Kf"),
+    ("e500v2", r"cpu\s*: e500v2", None),
+    ("e6500", r"cpu\s*: e6500", "power9"),
+)
 
 
 def profile_yaml(profile: Profile) -> str:
@@ -49,6 +55,8 @@ def profile_from_facts(facts: Facts, name: str, device: str) -> Profile:
     ending = "" if "" in arch.triple_endings else "eabihf" if facts.elf_flags & flag else "eabi"
     triple = f"{arch.name}-unknown-linux-musl{ending}"
     cpu, features = facts.cpu_and_features(arch, triple)
+    if "+msa" in features:
+        features += ["+fp64", "+nan2008"] if has_nan2008_programs(facts) else ["+fp64"]
     if facts.absent(arch, cpus.features_of(triple, cpu, tuple(features))):
         raise InputError(f"deploykit does not support {device}: its CPU is older than the {cpu}")
     if arch.soft_float and not flag and not _has_fpu(facts, arch, triple, cpu, features):
@@ -73,11 +81,11 @@ def profile_from_facts(facts: Facts, name: str, device: str) -> Profile:
 
 
 def _emulated_cpu(facts: Facts, arch: Architecture, features: list[str]) -> str | None:
-    options = [text for feature, text in arch.qemu_options.items() if f"+{feature}" in features]
-    if options:
-        return ",".join([arch.qemu_cpu, *options])
-    named = (cpu for cpu, sign in _CORES_ONLY_QEMU_NAMES if re.search(sign, facts.own_cpuinfo))
-    return next(named, None)
+    asked = arch.qemu_cpu_for(features)
+    for cpu, sign, in_place_of in _CORES_ONLY_QEMU_NAMES:
+        if asked == in_place_of and re.search(sign, facts.own_cpuinfo):
+            return cpu
+    return asked
 
 
 def _has_fpu(facts: Facts, arch: Architecture, triple: str, cpu: str, features: list[str]) -> bool:

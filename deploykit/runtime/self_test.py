@@ -56,6 +56,8 @@ _ARM_FPU = {
 _MIPS = {
     "mips32": ".word 0x70421002",  # mul $2, $2, $2
     "mips32r2": ".word 0x7c021420",  # seb $2, $2
+    "dsp": ".word 0x7c4200f0",  # dpau.h.qbl $ac0, $2, $2
+    "msa": ".word 0x7800000e",  # addv.b $w0, $w0, $w0
     "mips64r2": ".word 0x7c420003",  # dext $2, $2, 0, 1
     "cnmips": ".word 0x70421003",  # dmul $2, $2, $2
 }

@@ -33,6 +33,7 @@ _BASELINES = {
     (8, 32): (Baseline("mips32r2", "mips32r2", excludes="mips32r6"),),
     (8, 64): (Baseline("mips64r2", "mips64r2", excludes="mips64r6"),),
     (20, 32): (Baseline("603e", "hard-float fres frsqrte", excludes="booke spe"),),
+    (21, 64): (Baseline("e5500", "booke isel 64bit"),),
     (22, 64): (Baseline("z196", "interlocked-access1"),),
 }
 

@@ -19,7 +19,7 @@ AGENTS = {
     **dict.fromkeys(("pi-zero-2", "pi-3", "pi-4", "pi-5", "rk3566"), "aarch64"),
     "pi-zero": "armv6",
     "imx6ull": "armhf",
-    "mt7621": "mipsel",
+    "mt7621": "mipsel-dsp",
     "visionfive-2": "riscv64",
 }
 

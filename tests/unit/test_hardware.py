@@ -66,6 +66,46 @@ BOARDS = {
         "cpu model\t: Ingenic XBurst@II.V2 V0.0  FPU V0.0\nisa\t: mips1 mips2 mips32r2",
         elf_header=header(32, "<", 8, 0x70001407),
     ),
+    "x2000, with its extensions": Facts(
+        "mips",
+        "4.4.94",
+        "cpu model\t: Ingenic XBurst@II.V2 V0.0  FPU V0.0\nisa\t: mips1 mips2 mips32r2\n"
+        "ASEs implemented\t: msa",
+        elf_header=header(32, "<", 8, 0x70001407),
+    ),
+    "mt7621, with its extensions": Facts(
+        "mips",
+        "6.6.141",
+        "cpu model\t: MIPS 1004Kc V2.15\nisa\t: mips1 mips2 mips32r1 mips32r2\n"
+        "ASEs implemented\t: mips16 dsp mt",
+        elf_header=header(32, "<", 8),
+    ),
+    "ar9344, old kernel": Facts(
+        "mips",
+        "3.3.8",
+        "cpu model\t: MIPS 74Kc V4.12\nASEs implemented\t: mips16 dsp",
+        elf_header=header(32, ">", 8),
+    ),
+    "ar9331, old kernel": Facts(
+        "mips",
+        "3.3.8",
+        "cpu model\t: MIPS 24Kc V7.4\nASEs implemented\t: mips16",
+        elf_header=header(32, ">", 8),
+    ),
+    "mpc8641": Facts(
+        "ppc",
+        "5.10.1",
+        "cpu\t\t: 7448, altivec supported",
+        elf_header=header(32, ">", 20),
+        auxv=struct.pack(">II", 16, 0x9C000000),
+    ),
+    "t2080": Facts(
+        "ppc64",
+        "5.10.1",
+        "cpu\t\t: e6500, altivec supported",
+        elf_header=header(64, ">", 21),
+        auxv=struct.pack(">QQ", 16, 0xDC008000),
+    ),
     "t31": Facts(
         "mips",
         "3.10.14",
@@ -228,6 +268,21 @@ BOARDS = {
         ("pi 5, 32-bit programs", "arm-unknown-linux-musleabihf", "cortex-a76", ""),
         ("graviton 3", "aarch64-unknown-linux-musl", "generic", "+dotprod +fullfp16 +i8mm"),
         ("x2000", "mipsel-unknown-linux-musl", "mips32r2", ""),
+        (
+            "x2000, with its extensions",
+            "mipsel-unknown-linux-musl",
+            "mips32r5",
+            "+msa +fp64 +nan2008",
+        ),
+        (
+            "mt7621, with its extensions",
+            "mipsel-unknown-linux-musl",
+            "mips32r2",
+            "+dsp +soft-float",
+        ),
+        ("ar9344, old kernel", "mips-unknown-linux-musl", "mips32r2", "+dsp +soft-float"),
+        ("mpc8641", "powerpc-unknown-linux-musl", "7400", ""),
+        ("t2080", "powerpc64-unknown-linux-musl", "e5500", "+altivec"),
         ("t31", "mipsel-unknown-linux-musl", "mips32", ""),
         ("loongson 2k", "mipsel-unknown-linux-musl", "mips32r2", ""),
         ("bcm63xx", "mips-unknown-linux-musl", "mips32", "+soft-float"),
@@ -270,6 +325,20 @@ def test_the_written_profile_loads_and_fits(tmp_path, board, triple, cpu, featur
 
 
 @pytest.mark.parametrize(
+    ("board", "emulated"),
+    [
+        ("x2000, with its extensions", "P5600"),
+        ("mt7621, with its extensions", "34Kf"),
+        ("ar9344, old kernel", "74Kf"),
+        ("ar9331, old kernel", "24Kf"),
+        ("t2080", "e6500"),
+    ],
+)
+def test_the_emulated_cpu_has_the_board_s_extensions(board, emulated):
+    assert profile_from_facts(BOARDS[board], "b", board).emulator.cpu == emulated
+
+
+@pytest.mark.parametrize(
     ("board", "profile", "cause"),
     [
         ("pi zero", "armhf", r"armhf \(.*cortex-a9\) cannot run on pi zero: .*lacks d32, neon, v7"),
@@ -278,6 +347,9 @@ def test_the_written_profile_loads_and_fits(tmp_path, board, triple, cpu, featur
         ("ixp425", "armeb", "lacks"),
         ("mt7621", "mips", "it is mipsel, 32-bit little-endian"),
         ("ath79", "mips64", "it is mips, 32-bit big-endian"),
+        ("ar9331, old kernel", "mips-dsp", "lacks dsp"),
+        ("mt7621, with its extensions", "mipsel-msa", "lacks msa"),
+        ("p1010", "powerpc-altivec", "lacks altivec"),
         ("bcm63xx", "mips", "lacks mips32r2"),
         ("p1010", "powerpc", "lacks hard-float"),
         ("atom", "x86-64-v3", "lacks avx, avx2"),

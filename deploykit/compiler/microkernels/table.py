@@ -43,6 +43,8 @@ MICROKERNELS = (
                 widens_as_it_loads=True, registers=10),
     MicroKernel("4c4_altivec", _POWER, "vsx", 4, 4, "int8", Arithmetic(4, 4), power.vmsummbm,
                 lhs="uint8", depth=16),
+    MicroKernel("4c4_altivec_g4", ("powerpc", "powerpc64"), "altivec", 4, 4, "int8",
+                power.AltiVec(4, 4), power.vmsummbm, lhs="uint8", depth=16),
     # PowerPC has no load that extends a byte's sign. LLVM unrolls its loops, which takes registers.
     MicroKernel("1c1_powerpc", ("powerpc", *_POWER), None, 1, 1, "int32", _SCALAR,
                 lhs="uint8", rhs="uint8", widens_as_it_loads=True, registers=17, most_vectors=6),

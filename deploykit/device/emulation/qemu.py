@@ -47,7 +47,7 @@ def find_emulator(profile: Profile) -> Emulator:
     listing = _ask(program, "-cpu", "help")
     names = re.findall(r"^ *(?:(?:x86|MIPS|PowerPC|s390) +)?'?([\w.+-]+)", listing, re.M)
     known = {name.lower(): name for name in names if name != "Available"}
-    pinned = profile.emulator.cpu
+    pinned = profile.emulator.cpu or profile.architecture.qemu_cpu_for(profile.features)
     if pinned is None:
         return Emulator(program, known.get(profile.cpu, profile.architecture.qemu_cpu))
     model, comma, options = pinned.partition(",")

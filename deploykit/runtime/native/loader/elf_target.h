@@ -64,8 +64,13 @@ constexpr Machine kMachine = {EM_ARM,
 #elif defined(__mips__)
 // MIPS has one dynamic relocation, and fills in its global offset table by a rule of its own.
 constexpr uint32_t kMipsRelocation = R_MIPS_REL32 | (kClass == ELFCLASS64 ? R_MIPS_64 << 8 : 0);
+#if defined(__mips_nan2008)
+constexpr uint32_t kMipsNan = EF_MIPS_NAN2008;
+#else
+constexpr uint32_t kMipsNan = 0;
+#endif
 constexpr Machine kMachine = {
-    EM_MIPS, ~0u, ~1u, R_MIPS_GLOB_DAT, R_MIPS_JUMP_SLOT, EF_MIPS_ABI2 | EF_MIPS_NAN2008, 0};
+    EM_MIPS, ~0u, ~1u, R_MIPS_GLOB_DAT, R_MIPS_JUMP_SLOT, EF_MIPS_ABI2 | EF_MIPS_NAN2008, kMipsNan};
 #elif defined(__powerpc64__)
 constexpr Machine kMachine = {
     EM_PPC64, R_PPC64_RELATIVE, R_PPC64_ADDR64, R_PPC64_GLOB_DAT, R_PPC64_JMP_SLOT, 3, 2};
