@@ -1,0 +1,244 @@
+"""The loops of a matmul or convolution by one of the methods.
+
+A block of rows is staged, and multiplied by each panel as a whole. Its sums are then requantized
+from the stack, with the panel's factors in registers.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import numpy as np
+from tvm import tirx
+
+from deploykit.compiler.kernels.family import Routine, Work
+from deploykit.compiler.kernels.gemm.tile_size import typical
+from deploykit.compiler.kernels.quantized.dead_filters import DeadFilters
+from deploykit.compiler.kernels.quantized.layer import BIAS, Layer
+from deploykit.compiler.kernels.quantized.product import QuantizedProduct
+from deploykit.compiler.kernels.quantized.scalar import msa
+from deploykit.compiler.kernels.quantized.scalar.method import Block, Method
+from deploykit.compiler.kernels.quantized.scalar.rescaling import Run
+from deploykit.compiler.kernels.quantized.staging import Stager
+from deploykit.compiler.kernels.quantized.storing import Columns, Destination, store_tile
+from deploykit.compiler.kernels.quantized.tiles.tile import Operand
+from deploykit.compiler.target import Cpu
+from deploykit.compiler.tir import dims, loops
+from deploykit.compiler.tir.code import Code, convert, index, load, size, smaller
+from deploykit.compiler.tir.stages import Buffer, Expr
+from deploykit.frontend.dead_filters import DENSE
+
+# A block of so many bytes stays on the stack, and in any first-level cache.
+_SMALL_BLOCK_BYTES = 8192
+_WEIGHTS_PER_STAGED_BYTE = 6
+_FEWEST_ROWS, _MOST_ROWS = 8, 64
+_MOST_SUMS = 1024
+_LEAST_TASKS = 4
+# Tasks that share rows each stage them, which so many columns repay.
+_LEAST_TASK_COLUMNS = 64
+_LEAST_TASK_PRODUCTS = 2**15
+_PRODUCTS_PER_OPERATION = 2
+
+
+@dataclass(frozen=True)
+class ScalarProduct(Routine):
+    """Its buffers are a product's, with the method's constants in place of lists of excess."""
+
+    name: ClassVar[str] = QuantizedProduct.name
+    layer: Layer
+    method: Method
+    mc: int
+    skips_dead_filters: bool
+
+    def write(self, buffers: Sequence[Buffer], cpu: Cpu) -> loops.Stmt:
+        return _Loops(self, buffers, cpu).build()
+
+    def work(self, buffers: Sequence[Buffer]) -> Work:
+        channels = int(buffers[0].shape[-1]) // self.layer.groups
+        taps = dims.product(axis.kernel for axis in self.layer.window)
+        return 2 * channels * taps, [dims.plain(extent) for extent in buffers[-1].shape]
+
+    def portable(self) -> Self:
+        return replace(self, method=self.method.portable())
+
+
+class _Loops:
+    def __init__(self, product: ScalarProduct, buffers: Sequence[Buffer], cpu: Cpu) -> None:
+        self.layer, self.method = product.layer, product.method
+        source, self.weights, self.columns, *self.constants, self.output = buffers
+        self.arithmetic = self.method.microkernel.arithmetic
+        self.dead: DeadFilters | None = None
+        if product.skips_dead_filters:
+            *self.constants, places, results = self.constants
+            self.dead = DeadFilters(places, results, self.layer, self.arithmetic, self.output)
+        *row_extents, self.all_columns = map(dims.plain, self.output.shape)
+        kernel = self.method.microkernel
+        self.stager = Stager(self.layer, kernel, source, row_extents, max(1, cpu.vector_bits // 8))
+        self.rows = dims.product(row_extents)
+        self.per_group = self.all_columns // self.layer.groups
+        self.panels = dims.ceil_div(self.per_group, self.method.nr)
+        self.depth = dims.ceil_div(self.stager.depth, kernel.kr) * kernel.kr
+        self.is_staged = self.method.reads_words or not self.stager.is_needless
+        self.block_rows = self._choose_block_rows(product.mc, cpu)
+
+    def _choose_block_rows(self, mc: int, cpu: Cpu) -> int:
+        method = self.method
+        row_bytes = method.arranged_length(self.depth)
+        row_bytes *= np.dtype(method.arranged_type or "int8").itemsize
+        # Beyond a small block, the scratch must stay small beside the model.
+        room = min(cpu.l1_bytes // 2, self.depth * self.per_group // _WEIGHTS_PER_STAGED_BYTE)
+        fitting = max(room, _SMALL_BLOCK_BYTES) // row_bytes
+        most = min(mc or min(max(fitting, _FEWEST_ROWS), _MOST_ROWS), _MOST_SUMS // method.nr)
+        tiles = max(1, most // method.mr)
+        if dims.is_static(self.rows):
+            needed = dims.ceil_div(self.rows, method.mr)
+            tiles = dims.ceil_div(needed, dims.ceil_div(needed, tiles))
+        return int(tiles * method.mr)
+
+    def build(self) -> loops.Stmt:
+        blocks = dims.ceil_div(self.rows, self.block_rows)
+        wanted = dims.ceil_div(_LEAST_TASKS, typical(blocks) * self.layer.groups)
+        share_columns = max(
+            _LEAST_TASK_COLUMNS, _LEAST_TASK_PRODUCTS // self.block_rows // self.depth
+        )
+        shares = max(1, min(wanted, self.per_group // share_columns))
+        per_share = dims.ceil_div(self.panels, shares)
+
+        def task(place: list[Expr]) -> loops.Stmt:
+            code = Code()
+            group, number, share = (code.let(index(each)) for each in place)
+            first_row, first_panel = code.let(number * self.block_rows), share * per_share
+            count: Expr = self.block_rows
+            if not dims.is_static(self.rows) or self.rows % self.block_rows:
+                count = code.let(smaller(count, size(self.rows) - first_row))
+            panels = first_panel, code.let(smaller(per_share, self.panels - first_panel))
+            if self.dead:
+                panels = self.dead.start_block(code, (first_row, count), panels, self.method.nr)
+            with code.when(index(panels[1]) > 0):
+                block, row_sums = self._staged(code, group, first_row, count)
+                with code.loop(block.rolled(panels[1])) as step:
+                    self._panel(code, block, row_sums, first_row, group, code.let(panels[0] + step))
+            return code.finish()
+
+        work = self.rows * self.depth * self.all_columns // _PRODUCTS_PER_OPERATION
+        grid = [self.layer.groups, blocks, dims.ceil_div(self.panels, per_share)]
+        return loops.tasks(grid, dims.plain(work), task)
+
+    def _staged(
+        self, code: Code, group: Expr, first_row: Expr, count: Expr
+    ) -> tuple[Block, Buffer | None]:
+        """With the block, the sum of each of its rows, if the weights have zero points."""
+        method, stager, most = self.method, self.stager, self.block_rows
+        row_sums = code.array(most, "int32") if self.layer.has_weight_zero_points else None
+
+        def bytes_of(first: Expr, number: Expr, room: int) -> Operand:
+            """So many rows of the block, from its `first`."""
+            if self.is_staged:
+                rows = Operand(
+                    code.array(room * self.depth + method.slack, stager.dtype), 0, self.depth
+                )
+                stager.stage(code, first_row + first, number, group, rows.buffer, self.depth)
+            else:
+                start = (first_row + first) * stager.all_channels + group * stager.channels
+                rows = Operand(stager.source, code.let(start), stager.all_channels)
+            if row_sums is not None:
+                with code.loop(number) as row:
+                    total = method.sum_of_row(code, _row_of(code, rows, row), stager.depth)
+                    code.store(row_sums, first + row, total)
+            return rows
+
+        if method.arranged_type is None:
+            rows = bytes_of(0, count, most)
+        else:
+            # A few at a time, since the bytes are not kept.
+            length = method.arranged_length(self.depth)
+            rows = Operand(code.array(most * length, method.arranged_type), 0, length)
+            with code.loop((count + (method.mr - 1)) // method.mr) as tile:
+                first = code.let(index(tile * method.mr))
+                number = code.let(smaller(method.mr, count - first))
+                given = bytes_of(first, number, method.mr)
+                with code.loop(number) as row:
+                    line = _row_of(code, given, row)
+                    method.arrange(code, line, rows.buffer, first + row, self.depth)
+        zero = code.let(Columns(self.columns, self.layer, method.nr, 0).is_slow >> 1)
+        block = Block(rows, count, most, self.depth, tuple(self.constants), zero)
+        return block, row_sums
+
+    def _panel(
+        self,
+        code: Code,
+        block: Block,
+        row_sums: Buffer | None,
+        first_row: Expr,
+        group: Expr,
+        panel: Expr,
+    ) -> None:
+        nr, run = self.method.nr, self.method.run
+        number = code.let(group * self.panels + panel)
+        weights = Operand(self.weights, code.let(number * (self.depth * nr)))
+        sums_of = self.method.multiply(code, block, weights)
+        column = smaller(panel * nr, max(0, self.per_group - nr))
+        start = code.let(first_row * self.all_columns + group * self.per_group + column)
+
+        flag = code.let(Columns(self.columns, self.layer, nr, number).is_slow)
+
+        def store(position: Expr, count: int, is_usual: bool) -> None:
+            is_slow = index(0) if is_usual else flag
+            columns = Run(self.columns, self.layer, count, number, nr, position * run, is_slow)
+
+            def wrapping(row: int) -> list[Expr]:
+                return [code.let(convert(columns.load(row, i), "uint32")) for i in range(count)]
+
+            bias = wrapping(BIAS)
+            zero_points = [] if row_sums is None else wrapping(self.layer.column_rows - 1)
+            with code.loop(block.rolled(block.count)) as row:
+                sums = list(map(operator.add, sums_of(row, position), bias))
+                for i, zero_point in enumerate(zero_points):
+                    sums[i] -= zero_point * convert(load(row_sums, row), "uint32")
+                place = code.let(start + position * run + row * self.all_columns)
+                destination = Destination(self.output, place, self.all_columns, count)
+                signed = [code.let(convert(total, "int32")) for total in sums]
+                if self.dead and not is_usual:
+                    self.dead.store_tile(code, [signed], columns, destination)
+                else:
+                    store_tile(code, self.arithmetic, [signed], columns, destination)
+
+        def store_all(is_usual: bool) -> None:
+            runs, rest = divmod(min(nr, self.per_group), run)
+            if runs:
+                with code.loop(block.rolled(runs)) as position:
+                    store(position, run, is_usual)
+            if rest:
+                store(runs, rest, is_usual)
+
+        # LLVM would leave these tests inside the loops.
+        is_dense = [load(self.dead.places, 0) <= DENSE] if self.dead else []
+        with code.when(tirx.all(flag < 1, *is_dense)):
+            if isinstance(sums_of, msa.VectorSums):
+                self._store_vectors(code, block, sums_of.buffer, row_sums, number, start)
+            else:
+                store_all(is_usual=True)
+        with code.otherwise():
+            store_all(is_usual=False)
+
+    def _store_vectors(
+        self,
+        code: Code,
+        block: Block,
+        sums: Buffer,
+        row_sums: Buffer | None,
+        panel: Expr,
+        start: Expr,
+    ) -> None:
+        nr = self.method.nr
+        columns = Columns(self.columns, self.layer, nr, panel)
+        with code.loop(block.rolled(block.count)) as row:
+            place = code.let(start + row * self.all_columns)
+            destination = Destination(self.output, place, self.all_columns, min(nr, self.per_group))
+            row_sum = None if row_sums is None else load(row_sums, row)
+            msa.store_row(code, Operand(sums, row * nr), row_sum, columns, destination)
+
+
+def _row_of(code: Code, rows: Operand, row: Expr) -> Operand:
+    return Operand(rows.buffer, code.let(rows.start + row * rows.stride))
