@@ -1,14 +1,20 @@
 """The pass of --slide, run by ONNX Runtime, against the model itself on each window."""
 
+from pathlib import Path
+
 import numpy as np
+import onnx
 import pytest
 from helpers import model_of, normal, saved
 from sliding import Network, windows_of
 
 from deploykit import InputError
-from deploykit.compiler.sliding.models import sliding_of
+from deploykit.compiler.sliding.models import slid, sliding_of
 from deploykit.data.input_rules import InputRules
-from deploykit.frontend.variables import public_inputs, variables_of
+from deploykit.data.slides import Slide
+from deploykit.frontend.preparation import Model, split_model
+from deploykit.frontend.variables import public_inputs, variables_of, with_variables
+from deploykit.frontend.windows import add_windows
 from deploykit.reference.onnx_runtimes import Reference
 from deploykit.reference.streams import ListedStream, reference_outputs
 from deploykit.workflows.bundles.compilation import prepared
@@ -17,22 +23,22 @@ from deploykit.workflows.bundles.compilation import prepared
 def assert_slides(model, folder, axis, step):
     """Gives the slid model."""
     path = saved(model, folder / "model.onnx")
-    slid = prepared(path, {"slide": {"x": (axis, step)}})[0]
+    made = prepared(path, {"slide": {"x": (axis, step)}})[0]
     shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim]
     length, shape[axis] = shape[axis], step * (shape[axis] // step + 4)
     steps = list(windows_of(normal(*shape), length, axis, step))
-    stream = ListedStream(({"x": new} for new, _ in steps), InputRules(public_inputs(slid.graph)))
+    stream = ListedStream(({"x": new} for new, _ in steps), InputRules(public_inputs(made.graph)))
     names = [value.name for value in model.graph.output]
     original = Reference(path, names, threads=1)
-    answers = reference_outputs(slid.source, names, stream)
+    answers = reference_outputs(made.source, names, stream)
     for (_, window), actual in zip(steps, answers, strict=True):
         for name, wanted in original.run({"x": window}).items():
             np.testing.assert_allclose(actual[name], wanted, 1e-4, 1e-4, err_msg=name, strict=True)
-    return slid
+    return made
 
 
-def notes_of(slid):
-    return " ".join(sliding_of(slid.graph).notes)
+def notes_of(made):
+    return " ".join(sliding_of(made.graph).notes)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -70,9 +76,9 @@ def test_other_operators_keep_only_the_rows_that_they_read(tmp_path):
     stored |= {"zero": [0], "one": [1], "last": [-1], "end": [99], "pads": [1, 0], "newest": -1}
     stored |= {"ones": np.ones(2, np.float32), "hop": 2, "taper": normal(8), "pairs": [1, -1, 12]}
     model = model_of(ROW_BY_ROW, {"x": normal(1, 40, 6)}, matrix_of_12=normal(12, 2), **stored)
-    slid = assert_slides(model, tmp_path, 1, 2)
-    assert "whole window" not in notes_of(slid)
-    assert sum(array.size for array in variables_of(slid.graph).values()) < 20
+    made = assert_slides(model, tmp_path, 1, 2)
+    assert "whole window" not in notes_of(made)
+    assert sum(array.size for array in variables_of(made.graph).values()) < 20
 
 
 @pytest.mark.parametrize(
@@ -103,6 +109,24 @@ def test_an_old_operator_set_and_a_branch_that_reads_the_window(tmp_path):
     """
     stored = {"f": normal(2, 3, 3), "zero": np.float32(0)}
     assert_slides(model_of(body, {"x": normal(1, 2, 20)}, 9, **stored), tmp_path, 2, 2)
+
+
+def test_a_window_may_hold_what_another_gives():
+    inputs = {"x": normal(1, 2, 6), "z": normal(1, 2, 5)}
+    body = "a = Conv(x, f) b = Conv<strides=[2]>(a, g) c = Conv(z, f) y = Softmax(c)"
+    model = model_of(body, inputs, f=normal(2, 2, 3), g=normal(2, 2, 4))
+    add_windows(model, {"x": Slide(2, 2), "z": Slide(2, 1)}, {"z": 1})
+    del model.graph.input[1]
+    model.graph.node.append(onnx.helper.make_node("Identity", ["b"], ["z"]))
+    chain = slid(Model(Path("chain"), *split_model(model, {}), model))
+    assert sliding_of(chain.graph).fill_steps == 7
+    samples = ({"x": normal(1, 2, 2, seed=step)} for step in range(12))
+    stream = ListedStream(samples, InputRules(public_inputs(with_variables(chain).graph)))
+    actual, wanted = (
+        [outputs["y"] for outputs in reference_outputs(source, ["y"], stream)]
+        for source in (chain.source, chain.unslid)
+    )
+    np.testing.assert_allclose(actual, wanted, 1e-4, 1e-6)
 
 
 @pytest.mark.parametrize(
