@@ -28,6 +28,9 @@ from deploykit.compiler.kernels.quantized.dead_filters import may_skip_filters, 
 from deploykit.compiler.kernels.quantized.fused import emit_layer, unpadded
 from deploykit.compiler.kernels.quantized.layer import Layer, Taps
 from deploykit.compiler.kernels.quantized.product import QuantizedProduct
+from deploykit.compiler.kernels.quantized.scalar.choice import choose_method, choose_window
+from deploykit.compiler.kernels.quantized.scalar.method import Method
+from deploykit.compiler.kernels.quantized.scalar.product import ScalarProduct
 from deploykit.compiler.kernels.quantized.staging import shifted_zero_point
 from deploykit.compiler.kernels.quantized.tiles.choice import ProductParameters, choose_tile
 from deploykit.compiler.kernels.quantized.tiles.scheduled import ScheduledTile
@@ -137,16 +140,12 @@ def _product(
     context: Context, operands: Operands, scaling: Scaling, layer: Layer, rows: Sequence[dims.Dim]
 ) -> tuple[Routine, *tuple[Value, ...]]:
     parameters, columns = ProductParameters.read(context.choices), operands.filters.shape[-1]
-    tile = choose_tile(
-        context.backend.microkernels,
-        context.backend.cpu,
-        parameters,
-        dims.product(rows),
-        math.prod(operands.filters.shape[:-1]),
-        columns // layer.groups,
-    )
+    microkernels, cpu = context.backend.microkernels, context.backend.cpu
+    sizes = math.prod(operands.filters.shape[:-1]), columns // layer.groups
+    method = choose_method(cpu, microkernels[0], rows, *sizes)
+    tile = method or choose_tile(microkernels, cpu, parameters, dims.product(rows), *sizes)
     kernel = tile.microkernel
-    skips = may_skip_filters(layer, math.prod(operands.filters.shape[:-1]), columns)
+    skips = may_skip_filters(layer, *sizes)
     for_skipping: list[Value] = []
     if skips:
         operands, scaling, for_skipping = _live_filters_first(context, operands, scaling, layer)
@@ -172,6 +171,9 @@ def _product(
     packed_columns = _packed_columns(
         context, rows_of_columns, layer, columns, tile.nr, layer.groups
     )
+    if isinstance(tile, Method):
+        scalar = ScalarProduct(layer, tile, parameters.mc, skips_dead_filters=skips)
+        return scalar, *[packed.weights, packed_columns, *tile.constants(), *for_skipping]
     routine = QuantizedProduct(layer, tile, parameters.mc, skips_dead_filters=skips)
     lists: list[Value] = [packed.excess] if packed.excess else []
     return routine, *[packed.weights, packed_columns, *lists, *for_skipping]
@@ -227,9 +229,9 @@ def _depthwise(
     if len(layer.window) == 1:
         layer, rows = replace(layer, window=(*layer.window, Taps())), [*rows, 1]
     parameters = depthwise.DepthwiseParameters.read(context.choices)
-    routine = depthwise.choose_depthwise(
-        context.backend.microkernels, context.backend.cpu, parameters, layer, rows[-1]
-    )
+    microkernels, cpu = context.backend.microkernels, context.backend.cpu
+    own = choose_window(cpu, microkernels[0], layer, operands.data.shape[2:])
+    routine = own or depthwise.choose_depthwise(microkernels, cpu, parameters, layer, rows[-1])
     weights, zero_points = _wide_filters(context, operands)
     return (
         routine,
