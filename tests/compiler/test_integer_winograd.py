@@ -28,7 +28,9 @@ def plan_at_random(monkeypatch, seed, algorithms):
 
     def choose(problem, multiplier, cpu, parameters, is_forced):
         algorithm, wanted = next(turns), next(stores)
-        plans = [p for p in candidates(problem, multiplier, parameters) if p.algorithm is algorithm]
+        plans = [
+            p for p in candidates(problem, multiplier, cpu, parameters) if p.algorithm is algorithm
+        ]
         plans = [p for p in plans if p.stores_filters == wanted] or plans
         return plans[random.integers(len(plans))]
 
@@ -114,7 +116,7 @@ def test_sums_at_the_limit_and_one_channel_past_it_are_exact(monkeypatch):
         add_layer_at_the_bounds(layers, algorithm, channels, dtype)
 
     def first_of_4x4(problem, multiplier, cpu, parameters, is_forced):
-        plans = candidates(problem, multiplier, parameters)
+        plans = candidates(problem, multiplier, cpu, parameters)
         return next(plan for plan in plans if plan.algorithm in (F4, DEEP_F4))
 
     monkeypatch.setattr(winograd, "choose_plan", first_of_4x4)

@@ -50,6 +50,12 @@ class Algorithm:
     def sum_matrix(self) -> Array:
         return _matrix(self.of_sums, self.points)
 
+    @functools.cached_property
+    def terms(self) -> list[int]:
+        """In all the results of each transform, as a measure of its work."""
+        matrices = self.input_matrix, self.filter_matrix, self.sum_matrix
+        return [int(np.count_nonzero(matrix)) for matrix in matrices]
+
     @property
     def lost_bits(self) -> int:
         """Along both axes."""

@@ -5,6 +5,7 @@ and are needed for several blocks of patches. Others are transformed as the kern
 a time, which takes no flash and spares the memory's bus.
 """
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,7 +17,6 @@ from deploykit.compiler.kernels.quantized.tiles.choice import ProductParameters
 from deploykit.compiler.kernels.quantized.winograd.algorithms import ALGORITHMS, TAPS, Algorithm
 from deploykit.compiler.kernels.quantized.winograd.products import Multiplier, Product
 from deploykit.compiler.target import Cpu
-from deploykit.compiler.tir.dims import ceil_div
 from deploykit.data.tensors import Array
 
 ROWS_AT_ONCE = 2
@@ -32,7 +32,7 @@ _WEIGHT_OF_THREADS = 0.15
 _SMALL_SCRATCH_BYTES = 10 * 1024
 _SCRATCH_PER_TAP, _SCRATCH_PER_INPUT = 2.25, 0.75
 # Of each byte that comes from the second-level cache, and from memory.
-_CACHE_COST, _MEMORY_COST = 0.06, 0.2
+_CACHE_COST, _MEMORY_COST = 0.09, 0.25
 # The estimates are rough, and the direct way needs less code and scratch.
 _LEAST_GAIN = 1.15
 
@@ -96,6 +96,7 @@ class Plan:
         return (starts[:, None] + np.arange(self.span)).ravel()
 
 
+@functools.cache
 def choose_plan(
     problem: Problem,
     multiplier: Multiplier,
@@ -105,9 +106,10 @@ def choose_plan(
 ) -> Plan | None:
     """None if the direct way is about as fast, or no algorithm is exact."""
     estimates = [
-        _Estimate(problem, plan, cpu) for plan in candidates(problem, multiplier, parameters)
+        _Estimate(problem, plan, cpu) for plan in candidates(problem, multiplier, cpu, parameters)
     ]
-    fitting = [each for each in estimates if each.scratch_bytes <= _most_scratch(problem)]
+    most_scratch = _most_scratch(problem)
+    fitting = [each for each in estimates if each.scratch_bytes <= most_scratch]
     if is_forced or parameters.mc:
         fitting = fitting or estimates
     best = min(fitting, key=lambda each: each.cost, default=None)
@@ -116,6 +118,10 @@ def choose_plan(
     ):
         return None
     return best.plan
+
+
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 def _most_scratch(problem: Problem) -> float:
@@ -129,23 +135,24 @@ def _direct_cost(problem: Problem, multiplier: Multiplier) -> float:
     values = problem.pixels * TAPS**2 * problem.channels
     products = values * problem.columns / (multiplier.arithmetic.lanes * multiplier.kr)
     copies = 2 * values / multiplier.chunk
-    return products * multiplier.direct_cost + copies * multiplier.operation_cost
+    return products * multiplier.costs.direct + copies * multiplier.costs.operation
 
 
 def _count_patches(problem: Problem, algorithm: Algorithm) -> int:
-    down, across = (ceil_div(size, algorithm.outputs) for size in (problem.height, problem.width))
+    down, across = (_ceil_div(size, algorithm.outputs) for size in (problem.height, problem.width))
     return int(problem.batch * down * across)
 
 
 def candidates(
-    problem: Problem, multiplier: Multiplier, parameters: ProductParameters
+    problem: Problem, multiplier: Multiplier, cpu: Cpu, parameters: ProductParameters
 ) -> Iterator[Plan]:
     channels, chunk = problem.channels, multiplier.chunk
     if channels < chunk:
         return
     # A longer span has more instructions that do not wait for one another.
-    span = 2 * chunk if chunk <= 8 and channels % (2 * chunk) == 0 else chunk
-    slicings = sorted({ceil_div(channels, depth) for depth in _DEPTHS})
+    has_registers = chunk < 8 or cpu.registers > 16
+    span = 2 * chunk if has_registers and channels % (2 * chunk) == 0 else chunk
+    slicings = sorted({_ceil_div(channels, depth) for depth in _DEPTHS})
     tiles_of_sums = _tiles(multiplier, parameters, problem.columns)
     for algorithm in ALGORITHMS:
         if algorithm.stride != problem.stride:
@@ -155,9 +162,9 @@ def candidates(
         patches = _count_patches(problem, algorithm)
         may_store = 2 * algorithm.points**2 * channels * problem.columns <= _MOST_STORED_BYTES
         for (mr, nr), slices in itertools.product(tiles_of_sums, slicings):
-            depth = ceil_div(channels, slices * span) * span
+            depth = _ceil_div(channels, slices * span) * span
             product = Product(multiplier, mr, nr, depth, accumulates=slices > 1)
-            all_tiles = ceil_div(patches, mr)
+            all_tiles = _ceil_div(patches, mr)
             for tiles, stores in itertools.product(
                 _block_sizes(all_tiles, parameters.mc // mr), (False, True)[: 1 + may_store]
             ):
@@ -187,16 +194,16 @@ def _tiles(
 def _block_sizes(tiles: int, wanted: int) -> list[int]:
     """In tiles, for blocks that are as equal as can be."""
     limits = [wanted] if wanted else range(1, _MOST_TILES_PER_BLOCK + 1)
-    return sorted({ceil_div(tiles, ceil_div(tiles, most)) for most in limits})
+    return sorted({_ceil_div(tiles, _ceil_div(tiles, most)) for most in limits})
 
 
 class _Estimate:
     def __init__(self, problem: Problem, plan: Plan, cpu: Cpu) -> None:
         self.problem, self.plan, self.cpu = problem, plan, cpu
         self.multiplier = plan.product.multiplier
-        self.tiles = ceil_div(_count_patches(problem, plan.algorithm), plan.product.mr)
-        self.blocks = ceil_div(self.tiles, plan.tiles)
-        self.panels = ceil_div(problem.columns, plan.product.nr)
+        self.tiles = _ceil_div(_count_patches(problem, plan.algorithm), plan.product.mr)
+        self.blocks = _ceil_div(self.tiles, plan.tiles)
+        self.panels = _ceil_div(problem.columns, plan.product.nr)
         self.input_bytes = 2 * plan.points * plan.patches * plan.depth
         self.sum_bytes = 4 * plan.points * plan.patches * plan.product.nr
         at_once = ROWS_AT_ONCE * plan.algorithm.points * plan.product.depth * plan.product.nr
@@ -213,21 +220,22 @@ class _Estimate:
         products = self.tiles * self.panels * plan.points * plan.slices * plan.product.cost
         total = products + self._transforms() + self._traffic()
         tasks = self.blocks * (self.panels if plan.shares_inputs else 1)
-        idle = ceil_div(tasks, _THREADS) * _THREADS / tasks - 1
+        idle = _ceil_div(tasks, _THREADS) * _THREADS / tasks - 1
         return float(total * (1 + _WEIGHT_OF_THREADS * idle))
 
     def _transforms(self) -> float:
         plan, algorithm, lanes = self.plan, self.plan.algorithm, self.multiplier.arithmetic.lanes
         n, m, patches = algorithm.points, algorithm.outputs, self.tiles * plan.product.mr
         columns, chunks = self.panels * plan.product.nr, plan.depth / self.multiplier.chunk
-        of_inputs = 2 * n * (np.count_nonzero(algorithm.input_matrix) + 2 * n)
-        of_sums = (n + m) * (np.count_nonzero(algorithm.sum_matrix) + 2 * n) + 2 * m * m
-        of_filter = (n + TAPS) * (np.count_nonzero(algorithm.filter_matrix) - n) + 2 * n * n
+        input_terms, filter_terms, sum_terms = algorithm.terms
+        of_inputs = 2 * n * (input_terms + 2 * n)
+        of_sums = (n + m) * (sum_terms + 2 * n) + 2 * m * m
+        of_filter = (n + TAPS) * (filter_terms - n) + 2 * n * n
         # The flash that stored filters take is charged as much as transforming them once.
         times = 1 if plan.stores_filters else self.blocks
         operations = patches * (chunks * of_inputs + columns / lanes * of_sums)
         operations += times * chunks * columns * of_filter
-        return float(operations * self.multiplier.operation_cost)
+        return float(operations * self.multiplier.costs.operation)
 
     def _traffic(self) -> float:
         """Each panel reads a block's inputs, and each block all the filters."""

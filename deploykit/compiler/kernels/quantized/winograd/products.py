@@ -4,6 +4,7 @@ The inputs are [chunk of channels, row, channel], the filters [step, column, `kr
 sums [row, column].
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -36,8 +37,33 @@ Loop = Callable[[int, int, int, bool], tuple[list[str], tuple[str, ...]]]
 
 
 @dataclass(frozen=True)
+class Costs:
+    """In the time that it takes to update one register of sums."""
+
+    input_load: float
+    """For each row and step."""
+    filter_load: float
+    """For each register of a row, and step."""
+    operation: float
+    """An instruction of a transform."""
+    direct: float
+    """As many products of bytes, with their loads."""
+
+
+_IN_ORDER = Costs(input_load=0.125, filter_load=0.5, operation=1, direct=1.1)
+_OUT_OF_ORDER = Costs(input_load=0.05, filter_load=0.1, operation=0.7, direct=0.65)
+_ARMV7 = Costs(input_load=0.2, filter_load=0.8, operation=1, direct=1.15)
+_AVX2 = Costs(input_load=0.15, filter_load=0.15, operation=0.6, direct=0.85)
+_X86 = Costs(input_load=0.2, filter_load=0.2, operation=0.6, direct=1.1)
+_ARMV6 = Costs(input_load=1, filter_load=1, operation=2, direct=2)
+_SCALAR = Costs(input_load=0.5, filter_load=0.5, operation=0.5, direct=0.9)
+_WIDENING = Costs(input_load=1, filter_load=1, operation=1, direct=1.3)
+_OUT_OF_ORDER_CORES = ("cortex-a57", "cortex-a72", "cortex-a73")
+
+
+@dataclass(frozen=True)
 class Multiplier:
-    """How a CPU multiplies int16. Costs are in the time that it takes to update one register."""
+    """How a CPU multiplies int16."""
 
     arithmetic: Arithmetic
     kr: int
@@ -45,14 +71,7 @@ class Multiplier:
     """The int16 in a register."""
     shapes: tuple[tuple[int, int], ...]
     """For each number of registers in a row of the tile, the most rows."""
-    input_load_cost: float
-    """For each row and step."""
-    filter_load_cost: float
-    """For each register of a row, and step."""
-    operation_cost: float
-    """Of an instruction in a transform."""
-    direct_cost: float
-    """Of as many products of bytes, with their loads."""
+    costs: Costs
     emit: Emit | None = field(default=None, repr=False)
     loop: Loop | None = field(default=None, repr=False)
 
@@ -70,26 +89,29 @@ class Multiplier:
         return sums
 
 
+@functools.cache
 def multiplier_for(cpu: Cpu, direct: MicroKernel) -> Multiplier | None:
     """None where the `direct` micro-kernel multiplies bytes too fast for any gain."""
     arithmetic, lanes = direct.arithmetic, direct.arithmetic.lanes
+    registers = direct.registers or cpu.registers
     if direct.feature == "neon":
         loop = neon_loops.loop_for(cpu)
-        loads = 1 / 8 if cpu.architecture.startswith("aarch64") else 0.2
-        return Multiplier(arithmetic, 1, 8, loop.shapes, loads, 4 * loads, 1, 1, loop=loop.text)
+        costs = _ARMV7 if isinstance(loop, neon_loops.Armv7Loop) else _IN_ORDER
+        if cpu.core in _OUT_OF_ORDER_CORES:
+            costs = _OUT_OF_ORDER
+        return Multiplier(arithmetic, 1, 8, loop.shapes, costs, loop=loop.text)
     if direct.feature == "avx2":
         shapes = _shapes(avx2.REGISTERS - 2)
-        return Multiplier(arithmetic, 2, avx2.CHUNK, shapes, 0.15, 0.15, 0.6, 1, loop=_avx2_loop)
+        return Multiplier(arithmetic, 2, avx2.CHUNK, shapes, _AVX2, loop=_avx2_loop)
     if direct.emit is x86.pmaddwd:
         shapes = _shapes(cpu.registers - 2)
-        return Multiplier(arithmetic, 2, min(16, 2 * lanes), shapes, 0.2, 0.2, 0.6, 1.1, _pmaddwd)
+        return Multiplier(arithmetic, 2, min(16, 2 * lanes), shapes, _X86, emit=_pmaddwd)
     if direct.feature == "v6":
-        return Multiplier(arithmetic, 2, 2, _shapes(8), 1, 1, 2, 2, _smlad)
-    registers = direct.registers or cpu.registers
+        return Multiplier(arithmetic, 2, 2, _shapes(registers), _ARMV6, emit=_smlad)
     if lanes == 1:
-        return Multiplier(arithmetic, 1, 1, _shapes(registers), 0.5, 0.5, 0.5, 0.9)
+        return Multiplier(arithmetic, 1, 1, _shapes(registers), _SCALAR)
     if direct.kr == 1:
-        return Multiplier(arithmetic, 1, lanes, _shapes(registers - 2), 1, 1, 1, 1.3)
+        return Multiplier(arithmetic, 1, lanes, _shapes(registers - 2), _WIDENING)
     return None
 
 
@@ -127,14 +149,14 @@ class Product:
     accumulates: bool
     """Whether it adds to the sums that are there."""
 
-    @property
+    @functools.cached_property
     def cost(self) -> float:
         each, vectors = self.multiplier, self.nr // self.multiplier.arithmetic.lanes
-        loads = self.mr * each.input_load_cost + vectors * each.filter_load_cost
+        loads = self.mr * each.costs.input_load + vectors * each.costs.filter_load
         # A few sums in flight hide the latency of each.
         step = max(self.mr * vectors, 4) + loads
         ends = 25 + self.mr * vectors * (0.5 + 2 * self.accumulates)
-        return self.depth / each.kr * step + ends * each.operation_cost
+        return self.depth / each.kr * step + ends * each.costs.operation
 
     def write(self, code: Code, inputs: Place, filters: Place, sums: Place) -> None:
         loop = self.multiplier.loop

@@ -5,8 +5,8 @@ by point, and the sums are transformed into outputs. Each transform is a loop al
 then one along the other, which keeps it within the registers and its code short.
 """
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
@@ -22,6 +22,7 @@ from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.code import (
     Code,
+    Register,
     convert,
     element_type,
     filled,
@@ -39,6 +40,8 @@ _LINE_BYTES = 64
 _SHORTEST_LINE_BYTES = 32
 # Points that lie a multiple of this apart would crowd into a few sets of the cache.
 _CROWDING_BYTES = 1024
+# With no more, the last transform of the sums would spill if it were done as they are requantized.
+_FEW_REGISTERS = 16
 
 
 def input_shift(dtype: str) -> int:
@@ -55,7 +58,7 @@ class QuantizedWinograd(Routine):
     plan: Plan
 
     def write(self, buffers: Sequence[Buffer], cpu: Cpu) -> loops.Stmt:
-        return _Loops(self, buffers).build()
+        return _Loops(self, buffers, cpu).build()
 
     def work(self, buffers: Sequence[Buffer]) -> Work:
         """As many as the direct method needs, so that rates can be compared."""
@@ -107,7 +110,7 @@ def _spaced(elements: int, element_bytes: int) -> int:
 class _Loops:
     """Transformed inputs are [slice, point, tile, ...], and sums [point, patch, column]."""
 
-    def __init__(self, routine: QuantizedWinograd, buffers: Sequence[Buffer]) -> None:
+    def __init__(self, routine: QuantizedWinograd, buffers: Sequence[Buffer], cpu: Cpu) -> None:
         self.layer, self.plan = routine.layer, routine.plan
         self.algorithm, self.product = self.plan.algorithm, self.plan.product
         self.source, self.weights, self.columns, self.output = buffers
@@ -119,7 +122,10 @@ class _Loops:
         self.input_stride = _spaced(self.plan.patches * self.product.depth, 2)
         self.sum_stride = _spaced(self.plan.patches * self.product.nr, 4)
         self.block_length = self.plan.slices * self.plan.points * self.input_stride
+        self.has_many_registers = cpu.registers > _FEW_REGISTERS
         self.has_vectors = self.product.multiplier.arithmetic.lanes > 1
+        # A store that misses the cache holds up those behind it.
+        self.prefetches_inputs = self.has_vectors and 2 * self.block_length > cpu.l1_bytes
 
     def build(self) -> loops.Stmt:
         blocks = dims.ceil_div(self.patches, self.plan.patches)
@@ -156,12 +162,17 @@ class _Loops:
             self._panel(code, block, panel, inputs)
         return code.finish()
 
-    def _rolled(self, code: Code, extent: Expr) -> AbstractContextManager[Expr]:
-        """A loop whose length LLVM cannot see. It would unroll it, and overflow the code cache."""
+    @contextmanager
+    def _rolled(self, code: Code, extent: Expr) -> Iterator[Expr]:
+        """A loop whose step LLVM cannot see. It would unroll it, and overflow the code cache."""
         if dims.is_value(extent, 1):
-            return code.loop(1)
-        zero = Columns(self.columns, self.layer, self.product.nr, 0).is_slow >> 1
-        return code.loop(code.let(zero + extent))
+            yield 0
+            return
+        one = code.let(Columns(self.columns, self.layer, self.product.nr, 0).is_slow | 1)
+        end, counter = code.let(extent), Register(code, index(0))
+        with code.as_long_as(counter.value < end):
+            yield counter.value
+            counter.set(counter.value + one)
 
     def _patches_in(self, code: Code, block: Expr) -> Expr:
         most = self.plan.patches
@@ -217,7 +228,10 @@ class _Loops:
                     values = (load(halfway, place, chunk) for place in places)
                     points = _transformed(code, self.algorithm.of_inputs, values)
                     for row, value in enumerate(points):
-                        code.store(buffer, first + within * mr + row * n * self.input_stride, value)
+                        place = first + within * mr + row * n * self.input_stride
+                        code.store(buffer, place, value)
+                        if self.prefetches_inputs and within == 0:
+                            _prefetch(code, buffer, place + span * mr)
 
     def _transform_across(self, code: Code, corner: Sequence[Expr], halfway: Buffer) -> None:
         """Each row of a span of a patch."""
@@ -289,9 +303,32 @@ class _Loops:
                     first = code.let(group * (ROWS_AT_ONCE * n))
                     with self._rolled(code, smaller(ROWS_AT_ONCE * n, plan.points - first)) as step:
                         multiply(part, first + step, (filters, step * stride))
+        line = n * self.sum_stride
+        self._transform_sums(code, (sums, 0), line)
+        if not self.has_many_registers:
+            with self._rolled(code, self.algorithm.outputs) as row:
+                self._transform_sums(code, (sums, code.let(row * line)), self.sum_stride)
         with self._rolled(code, self._patches_in(code, block)) as slot:
             patch = code.let(block * plan.patches + slot)
             self._store_patch(code, (sums, slot * product.nr), panel, patch)
+
+    def _transform_sums(self, code: Code, sums: Place, length: int) -> None:
+        """In place, along one axis. Each point has so many sums, and the next follows them."""
+        (buffer, start), lanes = sums, self.product.multiplier.arithmetic.lanes
+        at_once = 2 * lanes if self.has_many_registers and length % (2 * lanes) == 0 else lanes
+        with self._rolled(code, length // at_once) as number:
+            first = start + number * at_once
+            places = [
+                [first + within + point * length for point in range(self.algorithm.points)]
+                for within in range(0, at_once, lanes)
+            ]
+            results = [
+                _transformed(code, self.algorithm.of_sums, (load(buffer, p, lanes) for p in each))
+                for each in places
+            ]
+            for each, values in zip(places, results, strict=True):
+                for place, value in zip(each, values, strict=False):
+                    code.store(buffer, place, value)
 
     def _transform_filters(
         self, code: Code, number: Expr, first_row: int, filters: Buffer, stride: int
@@ -321,25 +358,18 @@ class _Loops:
         algorithm, arithmetic = self.algorithm, self.product.multiplier.arithmetic
         n, m, nr, lanes = algorithm.points, algorithm.outputs, self.product.nr, arithmetic.lanes
         height, width = map(size, self.output_sizes)
-        halfway = code.array(m * n * nr, "uint32")
-        with self._rolled(code, n) as column:
-            first = code.let(sums[1] + column * self.sum_stride)
-            places = [first + row * n * self.sum_stride for row in range(n)]
-            for within in range(0, nr, lanes):
-                values = (load(sums[0], place + within, lanes) for place in places)
-                for row, value in enumerate(_transformed(code, algorithm.of_sums, values)):
-                    code.store(halfway, (row * n + column) * nr + within, value)
         columns = Columns(self.columns, self.layer, nr, panel)
         batch, top, left = self._corner(code, patch)
         first_column = smaller(panel * nr, max(0, self.all_columns - nr))
         with self._rolled(code, smaller(m, height - top)) as row:
             vectors = []
             for within in range(0, nr, lanes):
-                places = [(row * n + column) * nr + within for column in range(n)]
-                values = (load(halfway, place, lanes) for place in places)
+                first = sums[1] + row * n * self.sum_stride + within
+                scaled = [load(sums[0], first + i * self.sum_stride, lanes) for i in range(n)]
+                if self.has_many_registers:
+                    scaled = _transformed(code, algorithm.of_sums, scaled)
                 bias = code.let(columns.load(BIAS, within, lanes))
-                scaled = _transformed(code, algorithm.of_sums, values)
-                vectors.append([code.let(self._divided(value) + bias) for value in scaled])
+                vectors.append([code.let(self._divided(value) + bias) for value in scaled[:m]])
             pixels = list(zip(*vectors, strict=True))
             pixel = (batch * height + top + row) * width + left
             start = code.let(pixel * self.all_columns + first_column)
