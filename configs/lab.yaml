@@ -29,3 +29,7 @@ devices:
   any-armhf:
     address: tracker://127.0.0.1:9190/armhf
     profile: armhf
+
+# For deploy, which works on all of a group at once.
+groups:
+  gateways: [gateway, ssh://root@gateway-2.example]

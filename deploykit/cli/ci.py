@@ -30,6 +30,9 @@ def ci(
     jobs: Annotated[
         int | None, options.text("N", "Cells at a time. Default: one a core or board.")
     ] = None,
+    shard: Annotated[
+        str | None, options.text("K/N", "Run only the Kth of N shares of the cells.")
+    ] = None,
     device: Annotated[str | None, options.text("D", options.DEVICE_HELP)] = None,
     **shared: Any,
 ) -> object:
@@ -44,6 +47,7 @@ def ci(
         baseline=baseline,
         update_baseline=update_baseline,
         jobs=jobs,
+        shard=shard,
         device=device,
         **shared,
     )

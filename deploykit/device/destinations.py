@@ -5,7 +5,7 @@ import shlex
 import stat
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -42,6 +42,13 @@ class _ProjectFile(BaseModel):
 
     version: Literal[1] = 1
     devices: dict[str, Annotated[_NamedDevice, section_or("address")]] = {}
+    groups: dict[str, Annotated[list[str], Field(min_length=1)]] = {}
+
+
+class Project(NamedTuple):
+    devices: dict[str, Destination]
+    groups: dict[str, list[str]]
+    """By their names in lower case."""
 
 
 def resolve_destination(text: str, ssh: SshOptions) -> Destination:
@@ -49,8 +56,12 @@ def resolve_destination(text: str, ssh: SshOptions) -> Destination:
     if is_address(text) or "://" in text:
         name = text.lower() if text.lower() in TRANSPORTS else text
         return _checked(Destination(name, text, ssh), "--device")
-    path = find_project_file()
-    in_project = read_project(path) if path else {}
+    in_project, groups = _nearest_project()
+    if members := groups.get(text.casefold()):
+        raise InputError(
+            f"'{text}' is a group, and here one device is needed",
+            f"Name one of {', '.join(members)}. Only deploy's devices may be groups.",
+        )
     named = {name.casefold(): device for name, device in in_project.items()}
     if destination := named.get(text.casefold()):
         given = {f.name: getattr(ssh, f.name) for f in fields(ssh) if getattr(ssh, f.name)}
@@ -68,7 +79,19 @@ def resolve_destination(text: str, ssh: SshOptions) -> Destination:
     )
 
 
-def read_project(path: Path) -> dict[str, Destination]:
+def members_of(text: str) -> list[str] | None:
+    """None unless it names a group of the project file."""
+    if is_address(text) or "://" in text:
+        return None
+    return _nearest_project().groups.get(text.casefold())
+
+
+def _nearest_project() -> Project:
+    path = find_project_file()
+    return read_project(path) if path else Project({}, {})
+
+
+def read_project(path: Path) -> Project:
     document = read_document(path, "project file")
     document.check_version(FORMAT_VERSION)
     document.refuse_nulls()
@@ -76,11 +99,22 @@ def read_project(path: Path) -> dict[str, Destination]:
     def beside(name: str | None) -> Any:
         return name and document.beside(name)
 
+    content, taken = document.validate(_ProjectFile), dict[str, str]()
+    for section, names in (("devices", content.devices), ("groups", content.groups)):
+        for name in names:
+            if twin := taken.get(name.casefold()):
+                where = document.where(section, name)
+                raise InputError(
+                    f"{where}: '{name}' and '{twin}' are one name, since case is ignored"
+                )
+            taken[name.casefold()] = name
+    groups = {name.casefold(): members for name, members in content.groups.items()}
+    for name, members in content.groups.items():
+        if inner := next((member for member in members if member.casefold() in groups), None):
+            where = document.where("groups", name)
+            raise InputError(f"{where}: '{inner}' is a group, and a group holds only devices")
     devices: dict[str, Destination] = {}
-    for name, entry in document.validate(_ProjectFile).devices.items():
-        if twin := next((other for other in devices if other.casefold() == name.casefold()), None):
-            where = document.where("devices", name)
-            raise InputError(f"{where}: '{name}' and '{twin}' are one name, since case is ignored")
+    for name, entry in content.devices.items():
         ssh = SshOptions(
             identity=beside(entry.identity),
             known_hosts=beside(entry.known_hosts),
@@ -100,7 +134,7 @@ def read_project(path: Path) -> dict[str, Destination]:
             path.absolute().parent,
         )
         devices[name] = _checked(device, document.where("devices", name))
-    return devices
+    return Project(devices, groups)
 
 
 def find_project_file() -> Path | None:

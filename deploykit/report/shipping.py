@@ -38,30 +38,28 @@ def deploy_text(result: DeployResult | DeployTable) -> str:
     rows = [("device", "result", "current release")]
     for each in result.results:
         current = each.current or ("see above" if each.error_status else "none")
-        rows.append((each.device, "passed" if each.passed else "FAILED", current))
+        verdict = "passed" if each.passed else "held back" if each.is_held_back else "FAILED"
+        rows.append((each.device, verdict, current))
     count = sum(each.passed for each in result.results)
-    verdict = layout.lines(*layout.table(rows), f"{count} of {len(result.results)} devices passed.")
-    return "\n\n".join([*map(_device_text, result.results), verdict])
+    total = f"{count} of {len(result.results)} devices passed. {result.advice}".strip()
+    ending = layout.lines(*layout.table(rows), total)
+    return "\n\n".join([*map(_device_text, result.results), ending])
 
 
 def _device_text(result: DeployResult) -> str:
     if result.error_status:
         return f"FAILED on {result.device}: {result.summary}"
-    rows = [
-        ("folder", f"{result.folder} on {result.device}"),
-        (
-            "sent",
-            f"{', '.join(result.sent)} ({layout.size(result.sent_bytes)})"
-            if result.sent
-            else "nothing",
-        ),
-        (
-            "releases",
-            ", ".join(name + " (current)" * (name == result.current) for name in result.releases)
-            or "none",
-        ),
-    ]
-    return layout.lines(*layout.table(rows), f"{'FAILED. ' * (not result.passed)}{result.summary}")
+    facts = [("folder", f"{result.folder} on {result.device}")]
+    if result.sent:
+        facts.append(("sent", f"{', '.join(result.sent)} ({layout.size(result.sent_bytes)})"))
+    releases = [("release", "model", "label", "date")] if result.details else []
+    for each in result.details:
+        name = f"{each.name} (current)" if each.name == result.current else each.name
+        releases.append((name, each.model or "-", each.label or "-", each.date or "-"))
+    summary = result.summary
+    if not result.passed and not result.is_held_back:
+        summary = f"FAILED. {summary}"
+    return layout.lines(*layout.table(facts), *layout.table(releases), summary)
 
 
 def params_text(result: ParamsResult) -> str:

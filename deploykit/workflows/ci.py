@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from deploykit.workflows.matrix.baseline import FIGURES_HINT, Baseline, read_bas
 from deploykit.workflows.matrix.checks import checks_of
 from deploykit.workflows.matrix.config import FORMAT_VERSION, Matrix, Task, flags_of, read_matrix
 from deploykit.workflows.matrix.jobs import Job, run_all
+from deploykit.workflows.matrix.shards import share_of
 from deploykit.workflows.paths import files_read
 from deploykit.workflows.results.ci import Cell, CiResult
 
@@ -25,6 +26,7 @@ def ci(
     baseline: PathLike | None = None,
     update_baseline: bool = False,
     jobs: int | None = None,
+    shard: str | None = None,
     device: str | None = None,
     tracker: str | None = None,
     timeout: float | None = None,
@@ -36,6 +38,8 @@ def ci(
     instructions) or its latency have grown, if its accuracy has fallen, or if either side lacks one
     of those. With `update_baseline`, a run that passes gives the baseline its new cells and
     figures, and takes out those that are gone. `device` and `timeout` override the file's.
+
+    `shard`, such as "2/5", runs one share of the cells.
     """
     if jobs is not None and jobs < 1:
         raise InputError(f"--jobs must be at least 1, not {jobs}")
@@ -43,13 +47,16 @@ def ci(
         check_timeout(timeout)
     matrix = read_matrix(None if config is None else Path(config))
     _check_outputs(matrix, {}, {"baseline": baseline, "device": device, "ssh": ssh})
+    if shard and update_baseline:
+        raise InputError("--update-baseline needs every cell, and so does not go with --shard")
+    tasks = share_of(matrix.tasks, shard) if shard else matrix.tasks
     earlier = _baseline_for(matrix, baseline, update_baseline)
     counting = matrix.instructions or bool(earlier and earlier.has_counts)
     reaching = flags_of(tracker=tracker, timeout=matrix.timeout if timeout is None else timeout)
-    requests = _requests(matrix, device, ssh)
+    requests = _requests(matrix, tasks, device, ssh)
     with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
         planned = []
-        for index, (task, request) in enumerate(zip(matrix.tasks, requests, strict=True)):
+        for index, (task, request) in enumerate(zip(tasks, requests, strict=True)):
             place = [*flags_of(device=request.device), *_ssh_flags(request.ssh), *reaching]
             against = _latency_baseline(task, earlier, Path(scratch, f"{index}-baseline.json"))
             cell = Cell(task.model, task.profile, "passed", "", 0, device=request.device)
@@ -57,9 +64,9 @@ def ci(
             planned.append(Job(cell, checks, request.destination, bool(task.timing)))
         cells = run_all(planned, jobs, Path(scratch))
     if earlier:
-        pairs = zip(cells, matrix.tasks, strict=True)
+        pairs = zip(cells, tasks, strict=True)
         cells = [earlier.judged(cell, task, matrix) for cell, task in pairs]
-        cells += earlier.missing_from(cells)
+        cells += earlier.missing_from(matrix.tasks)
     passed = all(cell.status == "passed" for cell in cells)
     if earlier and update_baseline and passed:
         earlier.update(cells)
@@ -93,10 +100,13 @@ def _baseline_for(matrix: Matrix, given: PathLike | None, is_updated: bool) -> B
     return earlier
 
 
-def _requests(matrix: Matrix, device: str | None, ssh: SshOptions | None) -> list[DeviceRequest]:
+def _requests(
+    matrix: Matrix, tasks: Sequence[Task], device: str | None, ssh: SshOptions | None
+) -> list[DeviceRequest]:
     """The SSH options go to the cells that name a device. If none does, they are refused."""
-    devices = [task.device if device is None else device for task in matrix.tasks]
-    return [DeviceRequest(d, ssh=ssh if d or not any(devices) else None) for d in devices]
+    devices = [device or task.device for task in tasks]
+    names_none = not device and not any(task.device for task in matrix.tasks)
+    return [DeviceRequest(d, ssh=ssh if d or names_none else None) for d in devices]
 
 
 def _ssh_flags(ssh: SshOptions | None) -> list[str]:

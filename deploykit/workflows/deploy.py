@@ -1,39 +1,39 @@
 """The deploy verb."""
 
 import re
-import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Unpack, overload
+from typing import Any, Unpack, overload
 
 from deploykit.data.max_shapes import MaxShapes
-from deploykit.device.files import RemoteFiles
-from deploykit.device.link import LinkError
-from deploykit.device.selection import DeviceRequest, reached
-from deploykit.device.transports.base import Device
-from deploykit.errors import DeploykitError, InputError
-from deploykit.package.bounds import bounded_bundle
-from deploykit.package.bundle.folder import Bundle
-from deploykit.package.kept_libraries import static_library_of
-from deploykit.package.runners import runner_of
-from deploykit.profile.schema import Profile
-from deploykit.runtime.sdk import build_runner
+from deploykit.device.destinations import members_of
+from deploykit.device.selection import DeviceRequest
+from deploykit.errors import InputError
 from deploykit.support.files import PathLike
-from deploykit.toolchain.base import Toolchain
-from deploykit.workflows.bundles.other_releases import check_if_of_another_release
 from deploykit.workflows.bundles.subjects import open_bundle_for, profile_for
-from deploykit.workflows.deployment.interfaces import interface_of
-from deploykit.workflows.deployment.release_tests import static_test_files, untested_release
-from deploykit.workflows.deployment.releases import RUNNER, UNTOUCHED, Release, Releases
-from deploykit.workflows.deployment.switching import install, roll_back
+from deploykit.workflows.deployment.contents import Contents
+from deploykit.workflows.deployment.device import Deployment, Order
+from deploykit.workflows.deployment.fleet import run_all, run_one
 from deploykit.workflows.judging.comparison import Tolerance
 from deploykit.workflows.options import DeviceOptions, named_devices, refuse_unused
 from deploykit.workflows.results.shipping import DeployResult, DeployTable
 
 _DEFAULT_KEEP = 3
+
+
+class DeployOptions(DeviceOptions, total=False):
+    rollback: bool
+    release: str | None
+    status: bool
+    label: str | None
+    with_files: Sequence[PathLike] | None
+    then: str | None
+    keep: int | None
+    change_interface: bool
+    profile: PathLike | None
+    rtol: float | None
+    atol: float | None
+    max_shapes: MaxShapes | None
 
 
 @overload
@@ -42,14 +42,7 @@ def deploy(
     *,
     to: str,
     devices: None = None,
-    rollback: bool = False,
-    keep: int | None = None,
-    change_interface: bool = False,
-    profile: PathLike | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
-    max_shapes: MaxShapes | None = None,
-    **options: Unpack[DeviceOptions],
+    **options: Unpack[DeployOptions],
 ) -> DeployResult: ...
 
 
@@ -59,14 +52,7 @@ def deploy(
     *,
     to: str,
     devices: Sequence[str],
-    rollback: bool = False,
-    keep: int | None = None,
-    change_interface: bool = False,
-    profile: PathLike | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
-    max_shapes: MaxShapes | None = None,
-    **options: Unpack[DeviceOptions],
+    **options: Unpack[DeployOptions],
 ) -> DeployTable: ...
 
 
@@ -75,178 +61,92 @@ def deploy(
     *,
     to: str,
     devices: Sequence[str] | None = None,
-    rollback: bool = False,
-    keep: int | None = None,
-    change_interface: bool = False,
-    profile: PathLike | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
-    max_shapes: MaxShapes | None = None,
-    **options: Unpack[DeviceOptions],
+    **options: Unpack[DeployOptions],
 ) -> DeployResult | DeployTable:
     """Installs a bundle as a release in the device's folder `to`, tests it, and switches to it.
 
-    `keep` earlier releases stay, 3 by default. `rollback` returns to the one before, and needs no
-    bundle if the device's profile is known. A release that fails its test gives `passed` false,
-    and one with other inputs or outputs is refused, unless `change_interface`. With `aot`, the
-    release is one program that holds the model, whose sizes `max_shapes` may bound.
+    A release that fails its test gives `passed` false, and one with other inputs or outputs is
+    refused, unless `change_interface`. It holds `with_files` too. With `aot` it is one program,
+    whose sizes `max_shapes` may bound. `then` is a shell command to run there after the switch,
+    which is undone if that fails. `keep` earlier releases stay, 3 by default.
 
-    It returns a `DeployResult` or, given `devices`, a `DeployTable`. Those take their turns, and
-    the failure of one does not stop the rest.
+    `rollback` returns to the `release` of that name, digest or `label`, or else to the one before.
+    `status` only lists the releases. Neither needs a bundle if the device's profile is known.
+
+    It returns a `DeployResult` or, given `devices`, a `DeployTable`. Those may be groups of the
+    project file. All are tested at once, and none switches unless all have passed.
     """
-    requests, tolerance = _requests(devices, options), Tolerance(rtol, atol)
-    root, aot = PurePosixPath(re.sub(r"^~(/|$)", "./", str(to))), requests[0].aot
-    if (keep or 0) < 0 or not str(to) or "\0" in str(to):
+    if unknown := options.keys() - DeployOptions.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument '{min(unknown)}'")
+    if (options.get("keep") or 0) < 0 or not str(to) or "\0" in str(to):
         raise InputError("--to must name a folder, and --keep cannot be negative")
-    if bundle is None and not rollback:
-        raise InputError("deploy needs a bundle, or --rollback")
-    if rollback:
-        why = "does not go with --rollback, which takes the earlier release as it is"
-        refuse_unused(why, rtol=rtol, atol=atol, max_shapes=max_shapes)
-    if not aot:
-        refuse_unused("goes with --aot", max_shapes=max_shapes)
+    _check_combination(bundle, options)
+    requests, profile = _requests(devices, options), options.get("profile")
     opened = None if bundle is None else open_bundle_for(Path(bundle), profile)
     targets = [opened.manifest.profile if opened else profile_for(profile, r) for r in requests]
     for target in targets:
         target.require_own_runtime("deploy")
-    new = None
-    if opened and not rollback:
-        release, bounded = untested_release(opened, tolerance), bounded_bundle(opened, max_shapes)
-        release.interface = interface_of(bounded, aot)
-        new = _NewRelease(bounded, release, tolerance)
+    contents, keep, status = None, options.get("keep"), bool(options.get("status"))
+    if opened and not options.get("rollback") and not status:
+        contents = Contents(
+            opened,
+            Tolerance(options.get("rtol"), options.get("atol")),
+            aot=requests[0].aot,
+            max_shapes=options.get("max_shapes"),
+            label=options.get("label"),
+            user_files=[Path(path) for path in options.get("with_files") or ()],
+        )
         keep = _DEFAULT_KEEP if keep is None else keep
-    deployments = [
-        _Deployment(request, target, root, new, keep, change_interface)
-        for request, target in zip(requests, targets, strict=True)
-    ]
-    return deployments[0].run() if devices is None else _run_each(deployments)
+    order = Order(
+        PurePosixPath(re.sub(r"^~(/|$)", "./", str(to))),
+        contents,
+        options.get("release"),
+        keep,
+        bool(options.get("change_interface")),
+        options.get("then"),
+    )
+    deployments = [Deployment(*each, order) for each in zip(requests, targets, strict=True)]
+    if devices is None:
+        return run_one(deployments[0], status)
+    return run_all(deployments, status, is_undo=not contents and not order.release)
 
 
-def _requests(devices: Sequence[str] | None, options: DeviceOptions) -> list[DeviceRequest]:
+def _check_combination(bundle: PathLike | None, options: DeployOptions) -> None:
+    def refuse(why: str, *names: str) -> None:
+        refuse_unused(why, None, **{name: options.get(name) for name in names})
+
+    for_new = "rtol", "atol", "max_shapes", "label", "with_files"
+    if options.get("status"):
+        changes = "rollback", "then", "keep", "change_interface"
+        refuse("does not go with --status, which changes nothing", *for_new, *changes)
+    elif options.get("rollback"):
+        refuse("does not go with --rollback, which takes the earlier release as it is", *for_new)
+    elif bundle is None:
+        raise InputError("deploy needs a bundle, --rollback or --status")
+    if not options.get("rollback"):
+        refuse("goes with --rollback", "release")
+    if not options.get("aot"):
+        refuse("goes with --aot", "max_shapes")
+    if "\0" in (options.get("then") or ""):
+        raise InputError("--then cannot hold a NUL character")
+    if isinstance(options.get("with_files"), str | Path):
+        raise InputError("'with_files' must be a list of files")
+
+
+def _requests(devices: Sequence[str] | None, options: DeployOptions) -> list[DeviceRequest]:
+    names = named_devices(options.get("device"), devices)
+    if devices is not None:
+        names = [member for name in devices for member in members_of(name) or [name]]
+    keys = DeviceOptions.__annotations__.keys() - {"device"}
+    shared: dict[str, Any] = {key: value for key, value in options.items() if key in keys}
     by_address: dict[str, DeviceRequest] = {}
-    for device in named_devices(options.get("device"), devices):
-        own: DeviceOptions = {**options, "device": device}
-        request = DeviceRequest(**own)
+    # Two groups may share a device.
+    for device in dict.fromkeys(names):
+        request = DeviceRequest(device, **shared)
         if request.destination is None or request.traits is None or request.traits.is_pooled:
             raise InputError("deploy needs a particular device", "Add --device ssh://USER@HOST.")
-        # A second rollback would go back a second release.
+        # It would wait for its own lock.
         if earlier := by_address.get(request.destination.address):
             raise InputError(f"--device: '{earlier.device}' and '{device}' are the same device")
         by_address[request.destination.address] = request
     return list(by_address.values())
-
-
-@dataclass(frozen=True)
-class _NewRelease:
-    bundle: Bundle
-    release: Release
-    tolerance: Tolerance
-
-
-@dataclass
-class _Deployment:
-    """To one device. With nothing `new`, it is a rollback."""
-
-    request: DeviceRequest
-    profile: Profile
-    root: PurePosixPath
-    new: _NewRelease | None
-    keep: int | None
-    """None keeps all."""
-    change_interface: bool
-    releases: Releases | None = None
-    """Once the device is reached."""
-
-    def run(self) -> DeployResult:
-        new, sources = self.new, {}
-        if new:
-            check_if_of_another_release(new.bundle, self.request, new.tolerance)
-        with (
-            reached(self.profile, self.request) as device,
-            tempfile.TemporaryDirectory(prefix="deploykit-") as scratch,
-        ):
-            if new:
-                toolchain, aot = device.toolchain_for(self.profile), self.request.aot
-                sources = _sources(new.bundle, new.release, toolchain, aot, Path(scratch))
-            with self._releases_on(device) as releases:
-                releases.lock(self.request.timeout)
-                before = releases.current
-                if new:
-                    release = new.release.model_copy()
-                    outcome = install(releases, sources, release, self.change_interface)
-                else:
-                    outcome = roll_back(releases, self.change_interface)
-                if outcome.passed and self.keep is not None:
-                    releases.prune(self.keep)
-                return DeployResult(
-                    outcome.passed,
-                    outcome.summary,
-                    device.name,
-                    str(self.root),
-                    releases.current,
-                    before,
-                    tuple(releases.names),
-                    outcome.sent,
-                    sum(sources[name].stat().st_size for name in outcome.sent),
-                )
-
-    def stopped_by(self, error: DeploykitError) -> DeployResult:
-        state = self.releases.state if self.releases else UNTOUCHED
-        return DeployResult(
-            passed=False,
-            summary=str(error) if state in str(error) else f"{error}\n{state}",
-            device=str(self.request.device),
-            folder=str(self.root),
-            current=self.releases.last_known if self.releases else None,
-            before=None,
-            releases=(),
-            sent=(),
-            sent_bytes=0,
-            error_status=error.exit_status,
-        )
-
-    @contextmanager
-    def _releases_on(self, device: Device) -> Iterator[Releases]:
-        """If the link fails or the user interrupts, it says what state they are left in."""
-        try:
-            with device.open() as session:
-                launcher = device.launcher or session.facts.emulator.split()
-                self.releases = Releases(RemoteFiles(session), self.root, launcher)
-                yield self.releases
-        except (LinkError, KeyboardInterrupt) as error:
-            if self.releases is None:
-                raise
-            state = f"{self.releases.state} The next deploy clears what this one left."
-            if isinstance(error, LinkError):
-                raise type(error)(error.message, f"{error.hint or ''} {state}".strip()) from error
-            error.add_note(state)
-            raise
-
-
-def _run_each(deployments: Sequence[_Deployment]) -> DeployTable:
-    results: list[DeployResult] = []
-    for deployment in deployments:
-        try:
-            results.append(deployment.run())
-        except DeploykitError as error:
-            results.append(deployment.stopped_by(error))
-        except BaseException as error:
-            error.add_note(f"It stopped at {deployment.request.device}.")
-            for result in results:
-                error.add_note(f"{result.device}: {result.summary}")
-            for waiting in deployments[len(results) + 1 :]:
-                error.add_note(f"{waiting.request.device}: {UNTOUCHED}")
-            raise
-    return DeployTable(tuple(results), all(result.passed for result in results))
-
-
-def _sources(
-    bundle: Bundle, release: Release, toolchain: Toolchain, aot: bool, scratch: Path
-) -> dict[str, Path]:
-    """The release's files, by their paths in it."""
-    if not aot:
-        sources = {name: bundle.path / name for name in bundle.device_files}
-        return {**sources, RUNNER: build_runner(toolchain)}
-    runner = runner_of(static_library_of(bundle), toolchain)
-    sources = static_test_files(bundle, release, scratch)
-    return {**sources, RUNNER: shutil.copyfile(runner.path, scratch / RUNNER)}

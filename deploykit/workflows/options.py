@@ -8,7 +8,7 @@ from deploykit.errors import InputError
 from deploykit.support.files import PathLike
 from deploykit.support.ssh_options import SshOptions
 
-_FLAGS = {"max_shapes": "max-shape", "disabled_passes": "disable-pass"}
+_FLAGS = {"max_shapes": "max-shape", "disabled_passes": "disable-pass", "with_files": "with"}
 
 
 class CompileOptions(TypedDict, total=False):

@@ -44,7 +44,8 @@ class Runner(ExitStack):
 
     def __init__(self, profile, also_aot=False):
         super().__init__()
-        self.profile, self._also_aot = load_profile(profile), also_aot
+        self.profile = load_profile(profile)
+        self._also_aot = also_aot and self.profile.gpu is None
         self._sessions = {}
 
     def run(self, proto, inputs, judge):

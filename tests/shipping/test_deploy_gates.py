@@ -1,4 +1,4 @@
-"""A deploy reaches every device that is named, and breaks the program on none."""
+"""A deploy never breaks the program on the device."""
 
 import json
 import shutil
@@ -27,28 +27,6 @@ def bundles(tmp_path_factory):
 
 def current(root):
     return (root / "current").readlink().name
-
-
-def test_several_devices_each_say_what_they_have(cli, bundles, tmp_path):
-    def shell_in(name):
-        (tmp_path / name).mkdir()
-        return f"exec:env -C {tmp_path / name} HOME={tmp_path / name} TMPDIR={tmp_path} sh"
-
-    a, b = shell_in("a"), shell_in("b")
-    both = ["--to=app", "--device", a, "--device", b]
-    assert cli("deploy", bundles[0], *both).status == 0
-    first = current(tmp_path / "a/app")
-    assert current(tmp_path / "b/app") == first
-    deploykit.deploy(bundles[2], to="app", device=a, change_interface=True)
-    outcome = cli("deploy", bundles[1], "--device=exec:false", *both, "--json")
-    lost, refused, done = json.loads(outcome.out)["results"]
-    assert (outcome.status, [r["error_status"] for r in (lost, refused, done)]) == (3, [3, 2, None])
-    assert "Nothing was changed" in lost["summary"]
-    assert (refused["passed"], refused["current"]) == (False, current(tmp_path / "a/app"))
-    assert (done["before"], done["current"]) == (first, current(tmp_path / "b/app"))
-    outcome = cli("deploy", "--rollback", "--profile=host", *both)
-    assert (outcome.status, "1 of 2 devices passed" in outcome.out) == (2, True)
-    assert current(tmp_path / "b/app") == first != current(tmp_path / "a/app")
 
 
 def forget_interface(root):

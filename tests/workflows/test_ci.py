@@ -121,7 +121,7 @@ def test_the_example_files_load_however_they_are_saved(tmp_path, encoding):
         (tmp_path / name).write_bytes(text.encode(encoding))
     tasks = read_matrix(tmp_path / "big-endian.yaml").tasks
     assert {deploykit.profiles(task.profile)[0].byte_order for task in tasks} == {"big"}
-    assert read_project(tmp_path / "lab.yaml")["router"].ssh.known_hosts == str(
+    assert read_project(tmp_path / "lab.yaml").devices["router"].ssh.known_hosts == str(
         tmp_path / "lab_known_hosts"
     )
 

@@ -29,11 +29,15 @@ from deploykit.workflows.deployment.interfaces import (
     interface_of_example,
     interface_of_manifest,
 )
+from deploykit.workflows.results.shipping import ReleaseSummary
 
 RUNNER = "run"
 FORMAT_VERSION = 1
 RECORD = "release.json"
 UNTOUCHED = "Nothing was changed."
+_FALLBACK, _COMMAND_LOG = ".fallback", "then.log"
+# Into a file, since a program that it leaves running would hold a pipe open.
+_RUN_COMMAND = 'cd "$1" && rm -f "$2" && exec /bin/sh -c "$3" >"$2" 2>&1'
 _NAME = re.compile(r"\d{6,}-[0-9a-f]{8}")
 
 
@@ -55,10 +59,24 @@ class Release(pydantic.BaseModel):
     previous: str | None = None
     """What was current before it, and so where a rollback goes."""
     interface: Interface | None = None
+    programs: list[str] = []
+    """The user's files that may be run."""
+    model: str | None = None
+    label: str | None = None
+    date: str | None = None
+
+    def can_run(self, name: str) -> bool:
+        return name == RUNNER or name in self.programs
 
     def has_same_contents(self, other: "Release") -> bool:
-        ignored = {"previous", "interface"}
+        ignored = {"previous", "interface", "model", "label", "date"}
         return self.model_dump(exclude=ignored) == other.model_dump(exclude=ignored)
+
+
+class _Titled(pydantic.BaseModel):
+    """A manifest, for a release whose record does not name its model."""
+
+    model: str
 
 
 class Releases:
@@ -97,7 +115,10 @@ class Releases:
 
     @property
     def current(self) -> str | None:
-        name = self._files.link_target(self._root / "current").removeprefix("releases/")
+        return self._linked("current")
+
+    def _linked(self, link: str) -> str | None:
+        name = self._files.link_target(self._root / link).removeprefix("releases/")
         return name if _NAME.fullmatch(name) else None
 
     def record(self, name: str | None) -> Release | None:
@@ -110,6 +131,18 @@ class Releases:
         with suppress(pydantic.ValidationError):
             return Release.model_validate_json(text)
         return None
+
+    def summaries(self) -> tuple[ReleaseSummary, ...]:
+        return tuple(map(self._summary, self.names))
+
+    def _summary(self, name: str) -> ReleaseSummary:
+        record = self.record(name) or Release(files={}, limits={})
+        model = record.model
+        if model is None:
+            with suppress(pydantic.ValidationError):
+                manifest = self._files.read_bytes(self._all / name / MANIFEST)
+                model = _Titled.model_validate_json(manifest).model
+        return ReleaseSummary(name, model, record.label, record.date)
 
     def interface(self, name: str) -> Interface | None:
         """As the release records it, or else as its files show it. None if they are damaged."""
@@ -132,25 +165,24 @@ class Releases:
 
     def stage(self, release: Release, sources: Mapping[str, Path], scratch: Path) -> list[str]:
         """Returns the files that had to be sent. Others are links to those of earlier releases."""
-        earlier = {
-            name: record.files for name in reversed(self.names) if (record := self.record(name))
-        }
+        earlier = {name: record for name in reversed(self.names) if (record := self.record(name))}
         (scratch / RECORD).write_text(release.model_dump_json(indent=1) + "\n", encoding="utf-8")
         sent = []
         for name, source in {**sources, RECORD: scratch / RECORD}.items():
             path = self._draft / name
             wanted = release.files.get(name) or sha256(source)
+            can_run = release.can_run(name)
             self._files.make_folders(path.parent)
             copies = (
                 self._all / other / name
-                for other, files in earlier.items()
-                if files.get(name) == wanted
+                for other, record in earlier.items()
+                if record.files.get(name) == wanted and record.can_run(name) == can_run
             )
             if not any(
                 self._files.sha256(c) == wanted and self._files.try_hard_link(c, path)
                 for c in copies
             ):
-                self._files.upload(source, path, executable=name == RUNNER)
+                self._files.upload(source, path, executable=can_run)
                 self._files.sync(path)
                 if self._files.sha256(path) != wanted:
                     raise DeviceError(
@@ -175,12 +207,12 @@ class Releases:
             return f"{crash.message}. {crash.hint} {printed}".strip()
         return (printed or f"the runner ended with status {status}") if status else None
 
-    def commit(self, release: Release) -> str:
+    def next_name(self, release: Release) -> str:
         number = 1 + max((int(name.partition("-")[0]) for name in self.names), default=0)
-        name = f"{number:06}-{content_key(release.files)[:8]}"
+        return f"{number:06}-{content_key(release.files)[:8]}"
+
+    def commit(self, name: str) -> None:
         self._files.rename(self._draft, self._all / name)
-        self.switch_to(name)
-        return name
 
     def discard_draft(self) -> None:
         self._files.remove(self._draft)
@@ -191,6 +223,33 @@ class Releases:
         self._files.replace_link(self._root / "current", PurePosixPath("releases", name))
         self.last_known = name
         self.state = f"The current release is now {name}, which passed its test."
+
+    @property
+    def fallback(self) -> str | None:
+        """What was current before a switch whose command has not succeeded yet."""
+        return self._linked(_FALLBACK)
+
+    def set_fallback(self, name: str | None) -> None:
+        if name:
+            self._files.replace_link(self._root / _FALLBACK, PurePosixPath("releases", name))
+        else:
+            self._files.remove(self._root / _FALLBACK)
+
+    def run_command(self, command: str) -> str | None:
+        """In the folder, by the device's shell. It returns how that failed, if it did."""
+        settled, root = self.state, posixpath.join(".", self._root)
+        self.state += " The command of --then may not have finished."
+        with progress.step("Running the command of --then"):
+            words = ["/bin/sh", "-c", _RUN_COMMAND, "sh", root, _COMMAND_LOG, command]
+            status, printed = self._files.execute(words)
+        self.state = settled
+        if not status:
+            return None
+        printed += self._files.read_bytes(self._root / _COMMAND_LOG)[-2000:].decode(
+            errors="replace"
+        )
+        ending = f"ended with status {status}" if status > 0 else f"was ended by signal {-status}"
+        return f"{ending}: {printed.strip()}" if printed.strip() else f"{ending}."
 
     def prune(self, keep: int) -> None:
         """Keeps the current release, and so many to which rollbacks would lead."""

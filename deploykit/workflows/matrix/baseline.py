@@ -83,10 +83,10 @@ class Baseline:
             )
         return _with_count_judged(cell, matrix)
 
-    def missing_from(self, cells: Sequence[Cell]) -> list[Cell]:
+    def missing_from(self, tasks: Sequence[Task]) -> list[Cell]:
         if self.is_updated:
             return []
-        present = {(cell.model, cell.profile) for cell in cells}
+        present = {(task.model, task.profile) for task in tasks}
         summary = f"The baseline has this cell, and the CI file does not. {_UPDATE_HINT}"
         return [Cell(*key, "missing", summary, 0) for key in self.cells if key not in present]
 

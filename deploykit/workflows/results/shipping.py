@@ -23,6 +23,17 @@ class ExportResult:
 
 
 @dataclass(frozen=True)
+class ReleaseSummary:
+    """None is what the release does not record."""
+
+    name: str
+    model: str | None
+    label: str | None
+    date: str | None
+    """When it was deployed, in UTC."""
+
+
+@dataclass(frozen=True)
 class DeployResult:
     passed: bool
     summary: str
@@ -36,6 +47,10 @@ class DeployResult:
     error_status: int | None = None
     """In a table: the exit status of the error that stopped this device, if one did.
     `summary` then says what state it left, and the fields that could not be read are empty."""
+    details: tuple[ReleaseSummary, ...] = ()
+    """Of each of `releases`."""
+    is_held_back: bool = False
+    """It passed its test, and was not switched because another device did not."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,8 @@ class DeployTable:
 
     results: tuple[DeployResult, ...]
     passed: bool
+    advice: str = ""
+    """Unless all passed: where that leaves the devices."""
 
     @property
     def exit_status(self) -> int:

@@ -185,6 +185,10 @@ static void execute(const Value* given, int count) {
     dup2(open("/dev/null", O_RDONLY), STDIN_FILENO);
     dup2(ends[1], STDOUT_FILENO);
     dup2(ends[1], STDERR_FILENO);
+    // What the program starts may outlive the session, and must not hold its link open.
+    setsid();
+    signal(SIGPIPE, SIG_DFL);
+    for (int file = STDERR_FILENO + 1; file < 256; ++file) close(file);
     execvp(given[0].bytes, words);
     add_text(&text, given[0].bytes);
     add_text(&text, ": ");
