@@ -34,7 +34,10 @@ class Destination:
 
 @dataclass(frozen=True)
 class Table:
-    """Its operand is the table, as `microkernels/lookup.py` has it."""
+    """Its operand is the table, as `microkernels/lookup.py` has it, and then a zero.
+
+    LLVM cannot see that zero, and so does not unroll a loop whose length it is added to.
+    """
 
     dtype: str
 
@@ -82,7 +85,8 @@ class Finish:
                     code, operand, tile.buffer, target.buffer, rows * tile.count, lanes
                 )
             elif isinstance(step, Table):
-                _each_element(code, rows, 1, table_reader(code, operand, 1), target, tile)
+                unseen = code.let(rows + load(operand, 256).astype("int32")) if rows > 1 else 1
+                _each_element(code, unseen, 1, table_reader(code, operand, 1), target, tile)
             else:
                 widest = _VECTOR_BYTES if arithmetic.lanes > 1 else 1
                 other = _same_pixels(code, operand, step.first_channel, output)
@@ -117,7 +121,7 @@ def _same_pixels(code: Code, other: Buffer, first_channel: int, tile: Destinatio
 
 def _each_element(
     code: Code,
-    rows: int,
+    rows: Expr,
     widest: int,
     formula: Callable[..., Expr],
     target: Destination,

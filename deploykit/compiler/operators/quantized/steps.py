@@ -30,10 +30,10 @@ def lookup(context: Context, node: Node) -> Value:
     codes, table, first = node[0], node[1], node.attributes["first"]
     are_bytes = codes.dtype in BYTES and table.dtype in BYTES and table.shape == (256,)
     if are_bytes and isinstance(codes, Computed) and isinstance(table, Constant):
-        by_bits = Constant(np.roll(table.array, first))
+        by_bits = np.roll(table.array, first)
         if _can_join_layer(context, node, 0):
-            return with_step(context, codes, Table(table.dtype), by_bits)
-        if result := lookup_in_vectors(context, codes, by_bits):
+            return with_step(context, codes, Table(table.dtype), Constant(np.pad(by_bits, (0, 1))))
+        if result := lookup_in_vectors(context, codes, Constant(by_bits)):
             return result
     return looked_up(context, codes, table, first)
 
