@@ -32,6 +32,8 @@ class Context(Protocol):
     builder: Builder
     state: dict[Handle | Tensor, Value]
     """The present value of each variable."""
+    tables: dict[Operator, Array | None]
+    """Those that LiteRT has computed. None where that failed, for this operator or another."""
 
     def call(self, subgraph: int, arguments: Sequence[Operand]) -> list[Operand]:
         """Translates a subgraph into the builder's present body."""

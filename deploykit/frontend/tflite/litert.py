@@ -86,7 +86,8 @@ class LiteRt:
         found = self._tensors(inputs, computed)
         values = {t: found[str(t.index)] if t.data is None else t.data for t in tensors}
         model = model_in_floats(self._content, self._signature.subgraph, operator, values)
-        return in_steps(result, run_plainly(model, real_values(first, values[first])))
+        (real,) = run_plainly((model, real_values(first, values[first])))
+        return in_steps(result, real)
 
     def stream(
         self, samples: Iterable[Tensors], states: Sequence[State], initial: Initial
@@ -142,17 +143,17 @@ def why_refused(content: bytes) -> str | None:
     return None
 
 
-def run_plainly(content: bytes, array: Array) -> Array:
-    """For a model of one input and one output."""
+def run_plainly(*runs: tuple[bytes, Array]) -> list[Array]:
+    """For models of one input and one output, each with that input."""
 
-    def run() -> Array:
+    def run(content: bytes, array: Array) -> Array:
         interpreter = _interpreter(content)
         interpreter.allocate_tensors()
         interpreter.set_tensor(interpreter.get_input_details()[0]["index"], array)
         interpreter.invoke()
         return np.asarray(interpreter.get_tensor(interpreter.get_output_details()[0]["index"]))
 
-    return _guarded(run)
+    return _guarded(lambda: [run(*each) for each in runs])
 
 
 def _loadable(content: bytes) -> tuple[bytes, list[str]]:

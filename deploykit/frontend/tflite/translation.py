@@ -93,6 +93,7 @@ class _Walk:
         self.file = file
         self.builder = Builder()
         self.state: dict[Handle | Tensor, Value] = {}
+        self.tables: dict[Operator, Array | None] = {}
         self._initial: dict[Handle | Tensor, Value] = {}
         self._exact = set[Tensor]()
         self._moderate = set[Tensor]()
