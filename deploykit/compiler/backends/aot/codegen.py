@@ -20,6 +20,7 @@ from deploykit.compiler.backends.aot.plan import Call, Operand, Plan
 from deploykit.compiler.backends.aot.stages import Kernel, KernelStage, is_buffer
 from deploykit.compiler.backends.cpu import pass_context
 from deploykit.compiler.backends.library import finished_object, with_a_kernel
+from deploykit.compiler.kernels.family import routine_tag
 from deploykit.compiler.parallel import in_parallel
 from deploykit.compiler.target import llvm_target
 from deploykit.compiler.tir import dims, loops
@@ -31,6 +32,14 @@ from deploykit.toolchain.object_fixes import kernel_format
 _VALUE_FIELD = 15
 # The first makes the entry that is replaced here, and the others must follow that.
 _LAST_PASSES = ("MakePackedAPI", "FP8StorageLegalize", "BF16StorageLegalize")
+# A routine names what it shares and places its own tests. These are half of TVM's time on one.
+_NEEDLESS_FOR_ROUTINES = (
+    "s_tir.HoistIfThenElse",
+    "s_tir.InjectVirtualThread",
+    "s_tir.RenormalizeSplitPattern",
+    "tirx.CommonSubexprElim",
+    "tirx.RemoveNoOp",
+)
 _STAGES_IN_AN_OBJECT = 16
 _MOST_OBJECTS = 12
 
@@ -88,9 +97,13 @@ def _module_of(
     functions = {name: _function(call, kernels[call.kernel.name]) for name, call in calls.items()}
     target = llvm_target(profile)
     pipeline, finish, _ = tirx.get_tir_pipeline("default")
-    module = tirx.transform.BindTarget(target.with_host(target))(tvm.IRModule(functions))
-    with pass_context(without=[f"tirx.{name}" for name in _LAST_PASSES]):
-        module = pipeline(module)
+    bind, module = tirx.transform.BindTarget(target.with_host(target)), tvm.IRModule()
+    last_passes = [f"tirx.{name}" for name in _LAST_PASSES]
+    routines = {name: f for name, f in functions.items() if routine_tag(f).family}
+    others = {name: f for name, f in functions.items() if name not in routines}
+    for group, needless in ((routines, _NEEDLESS_FOR_ROUTINES), (others, ())):
+        with pass_context(without=[*last_passes, *needless]):
+            module.update(pipeline(bind(tvm.IRModule(group))))
     for name, call in calls.items():
         function = module[name]
         if not keeps_messages:
