@@ -125,8 +125,8 @@ def _quantize(call: Call) -> Value:
     scaled = x / fixed_point.per_axis(result.scales, result, x)
     steps = fixed_point.rounded(scaled, low, high, call.context.is_exact(source))
     codes = (steps + zero_points).cast(result.dtype)
-    is_usual = 2.0**-60 <= result.scale <= 2.0**60
-    if result.scales.size > 1 or result.dtype not in ("int8", "uint8") or not is_usual:
+    is_usual = result.scales.size == 1 and 2.0**-60 <= result.scale <= 2.0**60
+    if result.dtype not in ("int8", "uint8") or not is_usual:
         return codes
     return call.builder.offer_shortcut(
         codes,
