@@ -58,6 +58,8 @@ class Choice:
     feature: str | None
     """As LLVM spells it."""
     least_rows: int
+    cost: float
+    """Of a product in a large layer, as a share of the time that one multiply for each takes."""
     method: Callable[[Product], Method]
 
 
@@ -116,6 +118,10 @@ def _msa_dots(product: Product, kind: type[msa.MsaDots]) -> Method:
     return kind(with_operands(product.row, 4, "int8", "int8"), nr)
 
 
+def _halfwords(product: Product) -> Method:
+    return armv5.Halfwords(product.signed, 2, _is_big_endian(product.cpu))
+
+
 def _masked_words(product: Product) -> Method:
     nr = product.cheapest((2, 4, 6), lambda nr: 3 + 6.5 * nr)
     return armv5.MaskedWords(product.unsigned(4), nr)
@@ -129,19 +135,18 @@ def _upper_halves(product: Product) -> Method:
 
 # fmt: off
 CHOICES = (
-    # name, architectures, feature, least rows, method
-    Choice("4x16c4_msa", _MIPS32, "msa", 3, lambda p: _msa_dots(p, msa.MsaDotsOfFourRows)),
-    Choice("1x16c4_msa", _MIPS32, "msa", 1, lambda p: _msa_dots(p, msa.MsaDots)),
-    Choice("2x2c4_dsp", _MIPS32, "dsp", 4, lambda p: mips.DspDotsOfTwoRows(p.unsigned(4), 2)),
-    Choice("1x4c4_dsp", _MIPS32, "dsp", 1, lambda p: mips.DspDots(p.unsigned(4), 4)),
-    Choice("two_columns_madd", _MIPS32, None, 4, _in_accumulator),
-    Choice("two_steps_madd", _MIPS32, "mips32r2", 1, _dots_in_accumulator),
-    Choice("4x2_armv5te", _ARM, "v5te", 6,
-           lambda p: armv5.Halfwords(p.signed, 2, _is_big_endian(p.cpu))),
-    Choice("1x6c4_armv5te", _ARM, "v5te", 1, _masked_words),
-    Choice("two_columns_fmadd", ("powerpc",), "hard-float", 3, _in_doubles),
-    Choice("three_columns", _64_BITS, None, 5, _in_long_integers),
-    Choice("three_steps", _64_BITS, None, 1, _upper_halves),
+    # name, architectures, feature, least rows, cost, method
+    Choice("4x16c4_msa", _MIPS32, "msa", 3, 0.08, lambda p: _msa_dots(p, msa.MsaDotsOfFourRows)),
+    Choice("1x16c4_msa", _MIPS32, "msa", 1, 0.15, lambda p: _msa_dots(p, msa.MsaDots)),
+    Choice("2x2c4_dsp", _MIPS32, "dsp", 4, 0.2, lambda p: mips.DspDotsOfTwoRows(p.unsigned(4), 2)),
+    Choice("1x4c4_dsp", _MIPS32, "dsp", 1, 0.25, lambda p: mips.DspDots(p.unsigned(4), 4)),
+    Choice("two_columns_madd", _MIPS32, None, 4, 0.35, _in_accumulator),
+    Choice("two_steps_madd", _MIPS32, "mips32r2", 1, 0.5, _dots_in_accumulator),
+    Choice("4x2_armv5te", _ARM, "v5te", 6, 0.45, _halfwords),
+    Choice("1x6c4_armv5te", _ARM, "v5te", 1, 0.6, _masked_words),
+    Choice("two_columns_fmadd", ("powerpc",), "hard-float", 3, 0.4, _in_doubles),
+    Choice("three_columns", _64_BITS, None, 5, 0.4, _in_long_integers),
+    Choice("three_steps", _64_BITS, None, 1, 0.55, _upper_halves),
 )
 # fmt: on
 _WINDOWS = {
@@ -161,6 +166,11 @@ def choices_for(cpu: Cpu, row: MicroKernel) -> list[Choice]:
         if cpu.architecture in choice.architectures
         and (choice.feature is None or _has(cpu, choice.feature))
     ]
+
+
+def relative_cost(cpu: Cpu, row: MicroKernel) -> float:
+    """Of the best method, beside the micro-kernel's own tile."""
+    return min((choice.cost for choice in choices_for(cpu, row)), default=1)
 
 
 def _with_rescaling(row: MicroKernel, cpu: Cpu) -> MicroKernel:
