@@ -127,28 +127,31 @@ class Halfwords(Method):
             lines.append(f"ldrd r0, r1, [{_LHS}], #8")
             if step + 1 < count:
                 lines.append(f"ldr r{3 - step % 2}, [{_RHS}], #4")
-            for column, half in enumerate(self._halves):
+            for column, half in enumerate(_halves(self.is_big_endian)):
                 lines += self._column(column, f"r{2 + step % 2}", half, is_first and not step)
         return lines
-
-    @property
-    def _halves(self) -> str:
-        """Those of a word, in the order of their addresses."""
-        return "tb" if self.is_big_endian else "bt"
 
     def _column(self, column: int, weight: str, half: str, is_first: bool) -> list[str]:
         lines = []
         for row in range(self.mr):
             total = f"r{4 + row * self.nr + column}"
-            rest = f"{self._halves[row % 2]}{half} {total}, r{row // 2}, {weight}"
+            rest = f"{_halves(self.is_big_endian)[row % 2]}{half} {total}, r{row // 2}, {weight}"
             lines.append(f"smul{rest}" if is_first else f"smla{rest}, {total}")
         return lines
 
 
+@dataclass(frozen=True)
 class MaskedWords(Method):
-    """For few rows. A mask takes two unsigned bytes from a word, alike on both sides."""
+    """For few rows, which are widened. A mask takes two unsigned weights from a word of four."""
 
-    reads_words = True
+    is_big_endian: bool
+
+    arranged_type = "int16"
+
+    def arrange(self, code: Code, source: Operand, target: Buffer, row: Expr, depth: int) -> None:
+        for k in unrolled(code, depth):
+            value = convert(load(source.buffer, source.start + k), "int16")
+            code.store(target, row * depth + k, value)
 
     def multiply(self, code: Code, block: Block, panel: Operand) -> RowSums:
         sums = code.array(block.most * self.nr, "uint32")
@@ -159,18 +162,32 @@ class MaskedWords(Method):
         return self.stored_sums(sums)
 
     def _steps(self, count: int) -> list[str]:
-        """r0 and r1 hold the even and odd activations, and r2 and r3 two columns' weights."""
+        """r0 and r1 hold four activations, and r2 and r3 two columns' weights."""
         lines = []
         for step in range(count):
-            lines += [f"ldr r1, [{_LHS}], #4"]
             for column in range(0, self.nr, 2):
                 lines.append(f"ldrd r2, r3, [{_RHS}], #8")
+                if column == 0:
+                    lines.append(f"ldrd r0, r1, [{_LHS}], #8")
                 if 4 * (step * self.nr + column) % _LINE_BYTES == 0:
                     lines.append(f"pld [{_RHS}, #{_PREFETCH_BYTES}]")
-                if column == 0:
-                    lines += ["and r0, r11, r1", "and r1, r11, r1, lsr #8"]
-                for weights, total in (("r2", f"r{4 + column}"), ("r3", f"r{5 + column}")):
-                    for values, shift in (("r0", ""), ("r1", ", lsr #8")):
-                        lines.append(f"and r10, r11, {weights}{shift}")
-                        lines += [f"smla{h} {total}, {values}, r10, {total}" for h in ("bb", "tt")]
+                lines += [
+                    *self._column("r2", f"r{4 + column}"),
+                    *self._column("r3", f"r{5 + column}"),
+                ]
         return lines
+
+    def _column(self, weights: str, total: str) -> list[str]:
+        lines = []
+        for lowest, shift in enumerate(("", ", lsr #8")):
+            lines.append(f"and r10, r11, {weights}{shift}")
+            for byte, half in ((lowest, "b"), (lowest + 2, "t")):
+                k = 3 - byte if self.is_big_endian else byte
+                own = _halves(self.is_big_endian)[k % 2]
+                lines.append(f"smla{own}{half} {total}, r{k // 2}, r10, {total}")
+        return lines
+
+
+def _halves(is_big_endian: bool) -> str:
+    """Those of a word, in the order of their addresses."""
+    return "tb" if is_big_endian else "bt"

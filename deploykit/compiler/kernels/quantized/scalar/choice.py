@@ -103,7 +103,7 @@ def _in_accumulator(product: Product) -> Method:
 def _dots_in_accumulator(product: Product) -> Method:
     words, most = dims.ceil_div(product.depth, 4), (len(mips.FREE) - 2) // 2
     kr = 4 * dims.ceil_div(words, dims.ceil_div(words, most))
-    nr = product.cheapest(range(2, 33, 2), lambda nr: 1 + nr)
+    nr = product.cheapest(range(2, 65, 2), lambda nr: 1 + nr)
     return mips.DotsInAccumulator(product.unsigned(kr), nr)
 
 
@@ -123,8 +123,10 @@ def _halfwords(product: Product) -> Method:
 
 
 def _masked_words(product: Product) -> Method:
-    nr = product.cheapest((2, 4, 6), lambda nr: 3 + 6.5 * nr)
-    return armv5.MaskedWords(product.unsigned(4), nr)
+    nr = product.cheapest((2, 4, 6), lambda nr: 2 + 6.5 * nr)
+    return armv5.MaskedWords(
+        with_operands(product.row, 4, None, "uint8"), nr, _is_big_endian(product.cpu)
+    )
 
 
 def _upper_halves(product: Product) -> Method:

@@ -110,19 +110,24 @@ class DotsInAccumulator(Method):
     def multiply(self, code: Code, block: Block, panel: Operand) -> RowSums:
         kr, rows = self.microkernel.kr, block.rows
         sums = code.array(block.most * self.nr, "uint32")
-        block.clear(code, sums, self.nr)
-        steps = block.rolled(block.depth // kr)
-        with code.loop(block.rolled(block.count)) as row, code.loop(steps) as step:
+
+        def add(row: Expr, step: Expr, is_first: bool) -> None:
             arguments = [
                 address(panel.buffer, panel.start + step * (kr * self.nr)),
                 address(sums, row * self.nr),
                 address(sums, (row + 1) * self.nr),
                 address(rows.buffer, rows.start + row * rows.stride + step * kr),
             ]
-            _run(code, self._lines(), arguments, kr // 2 + 2)
+            _run(code, self._lines(is_first), arguments, kr // 2 + 2)
+
+        with code.loop(block.rolled(block.count)) as row:
+            add(row, 0, is_first=True)
+            if block.depth > kr:
+                with code.loop(block.rolled(block.depth // kr - 1)) as step:
+                    add(row, step + 1, is_first=False)
         return self.stored_sums(sums)
 
-    def _lines(self) -> list[str]:
+    def _lines(self, is_first: bool) -> list[str]:
         kr, weights = self.microkernel.kr, _LHS
         mask, inner, *held = FREE
         words = [(4 * i, held[2 * i], held[2 * i + 1]) for i in range(kr // 4)]
@@ -143,9 +148,14 @@ class DotsInAccumulator(Method):
                     lines.append(f"lw {_T0}, {first + place + 4}({weights})")
                 lines += [f"{'maddu' if place else 'multu'} {_T1}, {outers}"]
                 lines += [f"and {inner}, {inner}, {mask}", f"maddu {inner}, {inners}"]
-            lines += [f"mflo {_T1}", f"mfhi {inner}", f"lw {_T0}, {4 * column}({_SUMS})"]
-            lines += [f"srl {_T1}, {_T1}, 24", f"ins {_T1}, {inner}, 8, 16"]
-            lines += [f"addu {_T1}, {_T1}, {_T0}", f"sw {_T1}, {4 * column}({_SUMS})"]
+            total = f"{4 * column}({_SUMS})"
+            lines += [f"mflo {_T1}", f"mfhi {inner}", f"srl {_T1}, {_T1}, 24"]
+            if is_first:
+                lines.append(f"ins {_T1}, {inner}, 8, 16")
+            else:
+                lines += [f"lw {_T0}, {total}", f"ins {_T1}, {inner}, 8, 16"]
+                lines.append(f"addu {_T1}, {_T1}, {_T0}")
+            lines.append(f"sw {_T1}, {total}")
         lines += [f"addiu {_SUMS}, {_SUMS}, {4 * self.run}", f"bne {_SUMS}, {_END}, 1b"]
         return [*lines, f"addiu {weights}, {weights}, {self.run * kr}"]
 

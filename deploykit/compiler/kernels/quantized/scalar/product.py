@@ -181,7 +181,10 @@ class _Loops:
         column = smaller(panel * nr, max(0, self.per_group - nr))
         start = code.let(first_row * self.all_columns + group * self.per_group + column)
 
-        flag = code.let(Columns(self.columns, self.layer, nr, number).is_slow)
+        whole = Columns(self.columns, self.layer, nr, number)
+        flag, shared = code.let(whole.is_slow), None
+        if row_sums is not None and self.layer.has_one_weight_zero_point:
+            shared = code.let(convert(whole.load(self.layer.column_rows - 1, 0), "uint32"))
 
         def store(position: Expr, count: int, is_usual: bool) -> None:
             is_slow = index(0) if is_usual else flag
@@ -192,6 +195,8 @@ class _Loops:
 
             bias = wrapping(BIAS)
             zero_points = [] if row_sums is None else wrapping(self.layer.column_rows - 1)
+            if shared is not None:
+                zero_points = [shared] * count
             with code.loop(block.rolled(block.count)) as row:
                 sums = list(map(operator.add, sums_of(row, position), bias))
                 for i, zero_point in enumerate(zero_points):
