@@ -1,6 +1,10 @@
 """Keeps text from a model or a device from steering the terminal."""
 
 import re
+import threading
+
+ASKING = threading.Lock()
+"""Held while the user is asked, since several boards may be logged in to at once."""
 
 # Control characters but the tab and the newline, and those that reverse the direction of text.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
