@@ -11,6 +11,7 @@ from helpers import model_of, saved
 from pipeline_files import image_input, loaded, random_frame, write_pipeline
 from published_steps import assert_same_detections, blended, fitted, suppressed
 
+from deploykit.errors import InputError
 from deploykit.frontend.preparation import prepare_model
 from deploykit.reference.onnx_runtimes import Reference
 
@@ -185,6 +186,31 @@ def test_boxes_that_a_file_of_the_users_decodes(tmp_path):
     check(results, lambda h: suppressed(published.yolov8(h["t"].T[None]), 0.25, 0.45, 5))
     ((heads, outputs),) = runs(pipeline_of(tmp_path, cases[0], {"decode": "own.onnx"}), cases[:1])
     np.testing.assert_array_equal(outputs["scores"], heads["t"][:, 4:])
+
+
+@pytest.mark.parametrize(
+    ("decode", "row", "count", "message"),
+    [
+        ("yolov8", [30, 16, 9, 9, 0.5, -3], 42, "give 'class_count'"),
+        ("yolov8", [3, 2, 1, 1, 0.5], 42, "like neither pixels nor fractions"),
+        ("yolov8", [30, 16, 9, 9, 0.5, 0.5], 126, "it is yolov5"),
+        ("yolov5", [30, 16, 9, 9, 0.5, 0.5], 42, "it is yolov8"),
+    ],
+)
+def test_another_kind_of_table_is_refused(decode, row, count, message, tmp_path):
+    rows = np.tile(np.float32(row), (1, count, 1)).transpose(0, 2, 1)
+    heads = {"t": np.zeros_like(rows)}
+    path = pipeline_of(tmp_path, heads, {"decode": decode}, body="y = Add(t, rows)", rows=rows)
+    with pytest.raises(InputError, match=message):
+        prepare_model(path, {})
+
+
+def test_a_mask_of_more_classes_than_a_byte_holds(tmp_path):
+    heads, settings = {"t": uniform(0, 1, 1, 300, 32, 64)}, image_input("gray", 64, 32)
+    body = "y = ArgMax <axis = 1> (t)"
+    path = pipeline_of(tmp_path, heads, {"decode": "mask"}, settings, body)
+    ((_, outputs),) = runs(path, [heads], settings=settings)
+    np.testing.assert_array_equal(outputs["mask"], heads["t"][0].argmax(0))
 
 
 def test_best_classes(tmp_path):

@@ -22,7 +22,7 @@ CASES = [
     (image_input("rgb", 33, 21, fit="stretch", std=255), (11, 7), "float32", "nhwc"),
     (image_input("bgr", 13, 27, **IMAGENET), (45, 37), "float32", "nchw"),
     (image_input("gray", 101, 67), (5, 6), "uint8", "nchw"),
-    (image_input("nv12", 256, 256), (128, 128), "uint8", "nhwc"),
+    (image_input("nv12", 1800, 60, std=255), (1500, 50), "float32", "nhwc"),
 ]
 
 
@@ -34,7 +34,7 @@ def expected_image(frame, settings, size, dtype, layout):
 
 @pytest.mark.parametrize(("profile", "aot"), [("armeb", False), ("mips", True)])
 def test_every_format_and_fit(profile, aot, tmp_path):
-    """With vectors and without. The last image is large enough for threads to share."""
+    """With vectors and without. Threads share the last image, whose rows fit no stack."""
     frames = {f"x{n}": random_frame(case[0], n) for n, case in enumerate(CASES)}
     images = {x: expected_image(frames[x], *case) for x, case in zip(frames, CASES, strict=True)}
     model = model_of("\n".join(f"y{x} = Identity({x})" for x in images), images, opset=11)

@@ -1,14 +1,15 @@
 """`verify` passes any list of detections that rounding could give, and no other."""
 
 import numpy as np
-import onnx
 import pytest
 from pipeline_files import image_input, random_frame, tiny_detector, write_pipeline
 
 import deploykit
+from deploykit.compiler.operators import selection
 from deploykit.data.params import read_params
 from deploykit.data.steps import Decoded, Frame
 from deploykit.frontend.preparation import prepare_model
+from deploykit.package.bundle.folder import open_bundle
 from deploykit.reference.onnx_runtimes import Reference
 from deploykit.workflows.judging.choices import ChoiceJudge
 from deploykit.workflows.judging.rankings import (
@@ -121,24 +122,19 @@ def test_a_score_at_the_threshold_passes_with_or_without_its_box(tmp_path):
     assert failed_pairs(rule(2).checks) and failed_pairs(rule(5).checks)
 
 
-def test_a_quantized_detector_is_exercised_and_a_wrong_one_fails(tmp_path):
-    """It finds nothing in noise. The wrong bundle has the answers of the right one."""
+def test_a_quantized_detector_is_exercised_and_tests_itself(tmp_path):
+    """It finds nothing in noise, nor in the first drawings."""
     path = detector(tmp_path, is_quantized=True, bias=-5.0, min_score=0.5)
-    bundle = deploykit.build(path, profile="armeb", output=tmp_path / "bundle").bundle
+    bundle = deploykit.build(path, profile="host", output=tmp_path / "bundle").bundle
     assert len(read_params(bundle / "test/outputs.params")["boxes"])
-    result = deploykit.verify(bundle)
-    assert result.passed and set(result.unexercised) <= {"output 'classes' was always 0"}
-    assert any(check.output.shape == (0, 4) for check in result.checks)
+    assert open_bundle(bundle).manifest.by_twin == ("boxes", "scores", "classes")
+    assert deploykit.deploy(bundle, device="local", to=str(tmp_path / "board")).passed
 
-    model = onnx.load(tmp_path / "m.onnx")
-    grid = next(onnx.numpy_helper.to_array(t) for t in model.graph.initializer if t.name == "grid")
-    moved = grid + np.float32([1, 0, 0, 0, 0, 0])[:, None]
-    np.savez(tmp_path / "moved.npz", grid=moved)
-    case = Case(
-        "c", *(read_params(bundle / f"test/{side}.params") for side in ("inputs", "outputs"))
-    )
-    wrong = deploykit.run(bundle, case.inputs, params=tmp_path / "moved.npz").outputs
-    right = prepare_model(path, {})
-    assert failed_pairs(
-        ChoiceJudge(right.graph, lambda: right.weights).rule(case, wrong, {}).checks
-    )
+
+def test_wrong_suppression_fails(tmp_path, monkeypatch):
+    overlaps = selection._overlaps
+    monkeypatch.setattr(selection, "_overlaps", lambda a, b, most: overlaps(a, b, most * 1.1))
+    inputs = {"x": random_frame(SETTINGS)}
+    path = detector(tmp_path, is_quantized=True, max_iou=0.3)
+    result = deploykit.verify(path, profile="host", inputs=inputs)
+    assert result.fault == "compiler" and "y:yolov8" in result.diagnosis.nodes

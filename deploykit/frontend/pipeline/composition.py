@@ -230,7 +230,7 @@ class _Composer:
         self._decoded.append(results.decoded)
         if settings.names is not None:
             count, is_mask = results.decoded.class_count, results.decoded.kind == "mask"
-            if len(settings.names) > count or (len(settings.names) < count and not is_mask):
+            if len(settings.names) != count:
                 raise InputError(f"'names' has {len(settings.names)}, for {count} classes")
             self._class_names[MASK if is_mask else CLASSES] = settings.names
 

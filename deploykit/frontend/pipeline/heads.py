@@ -13,6 +13,7 @@ from deploykit.data.tensors import Array, TensorSpec, format_shape, is_float
 from deploykit.errors import InputError
 from deploykit.frontend import graphs
 from deploykit.frontend.loading import to_array
+from deploykit.frontend.own_operators import in_standard_operators
 from deploykit.frontend.pipeline.running import Part
 from deploykit.frontend.pipeline.splicing import is_fixed, part_of
 from deploykit.frontend.runner import ReferenceFailure
@@ -25,7 +26,7 @@ CANDIDATES = "deploykit.candidates"
 
 _REARRANGING = movers("rearranges")
 _CODES = ("int8", "uint8", "int16", "uint16")
-_TFLITE_NAMES = {"LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax", "EXP": "Exp"}
+_TFLITE_NAMES = {"LOGISTIC": "Sigmoid", "SOFTMAX": "Softmax", "EXP": "Exp", "ARG_MAX": "ArgMax"}
 
 
 @dataclass(frozen=True)
@@ -159,6 +160,16 @@ class Network:
             waiting += [] if traits_of(node.op_type).reads_only_shape else node.input
         return found
 
+    def classes_behind(self, name: str) -> int | None:
+        """How many scores an ArgMax chose from, if the value is its result."""
+        node = self._makers.get(name)
+        while node and node.op_type in (*_REARRANGING, "Cast"):
+            node = self._makers.get(node.input[0])
+        if node and node.op_type == "ArgMax" and (spec := self._inferred.get(node.input[0])):
+            size = spec.shape[graphs.attributes(node).get("axis", 0)] if spec.shape else None
+            return size if isinstance(size, int) else None
+        return None
+
     def _table(self, spec: TensorSpec, is_row_count: Callable[[int], bool] | None) -> Head:
         sizes = list(map(int, spec.shape))
         while len(sizes) > 2 and 1 in sizes[:-1]:
@@ -230,7 +241,7 @@ class Network:
 
     @cached_property
     def _inferred(self) -> dict[str, TensorSpec]:
-        model = onnx.ModelProto.FromString(self.model.SerializeToString())
+        model = in_standard_operators(self.model)
         for value in model.graph.output:
             value.type.tensor_type.ClearField("shape")
         try:

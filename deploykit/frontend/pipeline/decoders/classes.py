@@ -65,11 +65,17 @@ def _labels(decoding: Decoding, name: str) -> tuple[Value, int]:
         scores = head.ordered().reshape(*np.insert(shape[1:], axis, count).tolist())
         return scores.apply("ArgMax", axis=axis, keepdims=0), count
     plane = replace(head, value=head.value.reshape(*shape[1:]))
-    if not head.quantization and not is_float(head.value.dtype):
-        return plane.value, settings.class_count or _BYTE
+    operators = decoding.network.operators_in(name)
+    if "ArgMax" in operators or not (head.quantization or is_float(head.value.dtype)):
+        settings.class_count = settings.class_count or decoding.network.classes_behind(name)
+        if not settings.class_count:
+            raise InputError(
+                f"'{name}' holds classes, and does not tell how many", "Add 'class_count'."
+            )
+        return plane.value, settings.class_count
     least = settings.min_score or 0
     if not settings.activation:
-        is_squashed = {"Sigmoid", "Softmax"} & decoding.network.operators_in(name)
+        is_squashed = {"Sigmoid", "Softmax"} & operators
         settings.activation = "none" if is_squashed else "sigmoid"
     if settings.activation == "sigmoid":
         least = math.log(max(least, 1e-30) / (1 - least))

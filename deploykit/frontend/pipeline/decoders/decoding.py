@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from deploykit.data.steps import Decoded
 from deploykit.data.tensors import Array, TensorSpec, format_shape
 from deploykit.errors import InputError
 from deploykit.frontend.frame_reading import FrameReading
-from deploykit.frontend.pipeline.heads import Network
+from deploykit.frontend.pipeline.heads import Head, Network
 from deploykit.frontend.pipeline.schema import Output
 from deploykit.frontend.tflite.builder import Value
 
@@ -44,6 +46,26 @@ class Decoding:
                 f"and is given {len(self.values)} value{'s' * (len(self.values) != 1)}"
             )
         return self.values
+
+    def sample(self, name: str, table: Head) -> Array:
+        """A table's real numbers for a blank image, with a row for each anchor."""
+        sample = self.network.sample(name).reshape(table.value.fixed(0), table.value.fixed(1))
+        if table.quantization and sample.dtype.kind in "iu":
+            sample = table.quantization.dequantized(sample)
+        return np.moveaxis(sample, table.row_axis, 0)
+
+    def units_of(self, centres: Array) -> Literal["pixels", "fractions"]:
+        """The anchors cover the image, whatever it shows, and so do their boxes."""
+        farthest = float(np.quantile(centres, 0.95))
+        if 0.25 <= farthest <= 1.25:
+            return "fractions"
+        if farthest >= max(min(self.size) / 4, 2):
+            return "pixels"
+        raise InputError(
+            f"on a blank image the model's boxes lie within {farthest:.3g} of the corner, which "
+            "is like neither pixels nor fractions of the image",
+            "If it does give boxes and not offsets, add 'units: pixels' or 'units: fractions'.",
+        )
 
     def misfit(self, name: str, expected: str) -> InputError:
         shape = format_shape(self.network.spec(name).shape)

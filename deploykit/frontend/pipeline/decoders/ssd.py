@@ -34,10 +34,8 @@ def corners(decoding: Decoding) -> list[Candidates]:
     """The model has decoded its boxes itself."""
     boxes, rows, scores = _candidates(decoding)
     if not decoding.settings.units:
-        sample = decoding.network.sample(decoding.values[0])
-        if boxes.quantization and sample.dtype.kind in "iu":
-            sample = boxes.quantization.dequantized(sample)
-        decoding.settings.units = "fractions" if np.median(np.abs(sample)) < 2 else "pixels"
+        sample = decoding.sample(decoding.values[0], decoding.network.table(decoding.values[0]))
+        decoding.settings.units = decoding.units_of((sample[:, :2] + sample[:, 2:4]) / 2)
     found = _in_order(decoding, boxes.at(rows))
     is_fractions = decoding.settings.units == "fractions"
     return [Candidates(found * np.tile(decoding.size, 2) if is_fractions else found, scores)]

@@ -2,13 +2,16 @@
 
 import numpy as np
 
+from deploykit.data.tensors import Array
+from deploykit.errors import InputError
 from deploykit.frontend.pipeline.decoders.decoding import Decoding
 from deploykit.frontend.pipeline.decoders.detection import Candidates, corners_of
 from deploykit.frontend.pipeline.heads import Head, rows_where
 from deploykit.frontend.tflite.builder import Value
 
-# The centres of the anchors cover the image, whatever it shows.
-_LARGEST_FRACTION = 8
+_STEP = 0.02
+"""By which a quantized probability may stray beyond 0 and 1."""
+_SUPPRESSING = {"NonMaxSuppression", "TopK", "NON_MAX_SUPPRESSION_V4", "TOPK_V2"}
 
 
 def anchor_counts(size: tuple[int, int], each: int) -> list[int]:
@@ -50,6 +53,14 @@ def _table(decoding: Decoding, anchors_in_cell: int, first_class: int) -> tuple[
             raise decoding.misfit(name, "one anchor in each cell. With three, it is yolov5")
         if table.row_axis == 1:
             raise decoding.misfit(name, "three anchors in each cell. With one, it is yolov8")
+    if _SUPPRESSING & decoding.network.operators_in(name):
+        hint = "Export it without suppression, or name the table before that among the 'outputs'."
+        raise InputError(f"'{name}' holds boxes that the model has chosen already", hint)
+    if not decoding.settings.units:
+        sample = decoding.sample(name, table)
+        decoding.settings.units = decoding.units_of(sample[:, :2])
+        stop = first_class + (decoding.settings.class_count or table.width)
+        _check_are_scores(decoding, name, sample[:, 4:stop])
     return name, table
 
 
@@ -60,19 +71,16 @@ def _class_scores(decoding: Decoding, name: str, table: Head, first: int) -> Hea
 
 
 def _corners(decoding: Decoding, name: str, table: Head, rows: Value) -> Value:
-    settings = decoding.settings
-    boxes = decoding.network.columns(name, table, 0, 4)
-    if not settings.units:
-        is_small = _largest_centre(decoding, name, table) < _LARGEST_FRACTION
-        settings.units = "fractions" if is_small else "pixels"
-    found = boxes.at(rows)
-    if settings.units == "fractions":
+    found = decoding.network.columns(name, table, 0, 4).at(rows)
+    if decoding.settings.units == "fractions":
         found = found * np.tile(decoding.size, 2)
     return corners_of(found.cut(1, 0, 2), found.cut(1, 2, 4))
 
 
-def _largest_centre(decoding: Decoding, name: str, table: Head) -> float:
-    sample = decoding.network.sample(name).reshape(table.value.fixed(0), table.value.fixed(1))
-    if table.quantization and sample.dtype.kind in "iu":
-        sample = table.quantization.dequantized(sample)
-    return float(np.moveaxis(sample, table.row_axis, 0)[:, :2].max())
+def _check_are_scores(decoding: Decoding, name: str, columns: Array) -> None:
+    if columns.min() < -_STEP or columns.max() > 1 + _STEP:
+        raise InputError(
+            f"the scores in '{name}' run from {columns.min():.3g} to {columns.max():.3g}, and "
+            f"{decoding.settings.decode}'s are probabilities",
+            "If its last columns are for masks or key points, give 'class_count'.",
+        )
