@@ -1,5 +1,6 @@
 """Reads the YAML files that users write, and checks them against a schema."""
 
+import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -69,12 +70,12 @@ class Document:
 
 
 class _Loader(yaml.SafeLoader):
-    """Takes 1:8 for text, as YAML 1.2 does, and not for a number in base 60."""
+    """Takes 1:8 and 0640 for text, and not for numbers in base 60 and 8, as YAML 1.1 does."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)
-        is_in_base_60 = tag.endswith((":int", ":float")) and ":" in value
-        return self.DEFAULT_SCALAR_TAG if is_in_base_60 else tag
+        has_odd_base = tag.endswith((":int", ":float")) and re.search(r":|^[-+]?0[\d_]+$", value)
+        return self.DEFAULT_SCALAR_TAG if has_odd_base else tag
 
 
 def _cause(fault: Mapping[str, Any]) -> str:

@@ -55,6 +55,12 @@ def test_a_mistake_is_named(old, new, message, tmp_path):
         prepare_model(path, {})
 
 
+def test_a_leading_zero_makes_no_octal_number(tmp_path):
+    tiny_detector(tmp_path / "m.onnx")
+    (path := tmp_path / "p.yaml").write_text(GOOD.replace("width: 50", "width: 050"))
+    assert prepare_model(path, {}).graph.steps.frames["x"].width == 50
+
+
 def test_no_output_takes_the_place_of_a_file_that_it_names(cli, tmp_path):
     before = tiny_detector(tmp_path / "m.onnx").read_bytes()
     (tmp_path / "p.yaml").write_text(GOOD)
