@@ -137,4 +137,4 @@ def test_wrong_suppression_fails(tmp_path, monkeypatch):
     inputs = {"x": random_frame(SETTINGS)}
     path = detector(tmp_path, is_quantized=True, max_iou=0.3)
     result = deploykit.verify(path, profile="host", inputs=inputs)
-    assert result.fault == "compiler" and "y:yolov8" in result.diagnosis.nodes
+    assert result.fault == "compiler" and "y:yolov8" in result.diagnosis.kernel.nodes

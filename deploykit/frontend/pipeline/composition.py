@@ -18,7 +18,7 @@ from deploykit.frontend.classifiers import CLASS_NAMES
 from deploykit.frontend.pipeline import images, splicing
 from deploykit.frontend.pipeline.decoders.decoding import Decoding
 from deploykit.frontend.pipeline.decoders.table import DECODERS
-from deploykit.frontend.pipeline.heads import Network
+from deploykit.frontend.pipeline.heads import DECODE, Network
 from deploykit.frontend.pipeline.settings import PipelineFile, real_inputs
 from deploykit.frontend.quantized_ends import find_ends
 from deploykit.frontend.tflite.builder import Builder, Value
@@ -217,7 +217,7 @@ class _Composer:
         for name, default in decoder.defaults.items():
             if getattr(settings, name) is None:
                 setattr(settings, name, default)
-        self._builder.origin = f"{key}:{settings.decode}", "Decode"
+        self._builder.origin = f"{key}:{settings.decode}", DECODE
         readings = [
             images.reading_for(self._inputs[name], each)
             for name, each in self._settings.inputs.items()

@@ -21,6 +21,8 @@ from deploykit.frontend.tflite.builder import Builder, Value
 from deploykit.frontend.traits import movers, traits_of
 from deploykit.frontend.translated import USERS_OPERATOR
 
+DECODE = "Decode"
+"""The operator that reports give for a decoder's nodes."""
 CANDIDATES = "deploykit.candidates"
 """Marks a node that tells which of a detector's rows are worth decoding."""
 
@@ -90,6 +92,19 @@ def rows_where(passes: Value) -> Value:
     return passes.apply("NonZero").reshape(-1)
 
 
+def decoding_values(pipeline: onnx.ModelProto) -> set[str]:
+    """Those that its decoders make."""
+    return {
+        name for node in pipeline.graph.node if _kind_of(node) == DECODE for name in node.output
+    }
+
+
+def _kind_of(node: onnx.NodeProto) -> str:
+    """The operator of the user's that it is part of."""
+    marks = (entry.value for entry in node.metadata_props if entry.key == USERS_OPERATOR)
+    return next(marks, node.op_type)
+
+
 class Network:
     """What the steps after a model can ask of it. It may grow, as models are spliced on."""
 
@@ -154,8 +169,7 @@ class Network:
             if current in seen or not node or traits_of(node.op_type).weights:
                 continue
             seen.add(current)
-            marks = (entry.value for entry in node.metadata_props if entry.key == USERS_OPERATOR)
-            kind = next(marks, node.op_type)
+            kind = _kind_of(node)
             found.add(_TFLITE_NAMES.get(kind, kind.removeprefix("QLinear")))
             waiting += [] if traits_of(node.op_type).reads_only_shape else node.input
         return found

@@ -13,6 +13,8 @@ from deploykit.data.noise import Exact
 from deploykit.data.steps import BOXES, CLASSES, SCORES, Decoded, Frame
 from deploykit.data.tensors import Array, Tensors
 
+_TINY = 1e-30
+
 Answer = dict[str, Exact]
 """By output: the candidates' own values in a side's order, and how far each may be from them."""
 
@@ -93,7 +95,8 @@ class _Suppression:
             expected, slack = self._box_of(anchor, label)
             errors = np.abs(expected.clip(0, self._limits) - box)
             if (errors <= slack).all():
-                found.append((errors.max(), anchor, expected, slack))
+                unlike = abs(self._best[anchor] - score) / (self._slack[anchor] + _TINY)
+                found.append((unlike + (errors / (slack + _TINY)).max(), anchor, expected, slack))
         if not found:
             raise Impossible(f"no anchor that is left gives detection {number}")
         _, anchor, expected, slack = min(found, key=lambda each: each[:2])
@@ -139,4 +142,4 @@ class _Suppression:
         starts, ends = self._boxes[:, :2], self._boxes[:, 2:]
         common = area(np.maximum(starts, box[:2]), np.minimum(ends, box[2:]), grown)
         union = area(starts, ends, -grown) + area(box[:2], box[2:], -grown) - common
-        return np.asarray(common / np.maximum(union, 1e-30))
+        return np.asarray(common / np.maximum(union, _TINY))

@@ -10,6 +10,7 @@ from deploykit.frontend import graphs
 from deploykit.frontend.analysis import coarsest_floats, is_quantized
 from deploykit.frontend.formats import Source
 from deploykit.frontend.loading import load_model
+from deploykit.frontend.pipeline.heads import decoding_values
 from deploykit.frontend.preparation import Graph
 from deploykit.frontend.runner import ReferenceFailure, Runner
 from deploykit.frontend.translated import EXACT, OwnRuntime, Translated, is_marked
@@ -211,6 +212,9 @@ class _Planner:
         names = [value.name for value in inner]
         hidden = [] if forced else sorted(named.intersection(coverage.hidden_values(traces)))
         hidden = [name for name in hidden if name not in names]
+        if self._manifest.steps.of_kind("boxes"):
+            # The scores that it thresholds are a kernel's results, since it also gathers them.
+            hidden = [name for name in hidden if name not in decoding_values(self.model)]
         names += hidden
         count = max(1, _SPARE_WORK // max(traces[0].work, 1))
         notes, reference = coverage.notes(traces), self._reference.name
