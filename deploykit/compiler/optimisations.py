@@ -16,6 +16,7 @@ LEVELS = {
     "PackIntegers": 2,
     "Approximate": 3,
     "Winograd": 3,
+    "NarrowSums": 3,
     "Float16": 3,
 }
 

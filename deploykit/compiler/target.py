@@ -27,6 +27,8 @@ class Cpu:
     features: frozenset[str] = frozenset()
     computes_halves: bool = False
     """Whether float16 is computed as it is, and not in float32."""
+    bounds_sums: bool = False
+    """Whether weights may take more room, so that longer sums of bytes stay in 16 bits."""
 
     @staticmethod
     def of(profile: Profile) -> "Cpu":

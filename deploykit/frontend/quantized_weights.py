@@ -91,10 +91,11 @@ def pair_lanes(size: int) -> Array:
     return lanes
 
 
-def pack_pairs(weights: Array, width: int, groups: int) -> list[Array]:
+def pack_pairs(weights: Array, width: int, groups: int, together: int) -> list[Array]:
     """For each panel: [turn, four columns, lane], in chunks of 16 and then any of 8 and of 4.
 
-    With it, each column's sum of the weights in upper halves.
+    In a chunk of 16, so many turns lie `together` for the same columns. With it comes, for each
+    panel and column, the sum of the weights in upper halves.
     """
     padded = np.pad(weights, [(0, -len(weights) % 4), (0, 0)])
     turns, start = [], 0
@@ -107,8 +108,11 @@ def pack_pairs(weights: Array, width: int, groups: int) -> list[Array]:
     columns = panel_columns(weights.shape[1], width, groups)
     vectors = columns.reshape(len(columns), 1, -1, 4)[..., lane_columns]
     packed = padded[steps[None, :, None, :], vectors]
+    count, whole = len(columns), len(padded) // 16 * 4
+    joined = packed[:, :whole].reshape(count, -1, together, width // 4, 16).swapaxes(2, 3)
+    parts = joined.reshape(count, -1), packed[:, whole:].reshape(count, -1)
     surplus = padded[np.unique(steps[:, 8:])].sum(axis=0, dtype=np.int32)
-    return [packed.reshape(len(columns), -1), surplus]
+    return [np.hstack(parts), surplus[columns]]
 
 
 def pack_columns(

@@ -5,10 +5,14 @@ import os
 import numpy as np
 import pytest
 from aot import outputs_ahead_of_time
+from helpers import saved
 from integer_layers import Layers
 
+import deploykit
 from deploykit.compiler.building.backend import Scheduled
+from deploykit.compiler.kernels.quantized.tiles.scheduled import PairsTile
 from deploykit.compiler.microkernels.table import microkernels_for
+from deploykit.compiler.target import Cpu
 from deploykit.profile.lookup import load_profile
 
 EXAMPLES = int(os.environ.get("DEPLOYKIT_TEST_EXAMPLES", "6")) // 6 or 1
@@ -96,12 +100,59 @@ def test_the_assembly_is_exact(name, example, tmp_path):
     assert_exact(layers, board(name, tmp_path))
 
 
+def bounded_layers(seed):
+    """Weights as training leaves them, and among those the sets of four that test the bound."""
+    layers = Layers(seed)
+    size = layers.size
+    for rows, depth, columns in [(size(8, 30), 44, 96), (16, size(64, 1500), size(17, 64))]:
+        layers.add_tflite("MatMul", matrices(rows, depth, columns))
+        n = len(layers.inputs) - 1
+        weights = layers.random.normal(0, 35, (depth, columns)).clip(-128, 127).astype(np.int8)
+        # At the limit, one past it, and as far past it as can be. The first rows are all -128.
+        weights[0:16:4, :5] = np.transpose(
+            [[64, 64, 64, 63], [-64] * 4, [-128, -127, 0, 0], [-128] * 4, [127] * 4]
+        )
+        layers.inputs[f"x{n}"][1:3] = np.where(
+            np.arange(depth) % 16 < 8, [[-128], [127]], [[127], [-128]]
+        )
+        # No list has room for this, in a column that two panels may share.
+        weights[:, -12] = -128
+        # Nor does this panel need one.
+        weights[:, 32:48] //= 3
+        layers.stored[f"w{n}"] = weights
+    return layers
+
+
+@pytest.mark.parametrize("example", range(EXAMPLES))
+@pytest.mark.parametrize("name", ["pi-3", "aarch64_be"])
+def test_sums_in_16_bits_are_exact(name, example, monkeypatch):
+    # So that no layer can take the other tile.
+    monkeypatch.setattr(PairsTile, "instructions", lambda *_: np.inf)
+    assert_exact(bounded_layers([len(name), example]), load_profile(name))
+
+
+def test_new_weights_are_exact_whether_or_not_they_are_bounded(tmp_path):
+    layers, bundles = bounded_layers(0), [tmp_path / "first", tmp_path / "second"]
+    model = saved(layers.model, tmp_path / "a.onnx")
+    built = deploykit.build(model, profile="aarch64", output=bundles[0])
+    assert any("--disable-pass NarrowSums" in note for note in built.notes)
+    layers.stored["w0"] = np.full_like(layers.stored["w0"], -128)
+    layers.stored["w1"] //= 2
+    deploykit.build(bundles[0], params=saved(layers.model, tmp_path / "b.onnx"), output=bundles[1])
+    actual = deploykit.run(bundles[1], inputs=layers.inputs, aot=True).outputs
+    for name, expected in layers.expected().items():
+        np.testing.assert_array_equal(actual[name], expected, name, strict=True)
+
+
 @pytest.mark.parametrize("name", ["A53", "A55"])
 def test_the_twin_is_exact(name, monkeypatch, tmp_path):
     rows, backend = microkernels_for(board(name, tmp_path)), "deploykit.compiler.backends.cpu"
+    cpu = Cpu.of(board(name, tmp_path))
     monkeypatch.setattr(f"{backend}.microkernels_for", lambda *_: rows)
+    monkeypatch.setattr(Cpu, "of", lambda _: cpu)
     monkeypatch.setattr(
         f"{backend}.CpuBackend.schedule",
         lambda self, function: Scheduled(self.schedule_for_twin(function)),
     )
+    assert_exact(bounded_layers(0), load_profile("host"), emulated=False)
     assert_exact(add_depthwise(products(0)), load_profile("host"), emulated=False)

@@ -46,7 +46,8 @@ class CpuBackend:
     def __init__(self, profile: Profile, optimisations: Optimisations) -> None:
         self._profile = profile
         halves = optimisations.runs(half_sums.PASS) and half_sums.has_half_arithmetic(profile)
-        self.cpu = replace(Cpu.of(profile), computes_halves=halves)
+        bounds_sums = optimisations.runs("NarrowSums")
+        self.cpu = replace(Cpu.of(profile), computes_halves=halves, bounds_sums=bounds_sums)
         self._schedules = optimisations.runs("Schedule")
         self._approximates = bool(self.cpu.vector_bits) and optimisations.runs("Approximate")
         self.uses_winograd = self._schedules and optimisations.runs("Winograd")

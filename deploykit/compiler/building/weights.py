@@ -12,6 +12,8 @@ from deploykit.data.tensors import DLPACK_CODES, TensorSpec
 from deploykit.frontend import graphs, transform
 
 Static = Constant | Weight
+_GROWING = {"Winograd": "Winograd's method", "NarrowSums": "Summing in 16 bits"}
+"""The passes that make weights larger."""
 
 
 class TransformRecorder:
@@ -23,7 +25,7 @@ class TransformRecorder:
         self._constants: dict[str, onnx.TensorProto] = {}
         self._names = {spec.name for spec in sources}
         self._derived: dict[bytes, list[Weight]] = {}
-        self._added_bytes: dict[str, int] = {}
+        self._added_bytes: dict[str, dict[str, int]] = {name: {} for name in _GROWING}
 
     def as_weight(self, value: Static) -> Weight:
         if isinstance(value, Weight):
@@ -76,19 +78,20 @@ class TransformRecorder:
             self._derived[key] = made
         return self._derived[key]
 
-    def record_growth(self, packed: Weight, source: Value) -> None:
-        """Says that Winograd's method stores `packed` in place of `source`."""
-        self._added_bytes[packed.name] = _bytes(packed) - _bytes(source)
+    def record_growth(self, packed: Weight, source: Value | None, name: str = "Winograd") -> None:
+        """Says that the pass of that name stores `packed`, in place of any `source`."""
+        self._added_bytes[name][packed.name] = _bytes(packed) - (_bytes(source) if source else 0)
 
     def notes_on_growth(self, packed: Sequence[Weight]) -> list[str]:
-        added = [self._added_bytes[w.name] for w in packed if w.name in self._added_bytes]
-        if not added:
-            return []
-        layers = "1 layer" if len(added) == 1 else f"{len(added)} layers"
-        return [
-            f"Winograd's method makes {layers} faster, for {sum(added) / 1e3:,.0f} KB more of "
-            "weights. --disable-pass Winograd saves that flash."
-        ]
+        notes = []
+        for name, sizes in self._added_bytes.items():
+            if added := [sizes[weight.name] for weight in packed if weight.name in sizes]:
+                layers = "1 layer" if len(added) == 1 else f"{len(added)} layers"
+                notes.append(
+                    f"{_GROWING[name]} makes {layers} faster, for {sum(added) / 1e3:,.0f} KB more "
+                    f"of weights. --disable-pass {name} saves that flash."
+                )
+        return notes
 
     def finish(self, packed: Sequence[Weight]) -> onnx.ModelProto:
         outputs = [graphs.value_info(_spec(weight)) for weight in packed]

@@ -18,6 +18,7 @@ from deploykit.compiler.tir.code import Code, index, load
 from deploykit.compiler.tir.stages import Buffer, Expr
 
 _OPERAND = re.compile(r"%([a-z]?)\[(\w+)\]")
+_LONGEST_COPIED = 64
 # LLVM folds it.
 _TEST_OF_BYTE_ORDER = "%is_big = icmp eq i16 bitcast (<2 x i8> <i8 0, i8 1> to i16), 1"
 
@@ -134,7 +135,9 @@ def _function(
             body.append(f"%a{number} = select {', '.join(parts)}")
     given = [f"{each} {_in_lanes(body, each, f'%a{number}')}" for number, each in enumerate(types)]
     call = f'asm sideeffect "{text}", "{",".join(constraints)}"({", ".join(given)})'
-    body.append(f"%all = call {result} {call}")
+    # LLVM counts it as one instruction, and would unroll the loops around it.
+    attribute = " noduplicate" if len(lines) > _LONGEST_COPIED else ""
+    body.append(f"%all = call {result} {call}{attribute}")
     for number, name in enumerate(outputs):
         value = "%all"
         if len(made) > 1:

@@ -158,8 +158,6 @@ def _product(
         distance = 128 if kernel.rhs == "uint8" else -128
         weights, zero_points = weights + distance, zero_points + distance
     packed = tile.packed(weights.astype(kernel.rhs), layer.groups)
-    if packed.surplus:
-        bias -= packed.surplus
     is_symmetric = isinstance(zero_points.value, Constant) and not zero_points.value.array.any()
     layer = replace(
         layer,
@@ -174,9 +172,18 @@ def _product(
     if isinstance(tile, Method):
         scalar = ScalarProduct(layer, tile, parameters.mc, skips_dead_filters=skips)
         return scalar, *[packed.weights, packed_columns, *tile.constants(), *for_skipping]
+    if packed.surplus:
+        packed_columns = _less_surplus(Tensor(context, packed_columns), packed.surplus)
     routine = QuantizedProduct(layer, tile, parameters.mc, skips_dead_filters=skips)
     lists: list[Value] = [packed.excess] if packed.excess else []
     return routine, *[packed.weights, packed_columns, *lists, *for_skipping]
+
+
+def _less_surplus(columns: Tensor, surplus: Weight) -> Value:
+    """Each panel's columns start with their biases."""
+    nr, length = surplus.shape[1], columns.shape[1]
+    biases = columns.cut(1, 0, nr) - surplus
+    return biases.apply("Concat", columns.cut(1, nr, length), axis=1).value
 
 
 def _live_filters_first(

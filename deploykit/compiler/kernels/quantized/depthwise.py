@@ -14,6 +14,7 @@ from tvm import tirx
 from deploykit.compiler.kernels.family import Routine, Work
 from deploykit.compiler.kernels.gemm.tile_size import typical
 from deploykit.compiler.kernels.quantized.layer import BIAS, Layer
+from deploykit.compiler.kernels.quantized.prefetching import strip_prefetch
 from deploykit.compiler.kernels.quantized.runs import Place, Runs
 from deploykit.compiler.kernels.quantized.storing import Columns, Destination, store_tile
 from deploykit.compiler.kernels.quantized.tiles.tile import Operand
@@ -45,9 +46,6 @@ _FEW_LINES, _CORES = 12, 4
 # With fewer outputs to a line, a tile's loop over the window's rows is mostly waiting.
 _LEAST_ASSEMBLY_WIDTH = 3
 _WIDEST_ASSEMBLY_WINDOW = 7
-# From so many channels on, a strip's pixels lie too far apart for a core to prefetch by itself.
-_LEAST_PREFETCHED_CHANNELS = 32
-_FURTHEST_PREFETCH = 4095
 
 
 @dataclass(frozen=True)
@@ -226,12 +224,8 @@ class _Loops:
                 runs.multiply(code, count, count, lambda n: place_of(first + n * self.strip, panel))
 
     def _ahead(self, stride: int) -> int:
-        """To the next strip, or if that is too far, to these pixels' later channels."""
         image = typical(self.height) * self.width * self.channels
-        if self.channels < _LEAST_PREFETCHED_CHANNELS or image < self.cpu.l1_bytes // 2:
-            return 0
-        distance = self.strip * stride * self.channels
-        return int(distance) if distance <= _FURTHEST_PREFETCH else 64
+        return strip_prefetch(self.cpu, image, self.channels, self.strip * stride)
 
     def _rows_inside(self, code: Code, top: Expr) -> tuple[Expr, Expr]:
         """The first of the window's rows that is in the image, and how many are."""

@@ -16,13 +16,14 @@ from deploykit.compiler.kernels.family import Routine, Work
 from deploykit.compiler.kernels.gemm.tile_size import typical
 from deploykit.compiler.kernels.quantized.dead_filters import DeadFilters
 from deploykit.compiler.kernels.quantized.layer import BIAS, Layer
+from deploykit.compiler.kernels.quantized.prefetching import LINE_BYTES, product_prefetches
 from deploykit.compiler.kernels.quantized.runs import Place, Runs
 from deploykit.compiler.kernels.quantized.sharing import Costs, Split, choose_split
 from deploykit.compiler.kernels.quantized.staging import Stager
 from deploykit.compiler.kernels.quantized.storing import Columns, Destination, store_tile
 from deploykit.compiler.kernels.quantized.tiles.scheduled import ScheduledTile
 from deploykit.compiler.kernels.quantized.tiles.tile import Operand, Sums, Tile
-from deploykit.compiler.microkernels.neon.product import Product, product_template
+from deploykit.compiler.microkernels.neon.product import Product
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.assembly import address
@@ -35,10 +36,6 @@ _MC = 64
 _WEIGHTS_PER_STAGED_BYTE = 6
 # Where they do, a block only spreads the cost of starting one.
 _SMALL_BLOCK_BYTES = 4096
-_LINE_BYTES = 64
-# With so few, the weights arrive no faster than they are used.
-_MOST_ROWS_THAT_PREFETCH = 16
-_LEAST_TASKS = 8
 # With so many, the rows that the last tile repeats cost less than a test in each.
 _LEAST_OVERLAPPED_TILES = 16
 # Rough costs, by which the work is shared among threads.
@@ -140,7 +137,7 @@ class _Loops:
         if dims.is_static(self.tiles):
             self.tiles_per_block = dims.ceil_div(self.tiles, self.split.blocks)
         # The output is then written line after line of the cache.
-        is_wide = self.has_small_weights and self.all_columns > _LINE_BYTES
+        is_wide = self.has_small_weights and self.all_columns > LINE_BYTES
         self.runs_along_rows = self.tiles_per_block == 1 or (is_wide and self.panels > 1)
 
     def _most_tiles_per_block(self, mc: int, cpu: Cpu) -> int:
@@ -148,7 +145,7 @@ class _Loops:
         room = min(cpu.l2_bytes // 2, self.depth * self.per_group // _WEIGHTS_PER_STAGED_BYTE)
         rows = min(_MC, room // row_bytes)
         if self.has_small_weights:
-            rows = min(_MC, _SMALL_BLOCK_BYTES // row_bytes, typical(self.rows) // _LEAST_TASKS)
+            rows = min(_MC, _SMALL_BLOCK_BYTES // row_bytes)
             rows = rows if self.tile.microkernel.arithmetic.lanes > 1 else 1
         return int(max(1, (mc or rows) // self.tile.mr))
 
@@ -273,19 +270,30 @@ class _Loops:
     ) -> None:
         """`counts` are of all the tiles, and of those that have not moved back."""
         mr, nr, layer = tile.mr, tile.nr, self.layer
+        stride = self.depth if self.is_staged else self.stager.all_channels
+        ahead = product_prefetches(
+            self.cpu,
+            tile,
+            rows=typical(self.rows),
+            block_rows=mr * self.tiles_per_block,
+            row_bytes=0 if self.is_staged else stride,
+            depth=self.depth,
+            columns=self.all_columns,
+            along_rows=self.runs_along_rows,
+        )
         product = Product(
-            tile.has_dot,
             self.depth,
-            row_stride=self.depth if self.is_staged else self.stager.all_channels,
+            row_stride=stride,
             has_terms=layer.has_weight_zero_points,
             scales_terms=layer.has_weight_zero_points and not layer.has_one_weight_zero_point,
-            prefetches_weights=mr * self.tiles_per_block <= _MOST_ROWS_THAT_PREFETCH,
+            weights_ahead=ahead.weights,
+            rows_ahead=ahead.rows,
         )
 
         def operands_of(place: Place) -> dict[str, Expr]:
-            lhs, sums = place.lhs, place.row_sums
+            lhs, others = place.lhs, {"terms": place.row_sums, "excess": place.rhs.excess}
             rows = {f"row{n}": address(lhs.buffer, lhs.start + n * lhs.stride) for n in range(mr)}
-            return rows | ({"terms": address(sums.buffer, sums.start)} if sums else {})
+            return rows | {name: address(x.buffer, x.start) for name, x in others.items() if x}
 
         runs = Runs(
             layer,
@@ -293,10 +301,11 @@ class _Loops:
             self.cpu,
             mr,
             self.runs_along_rows,
-            template=lambda asm, run: product_template(asm, run, product),
+            template=lambda asm, run: tile.template(asm, run, product),
             operands_of=operands_of,
             sums_of=lambda place: self._sums(code, tile, place),
             dead=self.dead,
+            output_ahead=ahead.output,
         )
         if self.runs_along_rows:
             whole = code.let(smaller(panels[1], self.per_group // nr - panels[0]))

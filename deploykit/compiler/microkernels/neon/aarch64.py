@@ -34,21 +34,33 @@ class _Insert(NamedTuple):
 
 class AArch64(Assembler):
     registers = 32
-    line_bytes = 64
-    furthest_prefetch = 32760
     scratch = "x8"
 
     def __init__(self, core: str, is_big_endian: bool) -> None:
         super().__init__(_PIPELINES.get(core, OUT_OF_ORDER), is_big_endian)
         self._upper_halves = itertools.cycle(_UPPER_HALVES)
         self._waiting: _Insert | None = None
+        self._reserved = [self.scratch, *_UPPER_HALVES]
         self.pixels_at_once = 2 if self._pipeline is CORTEX_A53 else 1
 
     @property
     def clobbers(self) -> list[str]:
-        return [*(f"v{number}" for number in range(self.registers)), self.scratch, *_UPPER_HALVES]
+        return [*(f"v{number}" for number in range(self.registers)), *self._reserved]
 
-    def _word(self, register: str) -> str:
+    def reserve(self, registers: Sequence[str]) -> None:
+        """General ones, for a template's own use."""
+        self._reserved += registers
+
+    def add(self, target: str, source: str, number: int) -> None:
+        """It needs no `scratch` below 16 MB."""
+        high, low = divmod(abs(number), 2**12)
+        if 0 < high < 2**12:
+            text = f"{'add' if number > 0 else 'sub'} {target}, {source}, #{high}, lsl #12"
+            self.emit(text, "scalar", [target], [source])
+            source, number = target, low if number > 0 else -low
+        super().add(target, source, number)
+
+    def word(self, register: str) -> str:
         return re.sub(r"^x", "w", register).replace("%[", "%w[")
 
     def _is_immediate(self, number: int) -> bool:
@@ -56,22 +68,22 @@ class AArch64(Assembler):
 
     def set(self, register: str, number: int) -> None:
         high, low = divmod(number, 2**16)
-        self._emit(f"mov {register}, #{low}", "scalar", [register])
+        self.emit(f"mov {register}, #{low}", "scalar", [register])
         if high:
-            self._emit(f"movk {register}, #{high}, lsl #16", "scalar", accumulator=register)
+            self.emit(f"movk {register}, #{high}, lsl #16", "scalar", accumulator=register)
 
     def prefetch(self, pointer: str, distance: int) -> None:
-        self._emit(f"prfm pldl1keep, [{pointer}, #{distance & -8}]", "scalar load", reads=[pointer])
+        self.emit(f"prfm pldl1keep, [{pointer}, #{distance & -8}]", "scalar load", reads=[pointer])
 
     def load(self, vector: int, pointer: str, bits: int, inverts_upper: bool = False) -> None:
         """A core that issues in order takes it in halves, the upper through a general register."""
         if self._pipeline is OUT_OF_ORDER and not inverts_upper:
             text = f"ldr q{vector}" if not self._is_big_endian else f"ld1 {{{_v(vector, bits)}}}"
-            self._emit(f"{text}, [{pointer}], #16", "load", [vector], pointer=pointer)
+            self.emit(f"{text}, [{pointer}], #16", "load", [vector], pointer=pointer)
             return
         upper = self._load_upper(pointer, 8, bits)
         if inverts_upper:
-            self._emit(f"mvn {upper}, {upper}", "scalar", [upper], [upper])
+            self.emit(f"mvn {upper}, {upper}", "scalar", [upper], [upper])
         if self._is_big_endian:
             self._join(vector, f"ld1 {{{_v(vector, bits, 8)}}}, [{pointer}], #8", pointer, upper)
             self.add(pointer, pointer, 8)
@@ -90,13 +102,13 @@ class AArch64(Assembler):
             self.prefetch(each, ahead)
         upper = self._load_upper(self.scratch, 0, 8)
         self._join(vector, f"ld1 {{v{vector}.8b}}, [{pointer}], #8", pointer, upper)
-        self._emit(
+        self.emit(
             f"add {pointer}, {self.scratch}, {step}", "scalar", [pointer], [self.scratch, step]
         )
 
     def _load_upper(self, pointer: str, offset: int, bits: int) -> str:
         upper = next(self._upper_halves)
-        self._emit(f"ldr {upper}, [{pointer}, #{offset}]", "scalar load", [upper], [pointer])
+        self.emit(f"ldr {upper}, [{pointer}, #{offset}]", "scalar load", [upper], [pointer])
         if self._is_big_endian:
             self._as_lanes(upper, bits)
         return upper
@@ -109,9 +121,9 @@ class AArch64(Assembler):
         earlier, self._waiting = self._waiting, None
         if earlier:
             text, kind = f"{lower}\n{earlier.text}", "load and insert"
-            self._emit(text, kind, [vector], [earlier.source], earlier.vector, pointer)
+            self.emit(text, kind, [vector], [earlier.source], earlier.vector, pointer)
         else:
-            self._emit(lower, "half load", [vector], pointer=pointer)
+            self.emit(lower, "half load", [vector], pointer=pointer)
         self._waiting = _Insert(vector, upper)
         if self._pipeline is not CORTEX_A53:
             self._insert()
@@ -120,7 +132,7 @@ class AArch64(Assembler):
         """A big-endian load has put the first element at the top."""
         texts = {8: ["rev {0}, {0}"], 16: ["rev {0}, {0}", "rev16 {0}, {0}"]}
         for text in texts.get(bits, ["ror {0}, {0}, #32"]):
-            self._emit(text.format(register), "scalar", [register], [register])
+            self.emit(text.format(register), "scalar", [register], [register])
 
     def _insert(self) -> None:
         if self._waiting:
@@ -128,7 +140,7 @@ class AArch64(Assembler):
             self._block.append(Instruction(text, "insert", (), (source,), str(vector)))
             self._waiting = None
 
-    def _emit(
+    def emit(
         self,
         text: str,
         kind: str,
@@ -139,7 +151,7 @@ class AArch64(Assembler):
     ) -> None:
         if self._waiting and self._waiting.vector in (*writes, *reads, accumulator):
             self._insert()
-        super()._emit(text, kind, writes, reads, accumulator, pointer)
+        super().emit(text, kind, writes, reads, accumulator, pointer)
 
     def _end_block(self) -> None:
         self._insert()
@@ -148,14 +160,12 @@ class AArch64(Assembler):
     def load_bytes(self, vector: int, pointer: str, count: int, step: str | None = None) -> None:
         target = f"ld1 {{v{vector}.8b}}" if count == 8 else f"ldr s{vector}"
         text = f"{target}, [{pointer}], {step or f'#{count}'}"
-        self._emit(text, "half load", [vector], [step] if step else [], pointer=pointer)
+        self.emit(text, "half load", [vector], [step] if step else [], pointer=pointer)
         if count == 4 and self._is_big_endian:
-            self._emit(f"rev32 v{vector}.8b, v{vector}.8b", "half", [vector], [vector])
+            self.emit(f"rev32 v{vector}.8b, v{vector}.8b", "half", [vector], [vector])
 
     def load_repeated(self, vector: int, pointer: str) -> None:
-        self._emit(
-            f"ld1r {{v{vector}.4s}}, [{pointer}], #4", "half load", [vector], pointer=pointer
-        )
+        self.emit(f"ld1r {{v{vector}.4s}}, [{pointer}], #4", "half load", [vector], pointer=pointer)
 
     def store(
         self, vector: int, pointer: str, bits: int, size: int = 16, step: str | None = None
@@ -166,66 +176,66 @@ class AArch64(Assembler):
         self, vector: int, first: int, count: int, pointer: str, step: str | None, spare: int
     ) -> None:
         if self._is_big_endian and count > 1:
-            self._emit(f"rev{8 * count} v{spare}.16b, v{vector}.16b", "vector", [spare], [vector])
+            self.emit(f"rev{8 * count} v{spare}.16b, v{vector}.16b", "vector", [spare], [vector])
             vector = spare
         lane = f"{{v{vector}.{_ELEMENTS[8 * count]}}}[{first // count}]"
         self._store(lane, vector, pointer, count, step)
 
     def _store(self, operand: str, vector: int, pointer: str, size: int, step: str | None) -> None:
         text = f"st1 {operand}, [{pointer}], {step or f'#{size}'}"
-        self._emit(text, "store", reads=[vector, step] if step else [vector], pointer=pointer)
+        self.emit(text, "store", reads=[vector, step] if step else [vector], pointer=pointer)
 
     def fill(self, vector: int, bits: int, number: int) -> None:
         name, byte = ("mvni", ~number) if bits > 8 and number < 0 else ("movi", number & 0xFF)
-        self._emit(f"{name} {_v(vector, bits)}, #{byte}", "vector", [vector])
+        self.emit(f"{name} {_v(vector, bits)}, #{byte}", "vector", [vector])
 
     def move(self, target: int, source: int) -> None:
-        self._emit(f"mov v{target}.16b, v{source}.16b", "vector", [target], [source])
+        self.emit(f"mov v{target}.16b, v{source}.16b", "vector", [target], [source])
 
     def swap_neighbours(self, target: int, source: int, bits: int) -> None:
         text = f"rev{2 * bits} {_v(target, bits)}, {_v(source, bits)}"
-        self._emit(text, "vector", [target], [source])
+        self.emit(text, "vector", [target], [source])
 
     def spread(self, vector: int, count: int, spare: int) -> None:
         bits = 4 * count
         for target, lane in ((spare, 1), (vector, 0)):
             text = f"dup {_v(target, bits, 8)}, v{vector}.{_ELEMENTS[bits]}[{lane}]"
-            self._emit(text, "half", [target], [vector])
-        self._emit(f"mvn v{spare}.8b, v{spare}.8b", "half", [spare], [spare])
-        self._emit(f"ins v{vector}.d[1], v{spare}.d[0]", "half", [vector], [vector, spare])
+            self.emit(text, "half", [target], [vector])
+        self.emit(f"mvn v{spare}.8b, v{spare}.8b", "half", [spare], [spare])
+        self.emit(f"ins v{vector}.d[1], v{spare}.d[0]", "half", [vector], [vector, spare])
 
     def lanewise(
         self, name: str, bits: int, target: int, first: int, second: int, size: int = 16
     ) -> None:
         text = f"{name} " + ", ".join(_v(each, bits, size) for each in (target, first, second))
         kind = _KINDS.get(name, "vector" if size == 16 else "half")
-        self._emit(text, kind, [target], [first, second], target if name == "mls" else None)
+        self.emit(text, kind, [target], [first, second], target if name == "mls" else None)
 
     def multiply_long(
         self, name: str, bits: int, target: int, first: int, second: int, half: int
     ) -> None:
         factors = ", ".join(_v(each, bits, 8 + 8 * half) for each in (first, second))
         text = f"{name}{'2' if half else ''} {_v(target, 2 * bits)}, {factors}"
-        self._emit(text, "multiply", [target], [first, second], None if name == "smull" else target)
+        self.emit(text, "multiply", [target], [first, second], None if name == "smull" else target)
 
     def dot(self, target: int, weights: int, activations: int, lane: int) -> None:
         text = f"sdot v{target}.4s, v{weights}.16b, v{activations}.4b[{lane}]"
-        self._emit(text, "multiply", reads=[weights, activations], accumulator=target)
+        self.emit(text, "multiply", reads=[weights, activations], accumulator=target)
 
     def subtract_long(
         self, target: int, first: int, second: int, half: int, is_signed: bool
     ) -> None:
         name = ("ssubl" if is_signed else "usubl") + ("2" if half else "")
         terms = ", ".join(_v(each, 8, 8 + 8 * half) for each in (first, second))
-        self._emit(f"{name} v{target}.8h, {terms}", "widen", [target], [first, second])
+        self.emit(f"{name} v{target}.8h, {terms}", "widen", [target], [first, second])
 
     def add_pairs(self, target: int, source: int) -> None:
-        self._emit(f"sadalp v{target}.4s, v{source}.8h", "accumulate", [], [source], target)
+        self.emit(f"sadalp v{target}.4s, v{source}.8h", "accumulate", [], [source], target)
 
     def lower_negatives(self, vector: int) -> None:
-        self._emit(f"ssra v{vector}.4s, v{vector}.4s, #31", "accumulate", [vector], [vector])
+        self.emit(f"ssra v{vector}.4s, v{vector}.4s, #31", "accumulate", [vector], [vector])
 
     def narrow(self, bits: int, target: int, half: int, source: int, is_signed: bool) -> None:
         name = ("sqxtn" if is_signed else "sqxtun") + ("2" if half else "")
         text = f"{name} {_v(target, bits, 8 + 8 * half)}, {_v(source, 2 * bits)}"
-        self._emit(text, "narrow", [target], [source], target if half else None)
+        self.emit(text, "narrow", [target], [source], target if half else None)

@@ -27,18 +27,17 @@ def _list(vector: int, size: int) -> str:
 
 class ArmV7(Assembler):
     registers = 16
-    line_bytes = 32
-    furthest_prefetch = 4095
     scratch = "r12"
 
-    def __init__(self, is_big_endian: bool) -> None:
+    def __init__(self, core: str, is_big_endian: bool) -> None:
         super().__init__(CORTEX_A9, is_big_endian)
+        self.line_bytes = 32 if core in ("cortex-a5", "cortex-a9") else 64
 
     @property
     def clobbers(self) -> list[str]:
         return [*(f"q{number}" for number in range(self.registers)), self.scratch]
 
-    def _word(self, register: str) -> str:
+    def word(self, register: str) -> str:
         return register
 
     def _is_immediate(self, number: int) -> bool:
@@ -47,23 +46,23 @@ class ArmV7(Assembler):
 
     def set(self, register: str, number: int) -> None:
         high, low = divmod(number, 2**16)
-        self._emit(f"movw {register}, #{low}", "scalar", [register])
+        self.emit(f"movw {register}, #{low}", "scalar", [register])
         if high:
-            self._emit(f"movt {register}, #{high}", "scalar", accumulator=register)
+            self.emit(f"movt {register}, #{high}", "scalar", accumulator=register)
 
     def prefetch(self, pointer: str, distance: int) -> None:
-        self._emit(f"pld [{pointer}, #{distance}]", "scalar load", reads=[pointer])
+        self.emit(f"pld [{pointer}, #{distance}]", "scalar load", reads=[pointer])
 
     def load(self, vector: int, pointer: str, bits: int, inverts_upper: bool = False) -> None:
         self._load(f"vld1.{bits} {_list(vector, 16)}", "load", vector, pointer)
         if inverts_upper:
-            self._emit(f"vmvn {_d(vector, UPPER)}, {_d(vector, UPPER)}", "half", [vector], [vector])
+            self.emit(f"vmvn {_d(vector, UPPER)}, {_d(vector, UPPER)}", "half", [vector], [vector])
 
     def load_bytes(self, vector: int, pointer: str, count: int, step: str | None = None) -> None:
         text = f"vld1.8 {_list(vector, 8)}" if count == 8 else f"vld1.32 {{{_d(vector)}[]}}"
         self._load(text, "half load", vector, pointer, step)
         if count == 4 and self._is_big_endian:
-            self._emit(f"vrev32.8 {_d(vector)}, {_d(vector)}", "half", [vector], [vector])
+            self.emit(f"vrev32.8 {_d(vector)}, {_d(vector)}", "half", [vector], [vector])
 
     def load_repeated(self, vector: int, pointer: str) -> None:
         self._load(f"vld1.32 {{{_d(vector)}[], {_d(vector, UPPER)}[]}}", "load", vector, pointer)
@@ -72,7 +71,7 @@ class ArmV7(Assembler):
         self, text: str, kind: str, vector: int, pointer: str, step: str | None = None
     ) -> None:
         text += f", [{pointer}], {step}" if step else f", [{pointer}]!"
-        self._emit(text, kind, [vector], [step] if step else [], pointer=pointer)
+        self.emit(text, kind, [vector], [step] if step else [], pointer=pointer)
 
     def store(
         self, vector: int, pointer: str, bits: int, size: int = 16, step: str | None = None
@@ -85,30 +84,30 @@ class ArmV7(Assembler):
         half, within = divmod(first, 8)
         if self._is_big_endian and count > 1:
             text = f"vrev{8 * count}.8 {_d(spare, half)}, {_d(vector, half)}"
-            self._emit(text, "half", [spare], [vector])
+            self.emit(text, "half", [spare], [vector])
             vector = spare
         text = f"vst1.{8 * count} {{{_d(vector, half)}[{within // count}]}}"
         self._store(text, vector, pointer, step)
 
     def _store(self, text: str, vector: int, pointer: str, step: str | None) -> None:
         text += f", [{pointer}], {step}" if step else f", [{pointer}]!"
-        self._emit(text, "store", reads=[vector, step] if step else [vector], pointer=pointer)
+        self.emit(text, "store", reads=[vector, step] if step else [vector], pointer=pointer)
 
     def fill(self, vector: int, bits: int, number: int) -> None:
         name, byte = ("vmvn", ~number) if bits > 8 and number < 0 else ("vmov", number & 0xFF)
-        self._emit(f"{name}.i{bits} q{vector}, #{byte}", "vector", [vector])
+        self.emit(f"{name}.i{bits} q{vector}, #{byte}", "vector", [vector])
 
     def move(self, target: int, source: int) -> None:
-        self._emit(f"vmov q{target}, q{source}", "vector", [target], [source])
+        self.emit(f"vmov q{target}, q{source}", "vector", [target], [source])
 
     def swap_neighbours(self, target: int, source: int, bits: int) -> None:
-        self._emit(f"vrev{2 * bits}.{bits} q{target}, q{source}", "vector", [target], [source])
+        self.emit(f"vrev{2 * bits}.{bits} q{target}, q{source}", "vector", [target], [source])
 
     def spread(self, vector: int, count: int, spare: int) -> None:
         lower, upper = _d(vector), _d(vector, UPPER)
-        self._emit(f"vdup.{4 * count} {upper}, {lower}[1]", "half", [vector], [vector])
-        self._emit(f"vdup.{4 * count} {lower}, {lower}[0]", "half", [vector], [vector])
-        self._emit(f"vmvn {upper}, {upper}", "half", [vector], [vector])
+        self.emit(f"vdup.{4 * count} {upper}, {lower}[1]", "half", [vector], [vector])
+        self.emit(f"vdup.{4 * count} {lower}, {lower}[0]", "half", [vector], [vector])
+        self.emit(f"vmvn {upper}, {upper}", "half", [vector], [vector])
 
     def lanewise(
         self, name: str, bits: int, target: int, first: int, second: int, size: int = 16
@@ -116,13 +115,13 @@ class ArmV7(Assembler):
         operands = (f"q{each}" if size == 16 else _d(each) for each in (target, first, second))
         kind = "multiply words" if name in ("sqdmulh", "sqrdmulh", "mls") else "vector"
         text = f"{_NAMES[name]}{bits} {', '.join(operands)}"
-        self._emit(text, kind, [target], [first, second], target if name == "mls" else None)
+        self.emit(text, kind, [target], [first, second], target if name == "mls" else None)
 
     def multiply_long(
         self, name: str, bits: int, target: int, first: int, second: int, half: int
     ) -> None:
         text = f"v{name[1:]}.s{bits} q{target}, {_d(first, half)}, {_d(second, half)}"
-        self._emit(text, "multiply", [target], [first, second], None if name == "smull" else target)
+        self.emit(text, "multiply", [target], [first, second], None if name == "smull" else target)
 
     def subtract_long(
         self, target: int, first: int, second: int, half: int, is_signed: bool
@@ -130,14 +129,14 @@ class ArmV7(Assembler):
         text = (
             f"vsubl.{'s' if is_signed else 'u'}8 q{target}, {_d(first, half)}, {_d(second, half)}"
         )
-        self._emit(text, "widen", [target], [first, second])
+        self.emit(text, "widen", [target], [first, second])
 
     def add_pairs(self, target: int, source: int) -> None:
-        self._emit(f"vpadal.s16 q{target}, q{source}", "accumulate", [], [source], target)
+        self.emit(f"vpadal.s16 q{target}, q{source}", "accumulate", [], [source], target)
 
     def lower_negatives(self, vector: int) -> None:
-        self._emit(f"vsra.s32 q{vector}, q{vector}, #31", "accumulate", [vector], [vector])
+        self.emit(f"vsra.s32 q{vector}, q{vector}, #31", "accumulate", [vector], [vector])
 
     def narrow(self, bits: int, target: int, half: int, source: int, is_signed: bool) -> None:
         text = f"vqmov{'' if is_signed else 'u'}n.s{2 * bits} {_d(target, half)}, q{source}"
-        self._emit(text, "narrow", [target], [source], target if half else None)
+        self.emit(text, "narrow", [target], [source], target if half else None)

@@ -16,10 +16,9 @@ LOWER, UPPER = 0, 1
 
 class Assembler(ABC):
     registers: ClassVar[int]
-    line_bytes: ClassVar[int]
-    furthest_prefetch: ClassVar[int]
     scratch: ClassVar[str]
     """A general register, which `add` changes if its number is large."""
+    line_bytes = 64
     pixels_at_once = 1
 
     def __init__(self, pipeline: Pipeline, is_big_endian: bool) -> None:
@@ -41,25 +40,25 @@ class Assembler(ABC):
     def loop(self, label: int, counter: str, end: int | None = None) -> Iterator[None]:
         """Counts down to 0. It runs at least once, unless it has a label for its `end`."""
         if end:
-            self._emit(f"cmp {self._word(counter)}, #0", "scalar", reads=[counter])
-            self._control(f"ble {end}f")
+            self.jump_if(counter, "le", f"{end}f")
         self.label(label)
         yield
-        self._emit(f"subs {self._word(counter)}, {self._word(counter)}, #1", "scalar", [counter])
+        self.emit(f"subs {self.word(counter)}, {self.word(counter)}, #1", "scalar", [counter])
         self._control(f"bne {label}b")
         if end:
             self.label(end)
 
-    def jump_unless_zero(self, register: str, label: str) -> None:
-        self._emit(f"cmp {self._word(register)}, #0", "scalar", reads=[register])
-        self._control(f"bne {label}")
+    def jump_if(self, register: str, condition: str, label: str) -> None:
+        """By how the word in it compares with 0."""
+        self.emit(f"cmp {self.word(register)}, #0", "scalar", reads=[register])
+        self._control(f"b{condition} {label}")
 
     def load_word(self, register: str, pointer: str, offset: int) -> None:
-        text = f"ldr {self._word(register)}, [{pointer}, #{offset}]"
-        self._emit(text, "scalar load", [register], [pointer])
+        text = f"ldr {self.word(register)}, [{pointer}, #{offset}]"
+        self.emit(text, "scalar load", [register], [pointer])
 
     def store_word(self, register: str, pointer: str) -> None:
-        self._emit(f"str {self._word(register)}, [{pointer}]", "store", reads=[register, pointer])
+        self.emit(f"str {self.word(register)}, [{pointer}]", "store", reads=[register, pointer])
 
     def add(self, target: str, source: str, number: int) -> None:
         if not number and target == source:
@@ -68,7 +67,7 @@ class Assembler(ABC):
         if not self._is_immediate(abs(number)):
             self.set(self.scratch, abs(number))
             operand, reads = self.scratch, [source, self.scratch]
-        self._emit(f"{name} {target}, {source}, {operand}", "scalar", [target], reads)
+        self.emit(f"{name} {target}, {source}, {operand}", "scalar", [target], reads)
 
     def load_pixels(
         self, vector: int, pointer: str, gaps: Sequence[int], step: str, ahead: int
@@ -81,7 +80,7 @@ class Assembler(ABC):
             self.prefetch(pointer, ahead)
         self.load_bytes(vector, pointer, 8, step)
 
-    def _emit(
+    def emit(
         self,
         text: str,
         kind: str,
@@ -107,7 +106,7 @@ class Assembler(ABC):
     def clobbers(self) -> list[str]: ...
 
     @abstractmethod
-    def _word(self, register: str) -> str:
+    def word(self, register: str) -> str:
         """Its lower 32 bits."""
 
     @abstractmethod

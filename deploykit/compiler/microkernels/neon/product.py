@@ -23,15 +23,13 @@ from deploykit.compiler.microkernels.neon.run import (
 from deploykit.compiler.tir.code import pieces
 
 _TERMS = "%[terms]"
-_ROUND = 16
+ROUND = 16
 """Bytes of each row in one round of the loop."""
 _DEPTH = FIRST_FREE_LABEL
-_WEIGHTS_AHEAD = 512
 
 
 @dataclass(frozen=True)
 class Product:
-    has_dot: bool
     depth: int
     """A multiple of 4."""
     row_stride: int
@@ -39,9 +37,9 @@ class Product:
     """Whether each row has an int32 that is added to its sums."""
     scales_terms: bool = False
     """Whether they are instead multiplied by the last of the columns' rows, and subtracted."""
-    prefetches_weights: bool = False
+    weights_ahead: int = 0
     rows_ahead: int = 0
-    """How far ahead the rows are prefetched, if at all."""
+    """How far ahead each is prefetched, if at all."""
 
 
 def least_registers(has_dot: bool, mr: int, vectors: int) -> int:
@@ -49,20 +47,24 @@ def least_registers(has_dot: bool, mr: int, vectors: int) -> int:
     return mr * vectors + (max(mr + 2, 5) if has_dot else mr + 4)
 
 
-def product_template(asm: Assembler, run: Run, product: Product) -> Template:
-    return (_Dots if product.has_dot else _Pairs)(asm, run, product)
+class Stage(NamedTuple):
+    """The turns for which each row's register stays the same."""
 
-
-class _Turn(NamedTuple):
     chunk: int
-    """The bytes of each row that were loaded for it."""
-    number: int
-    """Of that chunk's turns."""
+    """The bytes of each row that were loaded for them."""
+    turns: tuple[int, ...]
+    """Of that chunk's."""
 
 
-class _Product(Template):
-    chunk: int
-    """The most bytes of a row that are loaded at once."""
+class Step(NamedTuple):
+    """What is done with one register of weights."""
+
+    stage: int
+    turn: int
+    vector: int
+
+
+class ProductTemplate(Template):
     least_products: int
 
     def __init__(self, asm: Assembler, run: Run, product: Product) -> None:
@@ -74,35 +76,62 @@ class _Product(Template):
         lengths = (8, 6, 4, 3, 2) if run.mr < 3 else (4, 3, 2)
         length = next(n for n in lengths if n <= room and 4 * self.vectors % n == 0)
         self.ring = [free.pop() for _ in range(length)]
-        self.rows = [free.pop() for _ in range(run.mr)]
-        # With room for them, the next turn's activations are made while this one's are in use.
-        self.next_rows = self.rows
+        self.rows = [[free.pop() for _ in range(run.mr)]]
+        # With room for them, the next stage's activations are made while this one's are in use.
         if len(free) >= run.mr + 2 * self.least_products:
-            self.next_rows = [free.pop() for _ in range(run.mr)]
+            self.rows.append([free.pop() for _ in range(run.mr)])
         self.spare = itertools.cycle(free)
         self.loaded = 0
 
+    @abstractmethod
+    def _stages(self, depth: int) -> list[Stage]: ...
+
+    @abstractmethod
+    def _prepare(self, row: int, stage: Stage, target: int, previous: int) -> None:
+        """Puts a row's activations for that stage in `target`."""
+
+    @abstractmethod
+    def _multiply(
+        self, row: int, step: Step, stage: Stage, weights: int, activations: int
+    ) -> None: ...
+
+    def _steps(self, stages: Sequence[Stage]) -> list[Step]:
+        """In the order of the packed weights."""
+        return [
+            Step(number, turn, vector)
+            for number, stage in enumerate(stages)
+            for turn in stage.turns
+            for vector in range(self.vectors)
+        ]
+
     def _accumulate(self) -> None:
-        asm, depth = self.asm, self.product.depth
-        rounds = max(0, depth // _ROUND - 1)
-        one_round, last = self._turns(_ROUND), self._turns(depth - rounds * _ROUND)
+        self._start()
+        self._rounds()
+
+    @property
+    def _looped_rounds(self) -> int:
+        return max(0, self.product.depth // ROUND - 1)
+
+    def _start(self) -> None:
         self._start_sums()
-        for register in self.ring[: len(last) * self.vectors]:
+        stages = self._stages(min(self.product.depth, ROUND))
+        for register in self.ring[: len(self._steps(stages))]:
             self._load_weights(register)
-        for row, register in enumerate(self.rows):
-            self._prepare(row, last[0], register, register)
-        if rounds:
-            asm.set(asm.scratch, rounds)
+        self._prefetch_rows()
+        for stage, registers in zip(stages, self.rows, strict=False):
+            for row, register in enumerate(registers):
+                self._prepare(row, stage, register, self.rows[0][row])
+
+    def _rounds(self) -> None:
+        asm, one_round = self.asm, self._stages(ROUND)
+        if self._looped_rounds:
+            asm.set(asm.scratch, self._looped_rounds)
             with asm.loop(_DEPTH, asm.scratch):
                 self._multiply_all(one_round, then=one_round)
-        self._multiply_all(last, then=[])
-
-    def _turns(self, depth: int) -> list[_Turn]:
-        chunks = [size for _, size in pieces(depth, self.chunk)]
-        return [_Turn(size, number) for size in chunks for number in range(size // 4)]
+        self._multiply_all(self._stages(self.product.depth - self._looped_rounds * ROUND), then=[])
 
     def _start_sums(self) -> None:
-        asm, product, terms = self.asm, self.product, self.next_rows
+        asm, product, terms = self.asm, self.product, self.rows[-1]
         self._load_bias()
         for register in terms if product.has_terms else ():
             asm.load_repeated(register, _TERMS)
@@ -119,36 +148,35 @@ class _Product(Template):
                 for term, registers in zip(terms, self.sums, strict=True):
                     asm.lanewise("mls", 32, registers[vector], zero_points, term)
 
-    def _multiply_all(self, turns: Sequence[_Turn], then: Sequence[_Turn]) -> None:
-        """`then` are the turns that follow, whose first operands it loads."""
-        upcoming = [*turns[1:], *then]
-        weights_left = (len(turns) + len(then)) * self.vectors - len(self.ring)
-        ring = itertools.cycle(self.ring)
-        for turn, following in itertools.zip_longest(turns, upcoming[: len(turns)]):
-            changes = following is not None and self._needs_preparing(following)
-            is_apart = self.next_rows is not self.rows
-            for vector in range(self.vectors):
-                weights = next(ring)
-                for row in range(self.run.mr):
-                    self._multiply(self.sums[row][vector], weights, self.rows[row], turn)
-                    when = row * self.vectors // (2 * self.run.mr) if is_apart else self.vectors - 1
-                    if changes and vector == when:
-                        self._prepare(row, following, self.next_rows[row], self.rows[row])
-                if weights_left > 0:
-                    self._load_weights(weights)
-                    weights_left -= 1
-            if changes:
-                self.rows, self.next_rows = self.next_rows, self.rows
+    def _multiply_all(self, stages: Sequence[Stage], then: Sequence[Stage]) -> None:
+        """`then` are the stages that follow, whose first operands it loads."""
+        steps, sets = self._steps(stages), len(self.rows)
+        upcoming = [*stages, *then][sets:]
+        loads = len(steps) + len(self._steps(then)) - len(self.ring)
+        if then:
+            self._prefetch_rows()
+        last_steps = {step.stage: step for step in steps}
+        for number, (step, weights) in enumerate(zip(steps, itertools.cycle(self.ring))):
+            is_freed = step == last_steps[step.stage] and step.stage < len(upcoming)
+            for row, register in enumerate(self.rows[step.stage % sets]):
+                self._multiply(row, step, stages[step.stage], weights, register)
+                if is_freed:
+                    previous = self.rows[(step.stage - 1) % sets][row]
+                    self._prepare(row, upcoming[step.stage], register, previous)
+            if number < loads:
+                self._load_weights(weights)
 
     def _load_weights(self, register: int) -> None:
-        if self.product.prefetches_weights and self.loaded % self.asm.line_bytes == 0:
-            self.asm.prefetch(WEIGHTS, _WEIGHTS_AHEAD)
+        if self.product.weights_ahead and self.loaded % self.asm.line_bytes == 0:
+            self.asm.prefetch(WEIGHTS, self.product.weights_ahead)
         self.asm.load(register, WEIGHTS, 8)
         self.loaded += 16
 
-    def _prefetch_row(self, row: int) -> None:
-        if self.product.rows_ahead:
-            self.asm.prefetch(self.pointers[row], self.product.rows_ahead)
+    def _prefetch_rows(self) -> None:
+        """Short rows share lines of the cache."""
+        every = max(1, self.asm.line_bytes // self.product.row_stride)
+        for pointer in self.pointers[::every] if self.product.rows_ahead else ():
+            self.asm.prefetch(pointer, self.product.rows_ahead)
 
     def _move_on(self) -> None:
         asm, run, product = self.asm, self.run, self.product
@@ -160,54 +188,48 @@ class _Product(Template):
         if not run.along_rows:
             asm.add(WEIGHTS, WEIGHTS, -product.depth * run.nr)
 
-    @abstractmethod
-    def _needs_preparing(self, turn: _Turn) -> bool: ...
 
-    @abstractmethod
-    def _prepare(self, row: int, turn: _Turn, target: int, previous: int) -> None:
-        """Puts a row's activations for that turn in `target`."""
-
-    @abstractmethod
-    def _multiply(self, sums: int, weights: int, activations: int, turn: _Turn) -> None: ...
-
-
-class _Dots(_Product):
+class Dots(ProductTemplate):
     """SDOT by lane. A load of eight bytes pairs with it even on the A55."""
 
-    chunk, least_products = 8, 0
+    least_products = 0
 
-    def _needs_preparing(self, turn: _Turn) -> bool:
-        return turn.number == 0
+    def _stages(self, depth: int) -> list[Stage]:
+        return [Stage(size, tuple(range(size // 4))) for _, size in pieces(depth, 8)]
 
-    def _prepare(self, row: int, turn: _Turn, target: int, previous: int) -> None:
-        self.asm.load_bytes(target, self.pointers[row], turn.chunk)
+    def _prepare(self, row: int, stage: Stage, target: int, previous: int) -> None:
+        self.asm.load_bytes(target, self.pointers[row], stage.chunk)
 
-    def _multiply(self, sums: int, weights: int, activations: int, turn: _Turn) -> None:
+    def _multiply(self, row: int, step: Step, stage: Stage, weights: int, activations: int) -> None:
         assert isinstance(self.asm, AArch64)
-        self.asm.dot(sums, weights, activations, turn.number)
+        self.asm.dot(self.sums[row][step.vector], weights, activations, step.turn)
 
 
-class _Pairs(_Product):
-    """Products of bytes, as `frontend/quantized_weights.py` lays them out in `pair_lanes`."""
+class Pairs(ProductTemplate):
+    """Products of bytes, as `pair_lanes` in `frontend/quantized_weights.py` lays them out."""
 
-    chunk, least_products = 16, 2
+    least_products = 2
 
-    def _needs_preparing(self, turn: _Turn) -> bool:
-        return True
+    def _stages(self, depth: int) -> list[Stage]:
+        chunks = [size for _, size in pieces(depth, ROUND)]
+        return [Stage(size, (turn,)) for size in chunks for turn in range(size // 4)]
 
-    def _prepare(self, row: int, turn: _Turn, target: int, previous: int) -> None:
-        if turn.number:
-            swaps_words = turn.chunk == self.chunk and turn.number % 2
+    def _prepare(self, row: int, stage: Stage, target: int, previous: int) -> None:
+        (turn,) = stage.turns
+        if turn:
+            swaps_words = stage.chunk == ROUND and turn % 2
             self.asm.swap_neighbours(target, previous, 32 if swaps_words else 16)
-        elif turn.chunk == self.chunk:
-            self._prefetch_row(row)
+        elif stage.chunk == ROUND:
             self.asm.load(target, self.pointers[row], 8, inverts_upper=True)
         else:
-            self.asm.load_bytes(target, self.pointers[row], turn.chunk)
-            self.asm.spread(target, turn.chunk, next(self.spare))
+            self.asm.load_bytes(target, self.pointers[row], stage.chunk)
+            self.asm.spread(target, stage.chunk, self._unused())
 
-    def _multiply(self, sums: int, weights: int, activations: int, turn: _Turn) -> None:
+    def _unused(self) -> int:
+        return next(self.spare)
+
+    def _multiply(self, row: int, step: Step, stage: Stage, weights: int, activations: int) -> None:
         products = next(self.spare)
         self.asm.multiply_long("smull", 8, products, weights, activations, LOWER)
         self.asm.multiply_long("smlsl", 8, products, weights, activations, UPPER)
-        self.asm.add_pairs(sums, products)
+        self.asm.add_pairs(self.sums[row][step.vector], products)

@@ -56,7 +56,7 @@ class Template(ABC):
         with asm.loop(_TILE, COUNT):
             self._accumulate()
             asm.load_word(asm.scratch, COLUMNS, flag_offset)
-            asm.jump_unless_zero(asm.scratch, f"{_SLOW}f")
+            asm.jump_if(asm.scratch, "ne", f"{_SLOW}f")
             self._requantize()
             self._move_on()
             if run.along_rows:

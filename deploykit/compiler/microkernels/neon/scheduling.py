@@ -41,6 +41,7 @@ _UNITS = {"issue": 2, "neon": 2, "memory": 1, "multiplier": 1}
 CORTEX_A53 = Pipeline(
     {
         "scalar": Timing(),
+        "shifted": Timing(latency=2),
         "scalar load": Timing(("memory",), latency=2),
         "scalar multiply": Timing(("multiplier",), latency=3, lateness=2),
         "store": Timing(("memory",), lateness=2),

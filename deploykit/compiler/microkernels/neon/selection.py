@@ -10,4 +10,4 @@ def assembler_for(cpu: Cpu) -> Assembler:
     is_big_endian = cpu.architecture in ("armeb", "aarch64_be")
     if cpu.architecture.startswith("aarch64"):
         return AArch64(cpu.core, is_big_endian)
-    return ArmV7(is_big_endian)
+    return ArmV7(cpu.core, is_big_endian)

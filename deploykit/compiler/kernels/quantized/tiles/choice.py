@@ -8,7 +8,7 @@ import tvm_ffi
 from deploykit.compiler.kernels.gemm.tile_size import typical
 from deploykit.compiler.kernels.quantized.tiles.broadcast import BroadcastTile
 from deploykit.compiler.kernels.quantized.tiles.saturating import SaturatingTile
-from deploykit.compiler.kernels.quantized.tiles.scheduled import DotTile, PairsTile
+from deploykit.compiler.kernels.quantized.tiles.scheduled import DotTile, NarrowSumsTile, PairsTile
 from deploykit.compiler.kernels.quantized.tiles.tile import Tile
 from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.target import Cpu
@@ -55,8 +55,12 @@ def choose_tile(
         heights = [min(heights, key=lambda mr: abs(mr - parameters.mr))]
     if parameters.nr_vectors:
         widths = [min(widths, key=lambda vectors: abs(vectors - parameters.nr_vectors))]
+    kinds = [_TILES[kernel.tile]]
+    if cpu.bounds_sums and kinds == [PairsTile] and NarrowSumsTile.suits(cpu, count, depth):
+        kinds.append(NarrowSumsTile)
     tiles = [
-        _TILES[kernel.tile](kernel, mr, n * lanes, parameters.unroll)
+        kind(kernel, mr, n * lanes, parameters.unroll)
+        for kind in kinds
         for mr in heights
         for n in widths
     ]

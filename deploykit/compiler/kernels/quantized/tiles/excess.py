@@ -6,9 +6,8 @@ from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Constant, Weight
 from deploykit.compiler.kernels.quantized.tiles.tile import Operand, Sums, panels_of
 from deploykit.compiler.tir.code import Code, convert, lanes_of, load
-from deploykit.compiler.tir.stages import Expr
 from deploykit.frontend import transform
-from deploykit.frontend.bounded_sums import LANE_SHIFT, STEP_SHIFT, UNBOUNDED
+from deploykit.frontend.bounded_sums import LANE_SHIFT, STEP_SHIFT
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,6 @@ class Bound:
             room=room,
         )
         return weights.like(bounded), lists
-
-
-def is_bounded(excess: Operand) -> Expr:
-    """If not, the panel needs a loop that is right for any weights."""
-    return load(excess.buffer, excess.start) > UNBOUNDED
 
 
 def with_excess(code: Code, sums: Sums, lhs: Operand, excess: Operand) -> Sums:

@@ -38,7 +38,7 @@ class Operand:
 class Packed:
     weights: Weight
     surplus: Weight | None = None
-    """What `accumulate` adds to each column's sums beside its products."""
+    """[panel, nr]: what `accumulate` adds to each column's sums beside its products."""
     excess: Weight | None = None
     """[panel, int32]: what a tile lists beside its weights, as `excess.py` does."""
 
