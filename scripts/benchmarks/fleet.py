@@ -5,7 +5,7 @@ import socket
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import deploykit
@@ -20,11 +20,11 @@ BYTES_A_SECOND = 250_000
 
 class SlowLink(FlakyLink):
     def _pump(self, source: socket.socket, sink: socket.socket, counted: bool) -> None:
-        with ExitStack() as ends:
-            ends.callback(self._hang_up, sink)
+        with suppress(OSError):
             while data := source.recv(2**16):
                 time.sleep(LATENCY_SECONDS + len(data) / BYTES_A_SECOND)
                 sink.sendall(data)
+        self._hang_up(sink)
 
 
 def seconds_for(count: int, bundle: Path, folder: Path) -> float:

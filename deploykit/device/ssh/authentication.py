@@ -3,7 +3,6 @@
 import getpass
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
@@ -14,11 +13,10 @@ from cryptography.hazmat.primitives.hashes import SHA1
 
 from deploykit.device.ssh.login import PASSWORD_VARIABLE
 from deploykit.errors import DeviceError, InputError
+from deploykit.support.terminal import ASKING
 
 _DEFAULT_KEYS = ("id_ed25519", "id_ecdsa", "id_rsa")
 _PASSWORD_TRIES = 3
-# Several boards may be logged in to at once.
-_TERMINAL = threading.Lock()
 _HINT = f"Name a key with --identity, load one into ssh-agent, or set {PASSWORD_VARIABLE}."
 _OLD_DROPBEAR_HINT = (
     "Its Dropbear is older than 2020.79, and takes no ed25519 key. Make a key with 'ssh-keygen -t "
@@ -113,7 +111,7 @@ class Authenticator:
 
     def _secret(self, prompt: str) -> str | None:
         if prompt not in self._secrets and sys.stdin and sys.stdin.isatty():
-            with suppress(EOFError), _TERMINAL:
+            with suppress(EOFError), ASKING:
                 self._secrets[prompt] = getpass.getpass(prompt)
         return self._secrets.get(prompt)
 

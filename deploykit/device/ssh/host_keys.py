@@ -9,6 +9,7 @@ from pathlib import Path
 import paramiko
 
 from deploykit.errors import DeviceError
+from deploykit.support.terminal import ASKING
 
 
 @dataclass(frozen=True)
@@ -99,5 +100,6 @@ def _matches(name: str, patterns: str) -> bool:
 def _confirmed(statement: str) -> bool:
     if not (sys.stdin and sys.stdin.isatty()):
         return False
-    print(f"{statement}\nTrust it? [yes/no] ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline().strip().lower() in ("y", "yes")
+    with ASKING:
+        print(f"{statement}\nTrust it? [yes/no] ", end="", file=sys.stderr, flush=True)
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
