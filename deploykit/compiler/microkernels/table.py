@@ -22,6 +22,8 @@ MICROKERNELS = (
                 lhs="uint8", takes_words=True),
     MicroKernel("16c2_avx512bw", _X86, "avx512bw", 16, 2, "int16", x86.X86(16, 4), x86.pmaddwd,
                 takes_words=True),
+    MicroKernel("8c4_avx2", _X86, "avx2", 8, 4, "int8", x86.X86(8, 4),
+                lhs="uint8", tile="saturating", registers=16),
     MicroKernel("8c2_avx2", _X86, "avx2", 8, 2, "int16", x86.X86(8, 4), x86.pmaddwd,
                 takes_words=True),
     MicroKernel("4c2_sse2", (*_X86, "i686"), "sse2", 4, 2, "int16", x86.X86(4, 4), x86.pmaddwd,
