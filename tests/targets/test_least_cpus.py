@@ -68,6 +68,8 @@ def test_an_abi_of_its_own_runs_ahead_of_time(name):
     [
         ("aarch64-dotprod", "cortex-a53", "dotprod"),
         ("aarch64-i8mm", "cortex-a76", "i8mm"),
+        ("mips-dsp", "24Kc", "dsp"),
+        ("powerpc-altivec", "603e", "altivec"),
         ("s390x-z14", NO_VECTORS, "vector"),
         ("x86-64-v3", "Nehalem", "avx"),
         ("x86-64-v4", "max", "avx512f"),
