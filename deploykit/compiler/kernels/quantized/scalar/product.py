@@ -34,7 +34,7 @@ _SMALL_BLOCK_BYTES = 8192
 _WEIGHTS_PER_STAGED_BYTE = 6
 _FEWEST_ROWS, _MOST_ROWS = 8, 64
 _MOST_SUMS = 1024
-_LEAST_TASKS = 4
+_LEAST_TASKS = 8
 # Tasks that share rows each stage them, which so many columns repay.
 _LEAST_TASK_COLUMNS = 64
 _LEAST_TASK_PRODUCTS = 2**15
@@ -96,13 +96,16 @@ class _Loops:
             tiles = dims.ceil_div(needed, dims.ceil_div(needed, tiles))
         return int(tiles * method.mr)
 
+    def _count_shares(self, blocks: int) -> int:
+        """Into how many tasks each block's columns are cut, so that threads have enough."""
+        is_prepared = self.is_staged or self.method.arranged_type is not None
+        repaying = _LEAST_TASK_COLUMNS if is_prepared or self.layer.has_weight_zero_points else 1
+        columns = max(repaying, _LEAST_TASK_PRODUCTS // (self.block_rows * self.depth))
+        return max(1, min(int(dims.ceil_div(_LEAST_TASKS, blocks)), int(self.per_group // columns)))
+
     def build(self) -> loops.Stmt:
         blocks = dims.ceil_div(self.rows, self.block_rows)
-        wanted = dims.ceil_div(_LEAST_TASKS, typical(blocks) * self.layer.groups)
-        share_columns = max(
-            _LEAST_TASK_COLUMNS, _LEAST_TASK_PRODUCTS // self.block_rows // self.depth
-        )
-        shares = max(1, min(wanted, self.per_group // share_columns))
+        shares = self._count_shares(typical(blocks) * self.layer.groups)
         per_share = dims.ceil_div(self.panels, shares)
 
         def task(place: list[Expr]) -> loops.Stmt:
