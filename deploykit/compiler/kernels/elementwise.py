@@ -140,41 +140,36 @@ def widest_lanes(stage: Stage, axis: Axis, cpu: Cpu) -> int:
 
 
 def _with_long_rows(stage: Stage) -> Stage:
-    """Merges the last two axes for as long as all that moves along them does so contiguously.
-
-    The merged axis runs on past the end of a buffer's last one.
-    """
+    """Merges the last axes for as long as all that moves along them does so contiguously."""
     for position in reversed(range(len(stage.axes) - 1)):
-        outer, inner = stage.axes[position], stage.axes[-1]
-        if not dims.is_static(outer.extent, inner.extent) or not _are_one_run(stage, position):
-            break
-        if outer.extent > 1:
-            merged = Axis(tirx.Var("merged", "int64"), outer.extent * inner.extent)
-            zeros = {axis.var: 0 for axis in stage.axes[position:-1]}
-            value = substitute(stage.value, zeros | {inner.var: merged.var})
-            units = (Axis(tirx.Var("unit", "int64"), 1) for _ in stage.axes[position:-1])
-            stage = replace(stage, axes=[*stage.axes[:position], *units, merged], value=value)
+        if not dims.is_value(stage.axes[position].extent, 1):
+            if (merged := _merged_from(stage, position)) is None:
+                break
+            stage = merged
     return stage
 
 
-def _are_one_run(stage: Stage, position: int) -> bool:
-    """That axis and the last. Those between them are 1 long."""
-    outer, inner = stage.axes[position], stage.axes[-1]
-    depth, sizes = len(stage.axes) - position, list(stage.buffer.shape)[position:]
+def _merged_from(stage: Stage, position: int) -> Stage | None:
+    """With one axis for all from that one on, which runs past the end of each buffer's last."""
+    axes, sizes = stage.axes[position:], list(stage.buffer.shape)[position:]
+    if not dims.is_static(*(axis.extent for axis in axes)):
+        return None
+    merged = Axis(tirx.Var("merged", "int64"), dims.product(axis.extent for axis in axes))
+    depth = len(axes)
 
-    def is_in_step(load: Expr) -> bool:
-        indices, shape = list(load.indices)[-depth:], list(load.source.shape)[-depth:]
+    def is_at(index: Expr, axis: Axis) -> bool:
+        return index.same_as(axis.var) or (axis.extent == 1 and dims.is_value(dims.plain(index), 0))
+
+    def moved(load: Expr) -> Expr:
+        indices, shape = list(load.indices), list(load.source.shape)[-depth:]
         has_sizes = len(shape) == depth and all(map(tvm_ffi.structural_equal, shape, sizes))
-        axes = zip(indices, stage.axes[position:], strict=False)
-        return has_sizes and all(
-            index.same_as(axis.var) or (axis.extent == 1 and dims.is_value(dims.plain(index), 0))
-            for index, axis in axes
-        )
-
-    def hidden(load: Expr) -> Expr:
-        if not is_in_step(load):
+        if not has_sizes or not all(map(is_at, indices[-depth:], axes)):
             return load
-        return loops.load(load.source, *list(load.indices)[:-depth], *[0] * depth)
+        return loops.load(load.source, *indices[:-depth], *[0] * (depth - 1), merged.var)
 
-    rest = tvm_ffi.structural_map(stage.value, (tvm.ir.TensorLoad, hidden))
-    return not uses(rest, outer.var) and not uses(rest, inner.var)
+    value = tvm_ffi.structural_map(stage.value, (tvm.ir.TensorLoad, moved))
+    if any(axis.extent > 1 and uses(value, axis.var) for axis in axes):
+        return None
+    value = substitute(value, {axis.var: 0 for axis in axes})
+    units = (Axis(tirx.Var("unit", "int64"), 1) for _ in range(depth - 1))
+    return replace(stage, axes=[*stage.axes[:position], *units, merged], value=value)
