@@ -34,7 +34,7 @@ _SCRATCH_PER_TAP, _SCRATCH_PER_INPUT = 2.25, 0.75
 # Of each byte that comes from the second-level cache, and from memory.
 _CACHE_COST, _MEMORY_COST = 0.09, 0.25
 # The estimates are rough, and the direct way needs less code and scratch.
-_LEAST_GAIN = 1.15
+_LEAST_GAIN = 1.12
 
 
 @dataclass(frozen=True)

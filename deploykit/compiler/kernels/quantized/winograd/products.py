@@ -11,6 +11,7 @@ from typing import Self
 
 from tvm import tirx
 
+from deploykit.compiler.kernels.quantized.scalar.choice import relative_cost
 from deploykit.compiler.kernels.quantized.winograd import neon_loops
 from deploykit.compiler.microkernels import avx2, x86
 from deploykit.compiler.microkernels.arithmetic import Arithmetic
@@ -50,9 +51,9 @@ class Costs:
     """As many products of bytes, with their loads."""
 
 
-_IN_ORDER = Costs(input_load=0.125, filter_load=0.5, operation=1, direct=1.1)
-_OUT_OF_ORDER = Costs(input_load=0.05, filter_load=0.1, operation=0.7, direct=0.65)
-_ARMV7 = Costs(input_load=0.2, filter_load=0.8, operation=1, direct=1.15)
+_IN_ORDER = Costs(input_load=0.125, filter_load=0.5, operation=1, direct=1)
+_OUT_OF_ORDER = Costs(input_load=0.05, filter_load=0.1, operation=0.7, direct=0.62)
+_ARMV7 = Costs(input_load=0.2, filter_load=0.8, operation=1, direct=1.05)
 _AVX2 = Costs(input_load=0.15, filter_load=0.15, operation=0.6, direct=0.85)
 _X86 = Costs(input_load=0.2, filter_load=0.2, operation=0.6, direct=1.1)
 _ARMV6 = Costs(input_load=1, filter_load=1, operation=2, direct=2)
@@ -109,7 +110,9 @@ def multiplier_for(cpu: Cpu, direct: MicroKernel) -> Multiplier | None:
     if direct.feature == "v6":
         return Multiplier(arithmetic, 2, 2, _shapes(registers), _ARMV6, emit=_smlad)
     if lanes == 1:
-        return Multiplier(arithmetic, 1, 1, _shapes(registers), _SCALAR)
+        # That cost is of the products alone, which are about half of such a method's time.
+        costs = replace(_SCALAR, direct=_SCALAR.direct * min(1, 1.9 * relative_cost(cpu, direct)))
+        return Multiplier(arithmetic, 1, 1, _shapes(registers), costs)
     if direct.kr == 1:
         return Multiplier(arithmetic, 1, lanes, _shapes(registers - 2), _WIDENING)
     return None
