@@ -1,6 +1,8 @@
 """Gives a bundle new weights, by their ONNX names. Its code stays as it is."""
 
 import shutil
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +14,15 @@ from deploykit.data.tensors import Array, Tensors
 from deploykit.errors import InputError
 from deploykit.frontend import graphs
 from deploykit.frontend.loading import to_array
-from deploykit.frontend.preparation import Graph
+from deploykit.frontend.preparation import Graph, Model
 from deploykit.frontend.transform import apply_transform
 from deploykit.frontend.variables import whole_model
 from deploykit.frontend.weight_files import check_weights, read_weights
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
 from deploykit.package.bundle.manifest import FORMAT_VERSION
+from deploykit.workflows.bundles.self_tests import needs_twin, with_twins_choices
+from deploykit.workflows.bundles.twins import compile_twin
 from deploykit.workflows.shared.cases import Case, Inputs, given_cases
 from deploykit.workflows.suites.planning import plan
 from deploykit.workflows.suites.recording import MOST_RECORDED, record_all, recorded_suite
@@ -63,9 +67,21 @@ def reweight(
             ordered = {spec.name: known[spec.name] for spec in graph.weights}
             write_params(draft / folder.SOURCE_WEIGHTS, ordered)
             manifest = manifest.model_copy(update={"format_version": FORMAT_VERSION})
+        if source is not None and needs_twin(model := Model(bundle.path, graph, known, source)):
+            suite = _with_twins_choices(suite, model, bundle, draft / folder.PARAMS)
         manifest = record_all(draft, manifest, suite)
         manifest = folder.seal(draft, record_state(draft, manifest, graph, suite, source))
     return Bundle(output, manifest)
+
+
+def _with_twins_choices(suite: Suite, model: Model, bundle: Bundle, params: Path) -> Suite:
+    """`params` has the new weights, packed as the bundle's own are."""
+    with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
+        twin = compile_twin(bundle, Path(scratch))
+        if not twin or twin.program.params != bundle.path / folder.PARAMS:
+            return suite
+        program = replace(twin.program, params=params, params_hash=None)
+        return with_twins_choices(suite, model, program)
 
 
 def _repacked(transform: onnx.ModelProto, given: Tensors, params: Path) -> dict[str, Array]:

@@ -11,7 +11,7 @@ from deploykit.package.bundle.manifest import Manifest
 from deploykit.reference.coverage.gaps import output_gap
 from deploykit.reference.streams import Stream
 from deploykit.support import progress
-from deploykit.workflows.judging.choices import ChoiceJudge
+from deploykit.workflows.judging.choices import ChoiceJudge, Ruling
 from deploykit.workflows.judging.comparison import Tolerance
 from deploykit.workflows.judging.verdict import (
     DEVICE,
@@ -88,7 +88,10 @@ class StreamChecker:
                 on_host = take_step(host, stream, number, sample) if host else {}
                 expected = {name: answer[name] for name in on_device if name in answer}
                 case = Case(stream.name_of(number), sample, expected)
-                step = self._checked(number, case, on_device, on_host)
+                # Choices are judged by running the step again, which takes its state.
+                alone = self._as_case(number, case, answer, before) if self._choices.names else None
+                ruling = self._choices.rule(alone or case, on_device, on_host)
+                step = self._checked(number, case, on_device, on_host, ruling)
                 if step.failed and not first:
                     first, case_of_first = step, self._as_case(number, case, answer, before)
                 if not worst or (step.failed, step.error) > (worst.failed, worst.error):
@@ -110,10 +113,11 @@ class StreamChecker:
         checks = [*(first.checks if first and first is not worst else ()), *worst.checks]
         return StreamOutcome(summary, checks, case_of_first, self._gaps, self._notes())
 
-    def _checked(self, number: int, case: Case, on_device: Tensors, on_host: Tensors) -> _Step:
+    def _checked(
+        self, number: int, case: Case, on_device: Tensors, on_host: Tensors, ruling: Ruling
+    ) -> _Step:
         precisions, judge = self._manifest.precisions, self._expected.judge
         sides = self._choices.others(on_device), self._choices.others(on_host)
-        ruling = self._choices.rule(case, on_device, on_host)
 
         def checked(variant: Case) -> list[OutputCheck]:
             variant = without_swamped(variant, self._tolerance, precisions)
