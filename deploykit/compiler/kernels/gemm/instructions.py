@@ -53,6 +53,8 @@ class Instructions:
     """Multiply-adds from one to the next into the same register, if that is not to wait."""
     load_cost: ClassVar[float] = 0.3
     """Of 16 bytes, in multiply-adds."""
+    follows_rows: ClassVar[bool] = True
+    """Whether the core's own prefetcher follows as many streams as a tile has rows."""
     line_bytes: ClassVar[int] = 64
     furthest_prefetch: ClassVar[int] = 32760
     temporary: ClassVar[str] = "x9"
@@ -110,8 +112,8 @@ class Instructions:
     def _lanes(self, size: int) -> str:
         return f"{size // self.itemsize}{'h' if self.itemsize == 2 else 's'}"
 
-    def prefetch(self, pointer: str, distance: int) -> str:
-        return f"prfm pldl1keep, [{pointer}, #{distance}]"
+    def prefetch(self, pointer: str, distance: int, level: int = 1) -> str:
+        return f"prfm pldl{level}keep, [{pointer}, #{distance}]"
 
     def set(self, register: str, number: int) -> list[str]:
         high, low = divmod(number, 2**16)
@@ -123,6 +125,7 @@ class _CortexA55(Instructions):
     """Only loads of 64 bits, and inserts, issue beside a multiply-add."""
 
     lead = 6
+    follows_rows = False
 
     def _load(self, load: Load) -> list[str]:
         if load.size < VECTOR_BYTES:
@@ -144,6 +147,7 @@ class _CortexA53(Instructions):
     """
 
     rows_per_register = 2
+    follows_rows = False
     lead = 2
     load_cost = 1.0
 
@@ -185,10 +189,11 @@ class _Armv7(Instructions):
     """Nothing of NEON's pairs, so loads only have to come early enough. A row has a D register."""
 
     registers = 16
-    most_rows = 6
+    most_rows = 5
     lead = 2
     in_flight = 4
     load_cost = 1.0
+    follows_rows = False
     line_bytes = 32
     furthest_prefetch = 4095
     temporary = "r12"
@@ -215,7 +220,7 @@ class _Armv7(Instructions):
     def lanewise(self, total: int, first: int, second: int, adds: bool) -> str:
         return f"{'vmla' if adds else 'vmul'}.f32 q{total}, q{first}, q{second}"
 
-    def prefetch(self, pointer: str, distance: int) -> str:
+    def prefetch(self, pointer: str, distance: int, level: int = 1) -> str:
         return f"pld [{pointer}, #{distance}]"
 
     def set(self, register: str, number: int) -> list[str]:

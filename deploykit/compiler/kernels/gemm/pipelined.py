@@ -31,7 +31,7 @@ _STEPS_PER_ITERATION = 4
 # In bytes. The least covers memory's latency, and the most leaves room in the first-level cache.
 _LEAST_AHEAD, _MOST_AHEAD = 768, 2048
 _ALONG_A_ROW = 128
-_WEIGHTS = "%[weights]"
+_WEIGHTS, _NEXT = "%[weights]", "%[next]"
 
 
 @dataclass(frozen=True)
@@ -50,12 +50,19 @@ class PipelinedLoop:
     prefetches_weights: bool = False
     rows_ahead: int = 0
     """From an input to the one that a later tile reads in its place. 0 prefetches none."""
+    tiles: int = 1
+    """How many use these weights in turn. They fetch the next as many from memory, evenly."""
 
-    def sum_into(self, tile: Buffer, rows: Sequence[Expr], weights: Expr) -> loops.Stmt:
-        """`rows` and `weights` are the loads of the first step."""
+    def sum_into(self, tile: Buffer, rows: Sequence[Expr], weights: Expr, turn: Expr) -> loops.Stmt:
+        """`rows` and `weights` are the loads of the first step. `turn` counts the `tiles`."""
         name, code, depths = self.instructions.name, Code(), range(len(self.outer) + 1)
         operands = {f"row{i}": tirx.address_of(row) for i, row in enumerate(rows)}
         operands["weights"] = tirx.address_of(weights)
+        if self._shares_fetching:
+            *panel, lane = weights.indices
+            size = self._steps * self.nr
+            share = lane + size + turn * (size // self.tiles)
+            operands["next"] = tirx.address_of(loops.load(weights.source, *panel, share))
         operands |= {f"count{depth}": tirx.const(0, self.instructions.word) for depth in depths}
         lanes = VECTOR_BYTES // self.instructions.itemsize
         outputs = {name(total): f"{self.instructions.dtype}x{lanes}" for total in self._totals}
@@ -64,6 +71,14 @@ class PipelinedLoop:
         for number, total in enumerate(totals):
             code.store(tile, number * lanes, total)
         return code.finish()
+
+    @property
+    def _steps(self) -> int:
+        return self.run * math.prod(extent for extent, _ in self.outer)
+
+    @property
+    def _shares_fetching(self) -> bool:
+        return self.prefetches_weights and self.tiles > 1
 
     @property
     def _totals(self) -> range:
@@ -159,12 +174,15 @@ class PipelinedLoop:
         instructions = self.instructions
         if self.prefetches_weights:
             used = _STEPS_PER_ITERATION * self.nr * instructions.itemsize
-            # Each tile that uses these weights asks for the next as many.
-            steps = self.run * math.prod(extent for extent, _ in self.outer)
-            ahead = max(steps * self.nr * instructions.itemsize, _LEAST_AHEAD)
+            ahead = max(self._steps * self.nr * instructions.itemsize, _LEAST_AHEAD)
             ahead = min(ahead, _MOST_AHEAD, instructions.furthest_prefetch - used)
             for offset in range(0, used, instructions.line_bytes):
                 yield instructions.prefetch(_WEIGHTS, ahead + offset)
+            if self._shares_fetching:
+                share = 4 * -(-used // (4 * self.tiles))
+                for offset in range(0, share, instructions.line_bytes):
+                    yield instructions.prefetch(_NEXT, offset, level=2)
+                yield f"add {_NEXT}, {_NEXT}, #{share}"
         if self.rows_ahead:
             distance = -(-self.rows_ahead * instructions.itemsize // 8) * 8
             if distance > instructions.furthest_prefetch:

@@ -266,7 +266,7 @@ class GemmLoops:
                 rows = [self._row(first + tile_number, row) for row in range(self.mr)]
                 place = loops.unflatten(slice_number, slices.grid)
                 if self.is_pipelined and self.in_assembly:
-                    return self._in_assembly(tile, registers, outer, rows, place)
+                    return self._in_assembly(tile, registers, outer, rows, place, tile_number)
                 return self._in_loops(tile, registers, outer, rows, place, tile_number)
 
             stored = self._store(tile, partial_sums, offset, outer, first + tile_number, columns)
@@ -312,6 +312,7 @@ class GemmLoops:
         outer: list[Expr],
         rows: list[list[Expr]],
         place: list[Expr],
+        tile_number: Expr,
     ) -> loops.Stmt:
         """The same. A last slice that is shorter has a loop of its own."""
         instructions = self.sizes.instructions
@@ -340,9 +341,10 @@ class GemmLoops:
                 tuple(reversed(around)),
                 prefetches_weights=prefetches and weights_bytes > self.cpu.l1_bytes // 2,
                 rows_ahead=prefetches * self._rows_ahead * stride,
+                tiles=self.tiles_per_block,
             )
             inputs = [at(product.a, row) for row in rows]
-            return loop.sum_into(registers, inputs, at(product.b, rows[0]))
+            return loop.sum_into(registers, inputs, at(product.b, rows[0]), tile_number)
 
         whole, rest = divmod(extent, slices.length)
         if not rest:

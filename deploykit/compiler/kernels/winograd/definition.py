@@ -47,7 +47,7 @@ class Winograd(Family):
     outputs: int
     """Along each side of a tile."""
     by_points: bool
-    """Whether weights are [point, panel, channel, nr], and not [panel, point, channel, nr]."""
+    """If so, weights are [point and slice, panel, channel, nr]. Or [panel, point, channel, nr]."""
     in_assembly: bool
 
     def schedule(self, kernel: FusedKernel, cpu: Cpu) -> loops.Stmt:
@@ -122,7 +122,11 @@ def winograd_convolution(
         by_points=schedule.goes_by_points(cpu, method, data.dtype, dims.product(grid), depth),
         in_assembly=instructions_for(cpu, data.dtype) is not None,
     )
-    panels = packed(context, _transformed_filters(context, method, filters), nr)
+    kc = depth
+    if family.by_points:
+        kc //= schedule.count_slices(cpu, data.dtype, dims.product(grid), depth)
+    points = reshaped(context, _transformed_filters(context, method, filters), [-1, kc, columns])
+    panels = packed(context, points, nr)
     if family.by_points:
         panels = context.apply("Transpose", panels, perm=[1, 0, 2, 3])
     assert isinstance(panels, Weight)
@@ -143,10 +147,11 @@ def winograd_convolution(
 
         def total(batch: Any, y: Any, x: Any, column: Any) -> Any:
             panel, point = column // nr, down * side + across
-            place = (point, panel) if family.by_points else (panel, point)
+            plane = point * (depth // kc) + channel // kc
+            place = (plane, panel) if family.by_points else (panel, plane)
             value = patches(batch, y // step, x // step, i, j, channel)
             value = value * inward(down, i) * inward(across, j)
-            product = value * weights(*place, channel, column % nr)
+            product = value * weights(*place, channel % kc, column % nr)
             return te.sum(product * outward(y % step, down) * outward(x % step, across), steps)
 
         shape, notes = [source.shape[0], *sizes, columns], tagged(family, context.choices)

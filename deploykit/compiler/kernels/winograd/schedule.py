@@ -20,11 +20,13 @@ from deploykit.compiler.tir.stages import Buffer, Expr, Stage
 from deploykit.compiler.tuning.choices import decided
 from deploykit.frontend import half_sums
 
-# Keeps the planes of the points out of one another's cache sets.
-_PLANE_GAP_BYTES = 64
+# Keeps the planes of the points, and rows as long as this, out of one another's cache sets.
+_GAP_BYTES, _CONFLICTING_ROW_BYTES = 64, 1024
 _PLANE_AHEAD_BYTES = 128
 _LEAST_BLOCK_TILES, _MOST_BLOCK_TILES = 24, 64
 _THREADS = 4
+_LEAST_SLICE = 128
+_INPUTS_SHARE = 0.3
 # The transforms make each term of these sums count nearly three times in their rounding.
 _LONGEST_HALF_SUM = 2 * half_sums.LONGEST_SUM // 3
 
@@ -49,6 +51,14 @@ def goes_by_points(cpu: Cpu, method: Method, dtype: str, tiles: dims.Dim, depth:
     return bool(size > 0.9 * cpu.l2_bytes)
 
 
+def count_slices(cpu: Cpu, dtype: str, tiles: dims.Dim, depth: int) -> int:
+    """Of the depth, so that one point's inputs stay in the first-level cache for every panel."""
+    rows = min(tiles, _MOST_BLOCK_TILES) if dims.is_static(tiles) else _LEAST_BLOCK_TILES
+    size = np.dtype(dtype).itemsize * rows * depth
+    counts = [n for n in range(1, depth // _LEAST_SLICE + 1) if depth % n == 0]
+    return next((n for n in counts if size <= n * _INPUTS_SHARE * cpu.l1_bytes), 1)
+
+
 class WinogradLoops:
     def __init__(
         self,
@@ -64,7 +74,8 @@ class WinogradLoops:
         *self.grid, _, _, self.depth = (axis.extent for axis in self.patches.axes)
         shape = [dims.plain(size) for size in self.weights.shape]
         self.panels, self.nr = shape[1 if self.by_points else 0], shape[-1]
-        self.tiles = dims.product(self.grid)
+        self.kc, self.tiles = shape[2], dims.product(self.grid)
+        self.slices = self.depth // self.kc
         sizes, vectors = tile_sizes(cpu, parameters, self.dtype), self.nr // self.lanes
         mr = sizes.choose_mr(vectors, self.tiles)
         self.tile = RegisterTile(mr, self.nr, self.lanes, self.dtype, parameters.unroll)
@@ -73,6 +84,12 @@ class WinogradLoops:
         self.prefetches = decided(parameters.prefetch, bool(cpu.vector_bits))
         self.prefetches_tiles = self.prefetches and sizes.instructions is not None
         self._choose_blocks(parameters.mc, cpu)
+        resident = self.block * self.kc * self.itemsize <= cpu.l1_bytes // 2
+        self.row_length = self._at(0, 1, self.depth)
+        self.inputs_ahead = mr * self.row_length
+        if self.by_points and resident:
+            is_followed = self.instructions and self.instructions.follows_rows
+            self.inputs_ahead = 0 if is_followed else _PLANE_AHEAD_BYTES // self.itemsize
 
     def _choose_blocks(self, mc: int, cpu: Cpu) -> None:
         mr, is_fixed = self.tile.mr, dims.is_static(self.tiles)
@@ -111,20 +128,21 @@ class WinogradLoops:
         def one_panel(inputs: Buffer, panel: Expr) -> loops.Stmt:
             def run(products: Buffer) -> loops.Stmt:
                 multiply = loops.nest(
-                    [points, groups], lambda i: self._multiply(inputs, products, 0, panel, *i)
+                    [points, groups],
+                    lambda i: self._multiply(inputs, products, 0, [i[0], 0, panel, i[1]]),
                 )
                 return loops.sequence([multiply, finish(products, 0, panel)])
 
             return loops.with_scratch(per_panel, self.dtype, run)
 
         def by_points(inputs: Buffer, products: Buffer) -> loops.Stmt:
-            def multiply(point: Expr, panel: Expr, group: Expr) -> loops.Stmt:
-                return self._multiply(inputs, products, panel * per_panel, panel, point, group)
+            def multiply(index: _Index) -> loops.Stmt:
+                return self._multiply(inputs, products, index[2] * per_panel, index)
 
-            grid = [self.panels, groups]
+            grid = [self.slices, self.panels, groups]
             return loops.sequence(
                 [
-                    nest([points], lambda i: loops.nest(grid, lambda j: multiply(*i, *j))),
+                    nest([points], lambda i: loops.nest(grid, lambda j: multiply([*i, *j]))),
                     nest([self.panels], lambda i: finish(products, i[0] * per_panel, i[0])),
                 ]
             )
@@ -141,7 +159,9 @@ class WinogradLoops:
         return loops.with_scratch(self._at(points, 0, self.depth), self.dtype, run)
 
     def _at(self, point: Expr, number: Expr, row_length: int) -> Expr:
-        gap = _PLANE_GAP_BYTES // self.itemsize
+        gap = _GAP_BYTES // self.itemsize
+        if row_length * self.itemsize % _CONFLICTING_ROW_BYTES == 0:
+            row_length += gap
         return point * (self.block * row_length + gap) + number * row_length
 
     def _both_ways(
@@ -218,13 +238,14 @@ class WinogradLoops:
         return loops.let(loops.unflatten(tirx.min(first + number, self.tiles - 1), self.grid), line)
 
     def _multiply(
-        self, inputs: Buffer, products: Buffer, offset: Expr, panel: Expr, point: Expr, group: Expr
+        self, inputs: Buffer, products: Buffer, offset: Expr, index: _Index
     ) -> loops.Stmt:
-        tile, place = self.tile, (point, panel) if self.by_points else (panel, point)
+        tile, (point, part, panel, group) = self.tile, index
+        place = (point * self.slices + part, panel) if self.by_points else (panel, point)
         target = offset + self._at(point, group * tile.mr, self.nr)
 
-        def one_slice(first: Expr, length: int) -> loops.Stmt:
-            start = self._at(point, group * tile.mr, self.depth) + first
+        def one_sum(first: Expr, length: int) -> loops.Stmt:
+            start = self._at(point, group * tile.mr, self.depth) + part * self.kc + first
             operands = loops.load(inputs, start), loops.load(self.weights, *place, first, 0)
 
             def end(registers: Buffer) -> loops.Stmt:
@@ -233,16 +254,16 @@ class WinogradLoops:
                 if length == self.depth:
                     return copied
                 added = tile.fill(products, lambda *at: earlier(*at) + held(*at), target)
-                return loops.when(dims.as_expr(first) > 0, added, copied)
+                return loops.when(dims.as_expr(part + first) > 0, added, copied)
 
             return tile.held(lambda each: self._sum_into(each, *operands, length, group), end)
 
-        slices = dims.ceil_div(self.depth, _LONGEST_HALF_SUM) if self.dtype == "float16" else 1
-        length = dims.ceil_div(self.depth, slices)
-        whole, rest = divmod(self.depth, length)
-        statements = [loops.loop(whole, lambda i: one_slice(i * length, length))]
+        sums = dims.ceil_div(self.kc, _LONGEST_HALF_SUM) if self.dtype == "float16" else 1
+        length = dims.ceil_div(self.kc, sums)
+        whole, rest = divmod(self.kc, length)
+        statements = [loops.loop(whole, lambda i: one_sum(i * length, length))]
         if rest:
-            statements.append(one_slice(whole * length, rest))
+            statements.append(one_sum(whole * length, rest))
         return loops.sequence(statements)
 
     def _sum_into(
@@ -252,7 +273,7 @@ class WinogradLoops:
         tile, (*place, first, _) = self.tile, weights.indices
 
         def value(row: int, step: Expr) -> Expr:
-            return loops.load(inputs.source, inputs.indices[0] + row * self.depth + step)
+            return loops.load(inputs.source, inputs.indices[0] + row * self.row_length + step)
 
         def step(k: Expr) -> loops.Stmt:
             def updated(row: int, column: Expr) -> Expr:
@@ -273,9 +294,10 @@ class WinogradLoops:
             self.nr,
             length,
             prefetches_weights=self.prefetches,
-            rows_ahead=self.prefetches * tile.mr * self.depth,
+            rows_ahead=self.prefetches * self.inputs_ahead,
+            tiles=self.groups,
         )
-        return loop.sum_into(registers, [value(row, 0) for row in range(tile.mr)], weights)
+        return loop.sum_into(registers, [value(row, 0) for row in range(tile.mr)], weights, group)
 
     def _finish(
         self, products: Buffer, offset: Expr, first: Expr, number: Expr, panel: Expr
