@@ -43,8 +43,6 @@ class Float64Reference:
 
     def __init__(self, model: onnx.ModelProto, output_names: Sequence[str]) -> None:
         self.interpreter = Interpreter(model)
-        self.sums_in_float16 = False
-        """Whether the device that it judges does so with products of float16."""
         self._output_names = list(output_names)
         self._widened_steps: dict[Step, Step] = {}
         self._vouched_shapes: dict[tuple[object, ...], tuple[int, ...] | None] = {}

@@ -2,10 +2,12 @@
 
 A value almost halfway between two steps goes either way, by its last bit, and later layers
 spread that. So the reference runs twice more, with such values nudged up and then down.
+Sums in float16 round as coarsely. Those that are marked get errors of the same size in such runs.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -13,6 +15,7 @@ import onnx
 from deploykit.data.noise import ChannelNoise, channel_means
 from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend import graphs
+from deploykit.frontend.half_sums import SumErrors, errors_of
 from deploykit.frontend.runner import ReferenceFailure
 from deploykit.frontend.traits import traits_of
 from deploykit.frontend.translated import ROUNDS, is_marked
@@ -21,6 +24,8 @@ from deploykit.reference.interpreter import Interpreter
 from deploykit.reference.onnx_runtimes import Reference
 
 _NUDGES = {"float32": 2.0**-15, "float16": 2.0**-9, "bfloat16": 2.0**-6}
+# The errors of sums are drawn at random, and two draws would say little of a small output.
+_DRAWS = range(1, 9)
 
 
 def rounding_noise(
@@ -28,8 +33,10 @@ def rounding_noise(
 ) -> list[dict[str, ChannelNoise]]:
     """For each pair of inputs and reference outputs. Empty if the reference cannot tell."""
     names = [value.name for value in model.graph.output]
+    has_half_sums = any(map(errors_of, graphs.all_nodes(model)))
+    signs = _DRAWS if has_half_sums else (1, -1)
     try:
-        references = [Reference(nudged(model, sign), names) for sign in (1, -1)]
+        references = [Reference(nudged(model, sign), names) for sign in signs]
         runs = [[reference.run(inputs) for reference in references] for inputs, _ in cases]
     except ReferenceFailure:
         return [{} for _ in cases]
@@ -61,6 +68,8 @@ def noise_of(plain: Array, others: Sequence[Array]) -> ChannelNoise:
         moves = [a.astype(float) - plain.astype(float) for a in others if a.shape == plain.shape]
     moves = [np.where(np.isfinite(move), move, 0) for move in moves]
     squares = sum(float(np.square(move).sum()) for move in moves)
+    # As of two runs, however many there were.
+    squares *= 2 / max(2, len(others))
     largest = max((float(np.abs(move).max(initial=0)) for move in moves), default=0.0)
     means_by_axis = zip(*map(channel_means, moves), strict=True)
     drift = tuple(float(np.abs(means).max()) for means in means_by_axis)
@@ -68,7 +77,10 @@ def noise_of(plain: Array, others: Sequence[Array]) -> ChannelNoise:
 
 
 def nudged(model: onnx.ModelProto, sign: int) -> onnx.ModelProto:
-    """A copy in which every rounding leans up, or for a sign of -1 down."""
+    """A copy in which every rounding leans up, or for a sign of -1 down.
+
+    For sums in float16, each `sign` is another draw of their errors.
+    """
     result = onnx.ModelProto()
     result.CopyFrom(model)
     dtypes = {t.name: graphs.dtype_name(t.data_type) for t in result.graph.initializer}
@@ -84,9 +96,12 @@ def _nudge(
 ) -> None:
     nodes = list[onnx.NodeProto]()
 
-    def emit(op_type: str, *inputs: str | Array) -> str:
+    def emit(op_type: str, *inputs: str | Array, like: onnx.NodeProto | None = None) -> str:
         operands = [i if isinstance(i, str) else emit_constant(i) for i in inputs]
         nodes.append(onnx.helper.make_node(op_type, operands, [next(names)]))
+        if like:
+            nodes[-1].domain = like.domain
+            nodes[-1].attribute.extend(like.attribute)
         return nodes[-1].output[0]
 
     def emit_constant(value: Array) -> str:
@@ -97,6 +112,10 @@ def _nudge(
         return name
 
     for node in graph.node:
+        if errors := errors_of(node):
+            _with_sum_errors(emit, node, errors, sign)
+            nodes[-1].output[0] = node.output[0]
+            continue
         index = _scale_to_nudge(node)
         if is_marked(node, ROUNDS):
             nudge = emit("CastLike", np.array(1 + sign * _NUDGES["float32"]), node.input[0])
@@ -113,6 +132,31 @@ def _nudge(
         nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))
     del graph.node[:]
     graph.node.extend(nodes)
+
+
+def _with_sum_errors(
+    emit: Callable[..., str], product: onnx.NodeProto, errors: SumErrors, draw: int
+) -> None:
+    """Emits the product in float32 with those errors. The last node rounds it."""
+
+    def single(number: float) -> Array:
+        return np.array(number, np.float32)
+
+    def error_of(value: str, size: float) -> str:
+        # A hash of the value, since equal sums round alike, as all over a flat part of an image.
+        logarithm = emit("Log", emit("Add", emit("Abs", value), single(1e-20)))
+        wobble = emit("Sin", emit("Mul", logarithm, single(5000 + 777 * draw)))
+        return emit("Mul", value, emit("Mul", wobble, single(math.sqrt(2) * size)))
+
+    def cast(value: str, to: int) -> str:
+        return emit("Cast", value, like=onnx.helper.make_node("Cast", [], [], to=to))
+
+    data, weights, *rest = (name and cast(name, onnx.TensorProto.FLOAT) for name in product.input)
+    moved = emit("Add", data, error_of(data, errors.of_terms))
+    total = emit(product.op_type, moved, weights, *rest, like=product)
+    # A bias may cancel the sum, but not its errors.
+    sums = emit(product.op_type, moved, weights, like=product) if rest else total
+    cast(emit("Add", total, error_of(sums, errors.of_total)), onnx.TensorProto.FLOAT16)
 
 
 def _scale_to_nudge(node: onnx.NodeProto) -> int | None:

@@ -14,24 +14,18 @@ import numpy as np
 
 from deploykit.data.tensors import Array, dtype_name
 from deploykit.frontend.analysis import result_type
-from deploykit.frontend.half_sums import errors_of_sum
-from deploykit.frontend.traits import PRODUCTS, traits_of
+from deploykit.frontend.traits import traits_of
 from deploykit.reference.coverage.tracing import terms_per_result
 from deploykit.reference.float64 import NARROW_FLOATS, Float64Reference
 from deploykit.reference.interpreter import Compute, Operands, Step
 
 _RUNS = 6
-_RUNS_OF_HALF_SUMS = 16
-"""Many elements then rest on their allowance, so it must seldom come out small by chance."""
-_HALF_SUM_MARGIN = 1.5
 _MARGIN = 4
 """The allowance, in standard deviations of the runs."""
 _UNIT = 2.0**-24
 """The largest relative error of one rounding to float32."""
 # IEEE 754 rounds these correctly. Other functions are a few units further off.
 _CORRECTLY_ROUNDED = {"Add", "Sub", "Mul", "Div", "Sqrt", "Reciprocal", "Cast", "CastLike"}
-
-_HALF_SUMS = (*PRODUCTS, "FusedConv", "FusedGemm", "FusedMatMul", "TransposeMatMul")
 
 Name = TypeVar("Name")
 Key = tuple[str, str]
@@ -40,18 +34,16 @@ Evaluate = Callable[[Compute], Mapping[Key, Array]]
 
 
 def allowances(
-    reference: Float64Reference, evaluate: Evaluate, exact: Mapping[Key, Array], runs: int = 0
+    reference: Float64Reference, evaluate: Evaluate, exact: Mapping[Key, Array], runs: int = _RUNS
 ) -> dict[Key, Array]:
     """How far rounding can move each of the `exact` values. One run gives a rough idea of it."""
     return spread_of(exact, map(evaluate, roundings(reference, runs)))
 
 
-def roundings(reference: Float64Reference, runs: int = 0) -> list[Compute]:
-    """How each of so many runs, or by default of enough, computes a node."""
-    enough = _RUNS_OF_HALF_SUMS if reference.sums_in_float16 else _RUNS
+def roundings(reference: Float64Reference, runs: int = _RUNS) -> list[Compute]:
+    """How each of so many runs computes a node."""
     # The last run only rounds, as a graph of correctly rounded operators does on any machine.
-    seeds = [*range(enough - 1), None]
-    return [_Rounding(reference, seed) for seed in seeds[: runs or enough]]
+    return [_Rounding(reference, seed if seed < _RUNS - 1 else None) for seed in range(runs)]
 
 
 def spread_of(
@@ -88,9 +80,6 @@ class _Rounding:
         if dtype not in (*NARROW_FLOATS, "float64"):
             dtype = "float32"
         is_narrow = bool(types) and types[0] in NARROW_FLOATS
-        is_product = step.op_type in _HALF_SUMS
-        if self._random and is_product and dtype == "float16" and self._reference.sums_in_float16:
-            return [self._rounded(step, self._half_sums(step, operands, self._random), dtype)]
         if (
             self._random
             and is_narrow
@@ -102,23 +91,6 @@ class _Rounding:
             self._rounded(step, result, dtype) if result.dtype == np.float64 else result
             for result in self._reference.compute(step, operands)
         ]
-
-    def _half_sums(self, step: Step, operands: Operands, random: np.random.Generator) -> Array:
-        data, weights, *bias = operands
-        assert data is not None
-        assert weights is not None
-        errors = errors_of_sum(terms_per_result(step, [data, weights]))
-
-        def noise(values: Array, size: float) -> Array:
-            return values * random.normal(0, _HALF_SUM_MARGIN * size, values.shape)
-
-        (moved,) = self._reference.compute(
-            step, [data + noise(data, errors.of_terms), weights, *bias]
-        )
-        # A bias may cancel the sum, but not its errors.
-        without_bias = [None if each is None else np.zeros_like(each) for each in bias]
-        (sums,) = self._reference.compute(step, [data, weights, *without_bias]) if bias else [moved]
-        return moved + noise(sums, errors.of_total)
 
     def _moved(self, step: Step, operands: Operands, random: np.random.Generator) -> Array:
         """The first operand, moved as by a sum's errors, which grow like a random walk."""

@@ -15,6 +15,7 @@ from deploykit.data.state import Initial, State, carried
 from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend import graphs
 from deploykit.frontend.formats import Source
+from deploykit.frontend.half_sums import with_half_sums_marked
 from deploykit.frontend.loading import load_model
 from deploykit.frontend.runner import ReferenceFailure
 from deploykit.frontend.traits import traits_of
@@ -114,8 +115,8 @@ def _leaning(state: State, sign: int) -> State:
 class Evaluations:
     """Starts replays of a stream, in a model as ONNX with its variables as state."""
 
-    def __init__(self, source: Source, stream: Stream) -> None:
-        self._source = source
+    def __init__(self, source: Source, stream: Stream, half_sums: bool = False) -> None:
+        self._source, self._half_sums = source, half_sums
         self._stream = stream
 
     @cached_property
@@ -131,7 +132,8 @@ class Evaluations:
 
     def in_reference(self, lean: int) -> Replay:
         """With every rounding leaning up for 1, down for -1, and as it is for 0."""
-        model = nudged(self.model, lean) if lean else self.model
+        model = with_half_sums_marked(self.model) if lean and self._half_sums else self.model
+        model = nudged(model, lean) if lean else model
         reference = Reference(model, [value.name for value in model.graph.output])
         return self._replay(reference.run, lean)
 

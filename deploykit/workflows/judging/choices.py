@@ -9,6 +9,7 @@ import numpy as np
 from deploykit.data.steps import BOXES, CLASSES, SCORES
 from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend.analysis import coarsest_floats, is_quantized
+from deploykit.frontend.half_sums import with_half_sums_marked
 from deploykit.frontend.pipeline.decoders.classes import RANKED
 from deploykit.frontend.pipeline.decoders.detection import CANDIDATE_BOXES, CANDIDATE_SCORES
 from deploykit.frontend.preparation import Graph, Model
@@ -16,8 +17,10 @@ from deploykit.frontend.runner import ReferenceFailure
 from deploykit.frontend.variables import whole_model
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
+from deploykit.package.bundle.manifest import Manifest
 from deploykit.reference.candidates import CandidateReference
 from deploykit.workflows.judging.comparison import LARGEST_MARGIN, Tolerance, compare
+from deploykit.workflows.judging.exactness import has_half_sums
 from deploykit.workflows.judging.rankings import (
     Anchors,
     Answer,
@@ -62,7 +65,9 @@ class ChoiceJudge:
         graph: Graph | None = None,
         weights: Callable[[], Tensors] = dict,
         tolerance: Tolerance | None = None,
+        manifest: Manifest | None = None,
     ) -> None:
+        self._half_sums = bool(graph and manifest and has_half_sums(manifest, graph))
         self._graph, self._weights, self._tolerance = graph, weights, tolerance or Tolerance()
         self._steps = steps = graph.steps if graph else None
         self._decoded = steps and (steps.of_kind("boxes") or steps.of_kind("classes"))
@@ -73,10 +78,11 @@ class ChoiceJudge:
     @staticmethod
     def of(bundle: Bundle, model: Model | None, tolerance: Tolerance) -> "ChoiceJudge":
         if model:
-            return ChoiceJudge(model.graph, lambda: model.weights, tolerance)
+            return ChoiceJudge(model.graph, lambda: model.weights, tolerance, bundle.manifest)
         if not (bundle.manifest.steps.decoded and bundle.has_source_weights):
             return ChoiceJudge()
-        return ChoiceJudge(Graph(bundle.read_onnx(folder.GRAPH)), bundle.source_weights, tolerance)
+        graph = Graph(bundle.read_onnx(folder.GRAPH))
+        return ChoiceJudge(graph, bundle.source_weights, tolerance, bundle.manifest)
 
     def others(self, outputs: Tensors) -> Tensors:
         return {name: array for name, array in outputs.items() if name not in self.names}
@@ -108,7 +114,8 @@ class ChoiceJudge:
     @cached_property
     def _reference(self) -> CandidateReference:
         assert self._graph
-        return CandidateReference(whole_model(self._graph, self._weights()))
+        model = whole_model(self._graph, self._weights())
+        return CandidateReference(with_half_sums_marked(model) if self._half_sums else model)
 
     @cached_property
     def _precisions(self) -> Mapping[str, str]:
@@ -118,7 +125,7 @@ class ChoiceJudge:
     def _variants(self, inputs: Tensors) -> list[Tensors]:
         """Other evaluations, which are as right as the reference's."""
         assert self._graph
-        if is_quantized(self._graph):
+        if is_quantized(self._graph) or self._half_sums:
             return [self._reference.run(inputs, lean) for lean in (1, -1)]
         return [self._reference.in_float64(inputs)]
 

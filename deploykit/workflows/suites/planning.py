@@ -9,6 +9,7 @@ from deploykit.data.tensors import Array, is_float
 from deploykit.frontend import graphs
 from deploykit.frontend.analysis import coarsest_floats, is_quantized
 from deploykit.frontend.formats import Source
+from deploykit.frontend.half_sums import with_half_sums_marked
 from deploykit.frontend.loading import load_model
 from deploykit.frontend.pipeline.heads import decoding_values
 from deploykit.frontend.preparation import Graph
@@ -69,7 +70,7 @@ def plan(
         if not suite.judge:
             # Nothing has vouched for the translation, in which the noise would be measured.
             return suite
-    if not is_quantized(graph):
+    if not planner.is_coarse:
         return suite
     pairs = [(case.inputs, case.reference) for case in suite.cases]
     if isinstance(source, Translated):
@@ -115,6 +116,10 @@ class _Planner:
             self.model = source.model
         else:
             self.model = load_model(source) if isinstance(source, Path) else source
+        self.is_coarse = is_quantized(graph)
+        """Whether it is judged by its rounding noise, and kernel by kernel."""
+        if has_half_sums(manifest, graph):
+            self.model, self.is_coarse = with_half_sums_marked(self.model), True
         self._graph = graph
         self._manifest = manifest
         self._space = InputSpace(manifest.inputs, manifest.index_limits, manifest.max_sizes)
@@ -122,7 +127,6 @@ class _Planner:
         with suppress(ReferenceFailure):
             evaluation = TranslationInFloat64 if self._translated else Float64Reference
             self._float64 = evaluation(self.model, manifest.output_names)
-            self._float64.sums_in_float16 = has_half_sums(manifest, graph)
 
     def given(self, given: Sequence[Case], inner: Sequence[InnerValue]) -> Suite:
         cases = [answered(case, self._reference) for case in given]
@@ -200,7 +204,7 @@ class _Planner:
         inner: Sequence[InnerValue],
     ) -> Suite:
         traces = [trial.trace for trial in trials]
-        forced = is_quantized(self._graph)
+        forced = self.is_coarse
         values = coverage.tracer.dependences.values
         # A value inside a function has no name that the compiler and the reference must share.
         named = {name for node in self.model.graph.node for name in node.output} & values.keys()

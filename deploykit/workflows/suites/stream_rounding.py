@@ -31,10 +31,10 @@ class StreamJudge:
     """
 
     def __init__(self, source: Source, stream: Stream, manifest: Manifest, graph: Graph) -> None:
-        self._evaluations = Evaluations(source, stream)
+        half_sums = has_half_sums(manifest, graph)
+        self._evaluations = Evaluations(source, stream, half_sums)
         self._is_translated = isinstance(source, Translated)
-        self._is_quantized = is_quantized(graph)
-        self._has_half_sums = has_half_sums(manifest, graph)
+        self._is_quantized = is_quantized(graph) or half_sums
         self.noise: dict[str, ChannelNoise] = {}
         """The most that nudged roundings have moved each output so far."""
 
@@ -72,9 +72,7 @@ class StreamJudge:
     @cached_property
     def _float64(self) -> Float64Reference:
         evaluation = TranslationInFloat64 if self._is_translated else Float64Reference
-        reference = evaluation(self._evaluations.model, [])
-        reference.sums_in_float16 = self._has_half_sums
-        return reference
+        return evaluation(self._evaluations.model, [])
 
     @cached_property
     def _exact(self) -> Replay:

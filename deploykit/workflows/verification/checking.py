@@ -125,6 +125,8 @@ class Checker:
             judge = self.manifest.reference if setup.model else "TVM on the host"
         is_quantized = self.suite.forced or not (self.manifest.by_float64 or self.choices.names)
         what = "is quantized" if is_quantized else "magnifies rounding"
+        if "float16" in self.manifest.precisions.values():
+            what = "computes in float16"
         note = f"The model {what}. Its outputs differ within its rounding noise"
         if judge:
             note += f", and given the same inputs each kernel agrees with {judge}"
