@@ -99,7 +99,8 @@ class BoxLabels:
 
     def _read_yolo(self, number: int) -> list[_Row]:
         path, size, rows = self._files[number], np.array(self._samples.placement(number).size), []
-        for line, text in enumerate(read_lines(path, "file of boxes"), 1):
+        is_empty = path.is_file() and not path.stat().st_size
+        for line, text in enumerate(() if is_empty else read_lines(path, "file of boxes"), 1):
             if not (cells := text.split()) or cells[0].startswith("#"):
                 continue
             is_outline = len(cells) >= 7 and len(cells) % 2 == 1

@@ -113,6 +113,7 @@ class Labels:
         self._is_order_guessed = (self._is_named or stored.are_folders) and not self.names
         if self._is_order_guessed and self._is_named:
             self.names = sorted({_spelled(each) for label in stored for each in label.flat})
+            _check_are_distinct(self.names, self.origin)
         self._numbers = {_spelled(name): number for number, name in enumerate(self.names)}
         extremes = np.array([(row.min(), row.max()) for row in self])
         self.smallest, self.largest = int(extremes.min()), int(extremes.max())
@@ -249,6 +250,19 @@ def _array_file(path: Path, dataset: Dataset) -> Dataset:
     if UNNAMED not in labels.names():
         raise InputError(f"{path}: it is an archive of arrays, and not one array")
     return labels
+
+
+def _check_are_distinct(names: Sequence[str], origin: str) -> None:
+    """A second spelling would shift the numbers of the classes after it."""
+    seen: dict[str, str] = {}
+    for name in names:
+        plain = normalize("NFKC", name).casefold().strip(".,; ")
+        # Capitals may well be classes of their own in an alphabet.
+        if len(plain) > 1 and seen.setdefault(plain, name) != name:
+            raise InputError(
+                f"{origin}: '{one_line(seen[plain])}' and '{one_line(name)}' seem to be one class",
+                "Spell them alike or, if they are two, list the classes with --classes.",
+            )
 
 
 def _is_one_hot(label: Array) -> bool:

@@ -92,6 +92,7 @@ def test_yolo_files_hold_boxes_outlines_or_nothing(tmp_path):
     samples = pictures(tmp_path, 3)
     (tmp_path / "labels").mkdir()
     (tmp_path / "labels/0.txt").write_text("\ufeff2 0.5 0.5 0.2 0.4\r\n\r\n")
+    (tmp_path / "labels/1.txt").touch()
     (tmp_path / "labels/2.txt").write_text("1 .4 .3 .6 .3 .5 .7")
     for dataset in (samples, open_dataset(tmp_path).samples(RULES)):
         for folder in (tmp_path / "labels", tmp_path):

@@ -94,6 +94,8 @@ def test_names_are_not_numbered_by_a_guess_that_is_wrong():
     samples, names = open_dataset({"x": np.eye(3)[CLASSES]}).samples(SCORES), NAMES[[2, 0, 1]]
     with pytest.raises(InputError, match="not to be in the order in which their names sort"):
         accuracy(samples, names[CLASSES])
+    with pytest.raises(InputError, match="'Ant' and 'ant' seem to be one class"):
+        accuracy(samples, np.array(["ant", "Ant", "dog"])[CLASSES])
     with pytest.raises(InputError, match="the labels name 2 classes"):
         accuracy(samples, NAMES[CLASSES % 2])
     with pytest.raises(InputError, match="'ant', which is none of the model's classes"):
