@@ -136,8 +136,8 @@ class _BoxScorer(Scorer):
         notes, counts = [], self._agreement
         if self._is_compared:
             notes.append(
-                f"Of the other model's {counts.theirs:,} boxes, {counts.theirs - counts.kept:,} "
-                f"were lost, and {counts.added:,} others were added."
+                f"Boxes of the other model: {counts.theirs:,}. "
+                f"Lost: {counts.theirs - counts.kept:,}. Added: {counts.added:,}."
             )
         if self._precision.labelled and self._decoded.min_score:
             notes.append(
