@@ -115,7 +115,7 @@ class Architecture:
     unused_features: tuple[str, ...] = ()
     """Those that code is never generated with, because no kernel is written or tested for them."""
     assembly_features: tuple[str, ...] = ()
-    """Those that only our own assembly uses, because LLVM gets them wrong."""
+    """Those that only our own assembly uses, and that LLVM is not told of."""
     on_request: Mapping[str, str] = field(default_factory=dict)
     """By CPU, a feature of its own that code uses only if the profile's features ask for it."""
     qemu_options: Mapping[str, str] = field(default_factory=dict)
@@ -220,8 +220,8 @@ _ARM = Architecture(
 _MIPS = Architecture(
     "mips", "mips(eb)?", 32, "big", elf_machine=8, qemu="mips", qemu_cpu="24Kf",
     default_cpu="mips32r2", scalar_registers=16, vector_units=(), hash_style="sysv",
-    # On big-endian, LLVM swaps the lanes of MSA's constants.
-    assembly_features=("msa",),
+    # Given MSA, LLVM fails on some divisions, and on big-endian swaps the lanes of constants.
+    assembly_features=_MIPS_ASES,
     triple_endings=("", "eabi", "eabihf"), hard_float=Abi("eabihf"), soft_float=Abi("eabi"),
     alignment=Alignment("mips32r6", plugin_rule=None),
     flags_line="isa", kernel_flags=_same("mips32r2 dsp msa"), untold_features=_MIPS_ASES,
@@ -301,8 +301,7 @@ ARCHITECTURES = (
     replace(_ARM, name="armeb", spellings=r"armeb(v\d\w*)?|armv\d\w*b", byte_order="big",
             qemu="armeb", be8_feature="v6"),
     _MIPS,
-    replace(_MIPS, name="mipsel", spellings="mipsel", byte_order="little", qemu="mipsel",
-            vector_units=(VectorUnit("msa", 128, 32),), assembly_features=()),
+    replace(_MIPS, name="mipsel", spellings="mipsel", byte_order="little", qemu="mipsel"),
     _MIPS64,
     _POWERPC,
     _POWERPC64,

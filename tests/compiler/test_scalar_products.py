@@ -9,7 +9,12 @@ from integer_layers import Layers
 
 from deploykit.compiler.building.backend import Scheduled
 from deploykit.compiler.kernels.quantized import definition
-from deploykit.compiler.kernels.quantized.scalar.choice import CHOICES, choices_for
+from deploykit.compiler.kernels.quantized.scalar.choice import (
+    CHOICES,
+    choices_for,
+    choose_method,
+    choose_window,
+)
 from deploykit.compiler.microkernels.table import microkernels_for
 from deploykit.compiler.target import Cpu
 from deploykit.profile.lookup import load_profile
@@ -71,6 +76,9 @@ def layers_for(name, seed):
     shapes = [(3, 2 * channels, 9, 7), (2 * size(1, 8), channels, 3, 3)]
     window = "<pads=[1, 1, 1, 1], strides=[2, 1], group=2>"
     layers.add_onnx("Conv", shapes, ("uint8", "uint8"), window, weight_zero=131, has_ties=True)
+    # Most filters are zero, and are skipped.
+    layers.add_tflite("MatMul", [(size(1, 9), 64), (64, 131)], low=-5)
+    layers.stored[f"w{len(layers.inputs) - 1}"][:, layers.random.permutation(131)[40:]] = 0
     add_depthwise(layers)
     return layers
 
@@ -113,9 +121,12 @@ def test_sums_are_exact_at_the_limits(name, example):
 
 
 def test_the_portable_twin_is_exact(monkeypatch):
-    profile, choose = load_profile("mips"), definition.choose_method
-    cpu, row = Cpu.of(profile), microkernels_for(profile)[0]
-    monkeypatch.setattr(definition, "choose_method", lambda _, __, *sizes: choose(cpu, row, *sizes))
+    profile = load_profile("mips-msa")
+    target = Cpu.of(profile), microkernels_for(profile)[0]
+    for choose in (choose_method, choose_window):
+        monkeypatch.setattr(
+            definition, choose.__name__, lambda _, __, *rest, own=choose: own(*target, *rest)
+        )
     monkeypatch.setattr(
         "deploykit.compiler.backends.cpu.CpuBackend.schedule",
         lambda self, function: Scheduled(self.schedule_for_twin(function)),

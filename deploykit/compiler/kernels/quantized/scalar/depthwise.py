@@ -41,6 +41,8 @@ class Window(ABC):
 
     most_taps: ClassVar[int] = 9
     """With more, the inputs and the weights would not fit the registers."""
+    most_held: ClassVar[int] = 16
+    """The inputs that one sum takes. It frees registers for those that are loaded next."""
 
     def inputs(self, values: Sequence[Expr], zero_point: int) -> list[Expr]:
         """From a column's bytes, from the top down."""
@@ -60,6 +62,8 @@ class PlainWindow(Window):
 
 class MaddWindow(Window):
     """For MIPS32, where LLVM would take a MUL and an ADDU for each MADD."""
+
+    most_held = 6
 
     def total(self, code: Code, bias: Expr, pairs: Pairs) -> Expr:
         products = (f"madd ${2 * i + 2}, ${2 * i + 3}" for i in range(len(pairs)))
@@ -238,11 +242,14 @@ class _Loops:
             return held[x]
 
         def output(number: int, moved: Expr = 0) -> None:
-            left, pairs = number * axis.stride - axis.before, list[tuple[Expr, Expr]]()
-            for x, factors in enumerate(weights, left):
-                if 0 <= x < self.width:
-                    pairs += zip(column_at(x, moved), factors, strict=True)
-            total = self.window.total(code, bias, pairs) if pairs else bias
+            left, total = number * axis.stride - axis.before, bias
+            inside = [x for x in range(left, left + axis.kernel) if 0 <= x < self.width]
+            at_once = self.window.most_held // self.down.kernel
+            for first in range(0, len(inside), at_once):
+                pairs: list[tuple[Expr, Expr]] = []
+                for x in inside[first : first + at_once]:
+                    pairs += zip(column_at(x, moved), weights[x - left], strict=True)
+                total = code.let(self.window.total(code, total, pairs))
             self._store(code, total, columns, target + (number + moved) * self.channels)
 
         # After so many outputs, every column is back in its first register.

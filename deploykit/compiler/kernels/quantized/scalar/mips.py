@@ -28,12 +28,9 @@ _PREFETCH_BYTES = 128
 _DSP_STEPS = 8
 
 
-def _run(
-    code: Code, lines: Sequence[str], arguments: Sequence[Expr], used: int, accumulators: int = 1
-) -> None:
+def _run(code: Code, lines: Sequence[str], arguments: Sequence[Expr], used: int) -> None:
     """`used` is how many of the free registers the lines take. They fill their own delay slots."""
     clobbers = [_T1, *FREE[:used], "hi", "lo"]
-    clobbers += [f"{half}{number}" for number in range(1, accumulators) for half in ("hi", "lo")]
     if _FRAME in clobbers:
         # LLVM does not save a frame pointer that it is told is changed.
         clobbers.remove(_FRAME)
@@ -161,7 +158,10 @@ class DotsInAccumulator(Method):
 
 
 class DspDots(Method):
-    """The DSP extension's DPAU adds two products of unsigned bytes to one of four accumulators."""
+    """The DSP extension's DPAU adds two products of unsigned bytes to one of four accumulators.
+
+    LLVM is not told of the extension, so it uses only the first of those.
+    """
 
     reads_words = True
 
@@ -176,7 +176,7 @@ class DspDots(Method):
             address(panel.buffer, panel.start),
         ]
         lines = self._lines(block.depth // 4, rows.stride)
-        _run(code, lines, arguments, 3 + self.mr + self.nr, accumulators=4)
+        _run(code, [".set dsp", *lines], arguments, 3 + self.mr + self.nr)
         return self.stored_sums(sums)
 
     def _lines(self, steps: int, stride: int) -> list[str]:
@@ -223,7 +223,7 @@ class DspDots(Method):
         words = dims.ceil_div(depth, 4)
         count = next(n for n in (4, 3, 2, 1) if words % n == 0)
         loaded = FREE[1 : 1 + count]
-        lines = [".set noreorder", "1:"]
+        lines = [".set noreorder", ".set dsp", "1:"]
         lines += [f"lw {register}, {4 * i}(%[row])" for i, register in enumerate(loaded)]
         lines += [f"addiu %[row], %[row], {4 * count}"]
         lines += [f"raddu.w.qb {register}, {register}" for register in loaded]

@@ -1,7 +1,7 @@
 """Loops for MIPS's vector extension, MSA, which use the scalar loops around them.
 
-They are assembly, and pass vectors through memory, because LLVM cannot be given MSA on big-endian:
-it swaps the lanes of constants, its own included. Inside a register, byte order does not matter.
+They are assembly, and pass vectors through memory, because LLVM cannot be given MSA: it fails on
+some loops, and miscompiles others on big-endian. Inside a register, byte order does not matter.
 """
 
 from collections.abc import Mapping, Sequence

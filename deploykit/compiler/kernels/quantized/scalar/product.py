@@ -74,7 +74,7 @@ class _Loops:
             self.dead = DeadFilters(places, results, self.layer, self.arithmetic, self.output)
         *row_extents, self.all_columns = map(dims.plain, self.output.shape)
         kernel = self.method.microkernel
-        self.stager = Stager(self.layer, kernel, source, row_extents, max(1, cpu.vector_bits // 8))
+        self.stager = Stager(self.layer, kernel, source, row_extents, 1)
         self.rows = dims.product(row_extents)
         self.per_group = self.all_columns // self.layer.groups
         self.panels = dims.ceil_div(self.per_group, self.method.nr)
