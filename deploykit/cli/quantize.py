@@ -31,11 +31,14 @@ def quantize(
     signature: Annotated[
         str | None, options.text("NAME", "Of a TFLite model that has several.")
     ] = None,
+    float16: Annotated[
+        bool, options.flag("--float16", "Make it float16, for ARMv8.2, and not int8.")
+    ] = False,
     profile: options.OptionalProfile = None,
     html: options.Html = None,
     **shared: Any,
 ) -> object:
-    """Make a float model int8, as standard ONNX in QDQ form."""
+    """Make a float model int8, as standard ONNX in QDQ form, or float16."""
     result = deploykit.quantize(
         model,
         dataset=dataset,
@@ -48,6 +51,7 @@ def quantize(
         scores=scores,
         classes=classes,
         signature=signature,
+        float16=float16,
         profile=profile,
         **shared,
     )

@@ -34,6 +34,8 @@ class Precision(IntEnum):
     INT8 = 8
     INT16 = 16
     """Of activations. Weights keep 8 bits."""
+    FLOAT16 = INT16
+    """The same width, in a model of floats."""
     INT16_WEIGHTS = 24
     """Of a product's weights as well as its activations."""
     FLOAT = 32

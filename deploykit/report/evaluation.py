@@ -104,7 +104,8 @@ def _confusion_lines(result: "EvaluateResult") -> list[str]:
 
 
 def quantize_text(result: "QuantizeResult") -> str:
-    layers = [("int8", f"{result.int8_layers:,} layer{'' if result.int8_layers == 1 else 's'}")]
+    count = result.int8_layers + result.float16_layers
+    layers = [(result.narrowest, f"{count:,} layer{'' if count == 1 else 's'}")]
     layers += [(f"widened to {w.precision}", f"{w.name} ({w.operator})") for w in result.widened]
     if result.left_in_float:
         layers.append(("left in float", layout.counts(result.left_in_float)))
@@ -121,7 +122,11 @@ def quantize_text(result: "QuantizeResult") -> str:
 
 def before_and_after(result: "QuantizeResult") -> list[tuple[str, ...]]:
     """The first row is the heading. Between the two, int8 throughout shows what widening cost."""
-    forms = {"before": result.before, "all int8": result.unwidened, "after": result.after}
+    forms = {
+        "before": result.before,
+        f"all {result.narrowest}": result.unwidened,
+        "after": result.after,
+    }
     columns = {name: figures for name, figures in forms.items() if figures}
 
     def row(name: str, field: str, shown: Callable[[Any], str]) -> list[tuple[str, ...]]:

@@ -16,6 +16,7 @@ from deploykit.frontend.inferred_shapes import output_specs
 from deploykit.frontend.preparation import prepare_model
 from deploykit.frontend.state_pairs import likely_pairs, state_flags
 from deploykit.profile.lookup import load_profile
+from deploykit.quantization.halves import LARGEST, HalfLayers
 from deploykit.quantization.layers import Layers, Precision, Precisions
 from deploykit.support.files import PathLike
 from deploykit.workflows.evaluation.calibrating import Calibration
@@ -58,6 +59,7 @@ def quantize(
     scores: str | None = None,
     classes: ClassesSource | None = None,
     signature: str | None = None,
+    float16: bool = False,
     profile: PathLike | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, PathLike] | None = None,
@@ -68,6 +70,7 @@ def quantize(
     Layers are widened, at the least cost for `profile`, until a goal is met: `max_drop` in points
     of accuracy or mAP, `min_snr` in decibels, `min_metric`, or else the default one. If it cannot
     be, nothing is written and `passed` is false. A pipeline's steps are kept in the file.
+    With `float16` its layers compute in that, and are widened to float32.
     """
     path, destination = Path(model), Path(output).absolute()
     wishes = Wishes(max_drop, min_snr, min_metric)
@@ -105,7 +108,7 @@ def quantize(
     )
     trials = Trials(plain, bare_samples, scoring, scored, decoder)
     source.check_translation(trials.float_values((), [0]))
-    calibration = Calibration(plain, trials)
+    calibration = Calibration(plain, trials, float16)
     _check_has_layers(path, calibration.layers)
     before, card = trials.float_tally(), trials.float_card()
     undecoded = trials.compared
@@ -173,7 +176,8 @@ def quantize(
         min_metric=min_metric,
         metric_function=function.name if function else None,
         differences=scorer.differences if scorer else (),
-        int8_layers=len(best.precisions) - len(widened),
+        int8_layers=0 if float16 else len(best.precisions) - len(widened),
+        float16_layers=len(best.precisions) - len(widened) if float16 else 0,
         widened=widened,
         left_in_float=dict(Counter(node.op_type for node in best.layers.left_in_float())),
         notes=tuple(dict.fromkeys(notes)),
@@ -188,6 +192,10 @@ def _check_has_layers(path: Path, layers: Layers) -> None:
     if layers.layers:
         return
     hint = "Convolutions, matrix products and the operators between them can be."
+    if isinstance(layers, HalfLayers):
+        hint = (
+            f"Convolutions and matrix products can be, if their values are within {LARGEST:,.0f}."
+        )
     if any(node.op_type == "If" for node in layers.nodes):
         hint = "Layers inside an If stay in float. Fix its condition with --const or --shape."
     raise InputError(f"{path}: it has no float32 layer that can be quantized", hint)
@@ -201,5 +209,5 @@ def _widened(layers: Layers, precisions: Precisions) -> tuple[WidenedLayer, ...]
             _PRECISION_NAMES[precision],
         )
         for position, precision in precisions.items()
-        if precision != Precision.INT8
+        if precision != layers.choices(position)[0]
     )

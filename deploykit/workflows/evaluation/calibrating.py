@@ -13,6 +13,7 @@ from deploykit.quantization.calibration import Survey
 from deploykit.quantization.compensation import compensated_weights
 from deploykit.quantization.cross_layer import with_even_channels
 from deploykit.quantization.equalization import equalized
+from deploykit.quantization.halves import HalfLayers
 from deploykit.quantization.layers import LOGITS, Layers
 from deploykit.support import progress
 from deploykit.workflows.evaluation.trials import Trials, spread
@@ -23,15 +24,19 @@ _REAL_DATA = "Calibrate on a few hundred real inputs, prepared as they will be o
 
 
 class Calibration:
-    def __init__(self, model: onnx.ModelProto, trials: Trials) -> None:
-        self._trials, self._model = trials, model
+    def __init__(self, model: onnx.ModelProto, trials: Trials, float16: bool = False) -> None:
+        self._trials, self._model, self._float16 = trials, model, float16
         _check_are_finite(trials.samples)
         self.survey = self._surveyed()
-        self.strays = self.survey.strays(model)
+        # float16 would not clip a stray but overflow, so every sample must fit it.
+        self.strays = [] if float16 else self.survey.strays(model)
         trials.set_aside(self.strays)
         self.added: list[int] = []
         """The judged samples that calibrate too."""
         self._check_says_something()
+        if float16:
+            self.layers: Layers = self._half_layers()
+            return
         self._model, self._unequal = equalized(
             model,
             self.survey.ranges(trials.calibrated),
@@ -47,6 +52,8 @@ class Calibration:
 
     def with_rare_values(self) -> Layers | None:
         """Layers whose ranges hold the few judged samples that go far beyond the others."""
+        if self._float16:
+            return None
         beyond = self.survey.beyond(self._trials.judged, self._trials.calibrated)
         self.added = beyond
         return self._layers(sorted([*self._trials.calibrated, *beyond])) if beyond else None
@@ -98,6 +105,12 @@ class Calibration:
         unseen = {spec.name for spec in streamed if ranges.get(spec.name) == (0, 0)}
         mixed = mixing.mixed_values(model, ranges, steps) | self._unequal | unseen
         return Layers(model, ranges, self._trials.samples.rules.states, mixed, self._compensated)
+
+    def _half_layers(self) -> HalfLayers:
+        model, trials = self._model, self._trials
+        ranges = self.survey.ranges(trials.numbers)
+        mixed = mixing.mixed_values(model, ranges, self._watch_few(mixing.suspects(model)))
+        return HalfLayers(model, ranges, self.survey.shapes, trials.samples.rules.states, mixed)
 
     def _check_says_something(self) -> None:
         trials = self._trials

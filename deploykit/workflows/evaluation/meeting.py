@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 import onnx
 
+from deploykit.frontend.half_sums import with_half_sums_marked
 from deploykit.profile.schema import Profile
 from deploykit.quantization.effort import Effort
-from deploykit.quantization.layers import Layers, Precision, Precisions
+from deploykit.quantization.halves import HalfLayers, in_float16
+from deploykit.quantization.layers import Layers, Precisions
 from deploykit.quantization.qdq import in_qdq_form
 from deploykit.quantization.widening import Attempt, Noises, Search
+from deploykit.reference.rounding import nudged
 from deploykit.support import progress
 from deploykit.workflows.evaluation.calibrating import Calibration
 from deploykit.workflows.evaluation.goals import Criterion, Goal
@@ -36,15 +39,17 @@ class Candidate:
 def meet(
     goal: Goal, calibration: Calibration, trials: Trials, profile: Profile
 ) -> tuple[Candidate, Candidate]:
-    """The model in int8 throughout. And the cheapest found that meets the goal, or the nearest."""
+    """The model unwidened. And the cheapest found that meets the goal, or the nearest."""
 
     def judged(layers: Layers, precisions: Precisions | None = None) -> Candidate:
-        precisions = precisions or dict.fromkeys(layers.layers, Precision.INT8)
-        model = in_qdq_form(layers, precisions)
-        judgement = trials.judge(model, trials.judged)
+        precisions = precisions or {layer: layers.choices(layer)[0] for layer in layers.layers}
+        model = stand_in = _as_run(layers, precisions)
+        if isinstance(layers, HalfLayers):
+            model = in_float16(layers, precisions)
+        judgement = trials.judge(stand_in, trials.judged)
         return Candidate(layers, precisions, model, judgement, goal.criteria(judgement))
 
-    with progress.step("Trying int8 throughout"):
+    with progress.step("Trying it with no layer widened"):
         int8 = judged(calibration.layers)
         if int8.shortfall and (roomier := calibration.with_rare_values()):
             int8 = judged(roomier)
@@ -53,9 +58,17 @@ def meet(
     layers, probes = int8.layers, trials.probes(int8.judgement)
 
     def probe(precisions: Precisions) -> Noises:
-        judgement = trials.judge(in_qdq_form(layers, precisions), probes, is_probe=True)
+        judgement = trials.judge(_as_run(layers, precisions), probes, is_probe=True)
         return {each.key: each.noise for each in goal.criteria(judgement)}
 
-    effort = Effort(layers, calibration.survey.shapes, profile)
+    shapes = calibration.survey.shapes
+    effort = layers.cost if isinstance(layers, HalfLayers) else Effort(layers, shapes, profile)
     search = Search(layers, effort, probe, lambda each: judged(layers, each).attempt)
     return int8, judged(layers, search.widen(int8.attempt).precisions)
+
+
+def _as_run(layers: Layers, precisions: Precisions) -> onnx.ModelProto:
+    """A model that rounds in ONNX Runtime as the written one does on a device."""
+    if isinstance(layers, HalfLayers):
+        return nudged(with_half_sums_marked(in_float16(layers, precisions)), 1)
+    return in_qdq_form(layers, precisions)

@@ -46,7 +46,7 @@ class QuantizeResult:
     stray_samples: tuple[str, ...]
     before: Figures
     unwidened: Figures | None
-    """Of int8 throughout, if any layer was widened."""
+    """Of int8 or float16 throughout, if any layer was widened."""
     after: Figures
     drop: float | None
     """In points of accuracy."""
@@ -63,7 +63,13 @@ class QuantizeResult:
     differences: tuple[Difference, ...]
     """The judged samples whose boxes differ most from the float model's."""
     int8_layers: int
+    float16_layers: int
     widened: tuple[WidenedLayer, ...]
     left_in_float: dict[str, int]
     """By operator, the nodes that have no integer form, feed one, or hold unlike values."""
     notes: tuple[str, ...]
+
+    @property
+    def narrowest(self) -> str:
+        """The type of the layers that were not widened."""
+        return "float16" if self.float16_layers else "int8"
