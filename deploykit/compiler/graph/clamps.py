@@ -12,4 +12,9 @@ def drop_bounds_below_relus(model: ir.Model) -> None:
             continue
         low = editing.array_of(editing.operand(clip, 1))
         if low is not None and low.size == 1 and low.item() < 0:
-            editing.set_inputs(clip, [clip.inputs[0], None, editing.operand(clip, 2)])
+            # A new value, since diagnosis would compare the old one with the reference's.
+            operands = [clip.inputs[0], None, editing.operand(clip, 2)]
+            node.replace_input_with(0, editing.insert_before(node, "Clip", operands))
+            editing.add_users_nodes(node, [clip])
+            if editing.is_dead(clip):
+                editing.remove(clip)
