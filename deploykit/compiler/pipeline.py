@@ -31,7 +31,6 @@ from deploykit.compiler.target import llvm_target
 from deploykit.compiler.tuning.choices import Choices
 from deploykit.frontend import half_sums
 from deploykit.frontend.preparation import Graph
-from deploykit.profile.cpus import has_fpu
 from deploykit.profile.schema import Profile
 
 _GROUP = ("CanonicalizeBindings", "DeadCodeElimination", "AnnotateTIROpPattern", "FuseOps")
@@ -51,7 +50,7 @@ def lower(
     if not half_sums.sums_in_float16(profile, graph, optimisations.disabled):
         optimisations = Optimisations(optimisations.disabled | {half_sums.PASS})
     backend = backend_for(profile, optimisations)
-    rewritten = run_passes(graph.proto, graph_dumps, backend.is_integer_only, has_fpu(profile))
+    rewritten = run_passes(graph.proto, graph_dumps, backend.is_integer_only, profile)
     with llvm_target(profile), tvm.transform.PassContext(opt_level=3, config=_FUSION):
         with compiler_step("importing the graph"):
             imported = import_graph(graph, rewritten, backend, choices or {})

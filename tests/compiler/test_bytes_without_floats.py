@@ -6,9 +6,10 @@ from aot import outputs_ahead_of_time
 from helpers import model_of, saved
 from tflite_files import Subgraph, run_to_the_bit, schema
 
+from deploykit.compiler.graph.passes import run_passes
 from deploykit.compiler.pipeline import lower
 from deploykit.frontend.preparation import prepare_model
-from deploykit.profile.lookup import load_profile
+from deploykit.profile.lookup import load_profile, shipped_profiles
 from deploykit.reference.onnx_runtimes import Reference
 
 PROFILES = ["host", "armeb", "mips"]
@@ -57,6 +58,16 @@ def test_bilinear_resizing_and_the_arg_max_after_it(profile, tmp_path):
     run_to_the_bit(g, profile, tmp_path, least_values=3)
     if profile == "mips":
         assert_computes_no_floats(tmp_path / "model.tflite")
+
+
+def test_a_gpu_gets_a_softmax_that_its_threads_can_share(tmp_path):
+    g = Subgraph()
+    g.add("SOFTMAX", [g.input("int8", (40, 16), 0.1)], ("int8", 1 / 256, -128), "Softmax", beta=1.0)
+    graph = prepare_model(g.save(tmp_path / "m.tflite"), {}).graph
+    gpu = next(p for p in map(load_profile, shipped_profiles()) if p.gpu)
+    for profile, is_one_kernel in (gpu, False), (load_profile("host"), True):
+        operators = {node.op_type for node in run_passes(graph.proto, profile=profile).graph.node}
+        assert ("SoftmaxOfBytes" in operators) == is_one_kernel
 
 
 def test_the_place_of_an_extreme_byte():

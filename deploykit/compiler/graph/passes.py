@@ -27,6 +27,8 @@ from deploykit.errors import InputError
 from deploykit.frontend.graphs import all_nodes
 from deploykit.frontend.traits import operators_where
 from deploykit.frontend.translated import SHORTCUT, is_marked
+from deploykit.profile.cpus import has_fpu
+from deploykit.profile.schema import Profile
 
 _ROUNDING = operators_where(lambda traits: traits.rounds == "by a given scale")
 # A QGemm may give floats.
@@ -62,7 +64,7 @@ def run_passes(
     proto: onnx.ModelProto,
     dumps: Path | None = None,
     is_integer_only: bool = True,
-    has_fpu: bool = True,
+    profile: Profile | None = None,
 ) -> onnx.ModelProto:
     """Given `dumps`, it writes the graph there as text, first as given and then after each pass."""
     try:
@@ -74,7 +76,10 @@ def run_passes(
     _dump(model, dumps, "00-given")
     in_integers = is_integer_only and (is_quantized(proto) or _has_tables_or_shortcuts(proto))
     passes = [run for run in PASSES if in_integers or run not in INTEGER_ONLY]
-    if in_integers and not has_fpu:
+    if in_integers and profile and profile.gpu:
+        # Their kernels are loops for a CPU.
+        passes.remove(take_shortcuts)
+    elif in_integers and profile and not has_fpu(profile):
         passes += WITHOUT_FPU
     for number, run in enumerate(passes, 1):
         with compiler_step(f"the graph pass {run.__name__}"):

@@ -64,7 +64,8 @@ def tabulate_functions(model: ir.Model) -> None:
     for node, function, dtype in _functions(model, most_arguments=1):
         is_costly = function.has_floats or function.operators & {"Lookup", "Requantize"}
         maps_bytes = function.takes_bytes and dtype in _BYTES and len(function.nodes) > 1
-        if (dtype and node.op_type == "QuantizeLinear") or (maps_bytes and is_costly):
+        is_qdq = node.op_type == "QuantizeLinear" and "DequantizeLinear" in function.operators
+        if (dtype and is_qdq) or (maps_bytes and is_costly):
             _tabulate(node, function)
 
 
