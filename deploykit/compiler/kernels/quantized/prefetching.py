@@ -48,9 +48,13 @@ def product_prefetches(
     output = 0
     if is_large(rows * columns) and columns > LINE_BYTES:
         output = later_tile(columns) if along_rows else LINE_BYTES
+    ahead = later_tile(row_bytes) if is_large(rows * row_bytes) else 0
+    if is_large(block_rows * depth + depth * tile.nr) and cpu.architecture.startswith("aarch64"):
+        # Each panel fetches the block again, in more streams than the core can follow.
+        ahead = ahead or 2 * LINE_BYTES
     return Prefetches(
         weights=_LATENCY_BYTES if min(rows, block_rows) <= few else 0,
-        rows=later_tile(row_bytes) if is_large(rows * row_bytes) else 0,
+        rows=ahead,
         output=output,
     )
 
