@@ -12,7 +12,14 @@ import onnx
 
 from deploykit.data.tensors import Array, Tensors
 from deploykit.errors import InputError
-from deploykit.frontend import bounded_sums, dead_filters, graphs, paired_weights, quantized_weights
+from deploykit.frontend import (
+    bounded_sums,
+    constant_filters,
+    dead_filters,
+    graphs,
+    paired_weights,
+    quantized_weights,
+)
 from deploykit.frontend.constants import evaluate
 from deploykit.frontend.loading import to_array
 
@@ -28,6 +35,7 @@ PACK_COLUMNS = "PackColumns"
 SORT_FILTERS = "SortFilters"
 REQUANTIZE_BIAS = "RequantizeBias"
 BOUND_SUMS = "BoundSums"
+SETTLE_FILTERS = "SettleFilters"
 
 
 def apply_transform(transform: onnx.ModelProto, weights: Tensors) -> dict[str, Array]:
@@ -97,4 +105,5 @@ _OWN_STEPS: dict[str, Callable[..., list[Array]]] = {
     SORT_FILTERS: dead_filters.sort_filters,
     REQUANTIZE_BIAS: dead_filters.requantize_bias,
     BOUND_SUMS: bounded_sums.bound_sums,
+    SETTLE_FILTERS: constant_filters.settle_filters,
 }

@@ -144,6 +144,32 @@ def test_new_weights_are_exact_whether_or_not_they_are_bounded(tmp_path):
         np.testing.assert_array_equal(actual[name], expected, name, strict=True)
 
 
+def stacked_layers(seed):
+    layers = Layers(seed)
+    size = layers.size
+    # Lines shorter than a tile, and lines of several tiles.
+    channels = 4 * size(4, 9)
+    shapes = [(3, channels, size(3, 9), 3), (size(5, 90), channels, 3, 3)]
+    layers.add_tflite("Conv", shapes, "<pads=[1, 1, 1, 1]>")
+    shapes = [(3, 32, 5, size(30, 60)), (2 * size(4, 20), 16, 2, 5)]
+    window = "<pads=[0, 3, 2, 1], strides=[1, 2], dilations=[2, 1], group=2>"
+    layers.add_onnx("Conv", shapes, ("uint8", "uint8"), window, weight_zero=140)
+    return layers
+
+
+@pytest.mark.parametrize("example", range(EXAMPLES))
+@pytest.mark.parametrize("name", ["rk3566", "imx6ull"])
+def test_windows_that_overlap_are_exact_in_a_free_batch(name, example):
+    layers = stacked_layers(example)
+    model = layers.model
+    for value in model.graph.input:
+        value.type.tensor_type.shape.dim[0].dim_param = f"batch_of_{value.name}"
+    bounds = {name: (4, *x.shape[1:]) for name, x in layers.inputs.items()}
+    actual = outputs_ahead_of_time(load_profile(name), model, layers.inputs, max_shapes=bounds)
+    for output, expected in layers.expected().items():
+        np.testing.assert_array_equal(actual[output], expected, output, strict=True)
+
+
 @pytest.mark.parametrize("name", ["A53", "A55"])
 def test_the_twin_is_exact(name, monkeypatch, tmp_path):
     rows, backend = microkernels_for(board(name, tmp_path)), "deploykit.compiler.backends.cpu"
@@ -154,5 +180,6 @@ def test_the_twin_is_exact(name, monkeypatch, tmp_path):
         f"{backend}.CpuBackend.schedule",
         lambda self, function: Scheduled(self.schedule_for_twin(function)),
     )
-    assert_exact(bounded_layers(0), load_profile("host"), emulated=False)
+    own = bounded_layers(0) if name == "A53" else stacked_layers(0)
+    assert_exact(own, load_profile("host"), emulated=False)
     assert_exact(add_depthwise(products(0)), load_profile("host"), emulated=False)

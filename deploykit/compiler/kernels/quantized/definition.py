@@ -31,9 +31,10 @@ from deploykit.compiler.kernels.quantized.product import QuantizedProduct
 from deploykit.compiler.kernels.quantized.scalar.choice import choose_method, choose_window
 from deploykit.compiler.kernels.quantized.scalar.method import Method
 from deploykit.compiler.kernels.quantized.scalar.product import ScalarProduct
+from deploykit.compiler.kernels.quantized.stacking import by_columns, suits_stacking
 from deploykit.compiler.kernels.quantized.staging import shifted_zero_point
 from deploykit.compiler.kernels.quantized.tiles.choice import ProductParameters, choose_tile
-from deploykit.compiler.kernels.quantized.tiles.scheduled import ScheduledTile
+from deploykit.compiler.kernels.quantized.tiles.scheduled import DotTile, ScheduledTile
 from deploykit.compiler.kernels.quantized.tiles.tile import pack_dot_products
 from deploykit.compiler.kernels.quantized.winograd.definition import pack_filters, plan_for
 from deploykit.compiler.kernels.quantized.winograd.plan import Plan
@@ -104,6 +105,7 @@ def suits_kernels(context: Context, operands: Operands, scaling: Scaling) -> boo
 
 
 def quantized_layer(context: Context, operands: Operands, scaling: Scaling) -> Value:
+    operands, scaling = _with_filters_settled(context, operands, scaling)
     data, window = operands.data, operands.window
     *_, channels, columns = operands.filters.shape
     order = channels_last(len(data.shape)) if window else identity_order(len(data.shape))
@@ -136,6 +138,26 @@ def quantized_layer(context: Context, operands: Operands, scaling: Scaling) -> V
     )
 
 
+def _with_filters_settled(
+    context: Context, operands: Operands, scaling: Scaling
+) -> tuple[Operands, Scaling]:
+    how, filters = scaling.requantization, _static(operands.filters)
+    if scaling.offset is None or how.rounding not in ("even", "away", "up"):
+        return operands, scaling
+    zero_points, *rows = (
+        per_column(context, value, filters.shape[-1])
+        for value in (operands.filter_zero_points, *scaling.values)
+    )
+    filters, bias, multiplier, shift, offset = context.emit.transform.own_step(
+        transform.SETTLE_FILTERS,
+        [filters, zero_points, *rows],
+        [(value.shape, value.dtype) for value in (filters, *rows)],
+        low=how.low - how.zero_point,
+        high=how.high - how.zero_point,
+    )
+    return replace(operands, filters=filters), Scaling(bias, multiplier, shift, offset, how)
+
+
 def _product(
     context: Context, operands: Operands, scaling: Scaling, layer: Layer, rows: Sequence[dims.Dim]
 ) -> tuple[Routine, *tuple[Value, ...]]:
@@ -157,6 +179,9 @@ def _product(
     if operands.filters.dtype != kernel.rhs:
         distance = 128 if kernel.rhs == "uint8" else -128
         weights, zero_points = weights + distance, zero_points + distance
+    # Only beside dot products does staging take much of the time.
+    stacks = isinstance(tile, DotTile) and suits_stacking(layer, rows, operands.filters.shape[-2])
+    weights = by_columns(weights, layer) if stacks else weights
     packed = tile.packed(weights.astype(kernel.rhs), layer.groups)
     is_symmetric = isinstance(zero_points.value, Constant) and not zero_points.value.array.any()
     layer = replace(
@@ -174,7 +199,9 @@ def _product(
         return scalar, *[packed.weights, packed_columns, *tile.constants(), *for_skipping]
     if packed.surplus:
         packed_columns = _less_surplus(Tensor(context, packed_columns), packed.surplus)
-    routine = QuantizedProduct(layer, tile, parameters.mc, skips_dead_filters=skips)
+    routine = QuantizedProduct(
+        layer, tile, parameters.mc, skips_dead_filters=skips, stacks_its_input=stacks
+    )
     lists: list[Value] = [packed.excess] if packed.excess else []
     return routine, *[packed.weights, packed_columns, *lists, *for_skipping]
 

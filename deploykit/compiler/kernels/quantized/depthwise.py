@@ -218,10 +218,15 @@ class _Loops:
             with code.loop(count) as number:
                 x = code.let(first + number * self.strip)
                 whole = smaller(panels[1], self.channels // self.nr - panels[0])
-                runs.multiply(code, panels[1], whole, lambda n: place_of(x, n))
+                runs.multiply(code, panels[1], lambda n: whole - n, lambda n: place_of(x, n))
         else:
             with code.loop(panels[1]) as panel:
-                runs.multiply(code, count, count, lambda n: place_of(first + n * self.strip, panel))
+                runs.multiply(
+                    code,
+                    count,
+                    lambda n: count - n,
+                    lambda n: place_of(first + n * self.strip, panel),
+                )
 
     def _ahead(self, stride: int) -> int:
         image = typical(self.height) * self.width * self.channels

@@ -12,7 +12,7 @@ LINE_BYTES = 64
 # Memory takes about as long as a core takes to use so many.
 _LATENCY_BYTES = 512
 # With more rows to a panel, fetching it takes little of the time. A prefetch costs ARMv7 a cycle.
-_FEW_ROWS, _VERY_FEW_ROWS = 64, 16
+_FEW_ROWS, _VERY_FEW_ROWS = 256, 16
 # From so many on, a strip's pixels lie too far apart for a core to prefetch by itself.
 _LEAST_CHANNELS = 32
 
@@ -30,12 +30,11 @@ def product_prefetches(
     rows: int,
     block_rows: int,
     row_bytes: int,
+    is_staged: bool,
     depth: int,
     columns: int,
     along_rows: bool,
 ) -> Prefetches:
-    """`row_bytes` is 0 for rows that have just been staged."""
-
     def later_tile(stride: int) -> int:
         distance = int(dims.ceil_div(_LATENCY_BYTES, tile.mr * stride)) * tile.mr * stride
         return distance if distance <= _FURTHEST else 2 * LINE_BYTES
@@ -48,8 +47,10 @@ def product_prefetches(
     output = 0
     if is_large(rows * columns) and columns > LINE_BYTES:
         output = later_tile(columns) if along_rows else LINE_BYTES
-    ahead = later_tile(row_bytes) if is_large(rows * row_bytes) else 0
-    if is_large(block_rows * depth + depth * tile.nr) and cpu.architecture.startswith("aarch64"):
+    ahead = later_tile(row_bytes) if is_large(rows * row_bytes) and not is_staged else 0
+    if is_large(block_rows * row_bytes + depth * tile.nr) and cpu.architecture.startswith(
+        "aarch64"
+    ):
         # Each panel fetches the block again, in more streams than the core can follow.
         ahead = ahead or 2 * LINE_BYTES
     return Prefetches(

@@ -19,6 +19,7 @@ from deploykit.compiler.kernels.quantized.layer import BIAS, Layer
 from deploykit.compiler.kernels.quantized.prefetching import LINE_BYTES, product_prefetches
 from deploykit.compiler.kernels.quantized.runs import Place, Runs
 from deploykit.compiler.kernels.quantized.sharing import Costs, Split, choose_split
+from deploykit.compiler.kernels.quantized.stacking import Stacker
 from deploykit.compiler.kernels.quantized.staging import Stager
 from deploykit.compiler.kernels.quantized.storing import Columns, Destination, store_tile
 from deploykit.compiler.kernels.quantized.tiles.scheduled import ScheduledTile
@@ -56,6 +57,7 @@ class QuantizedProduct(Routine):
     tile: Tile
     mc: int
     skips_dead_filters: bool = False
+    stacks_its_input: bool = False
 
     def write(self, buffers: Sequence[Buffer], cpu: Cpu) -> loops.Stmt:
         return _Loops(self, buffers, cpu).build()
@@ -80,6 +82,8 @@ class _Rows:
     """Of each row. If the weights have one zero point, already times minus that."""
     single: Expr | None = None
     """If it is only one of them, which."""
+    starts: Operand | None = None
+    """Where each row is in `lhs`, if they are not evenly spaced."""
 
     def at(self, code: Code, first: Expr) -> "_Rows":
         """Those of the same block from another row on."""
@@ -88,7 +92,8 @@ class _Rows:
             start = operand.start + (first - self.first) * operand.stride
             return replace(operand, start=code.let(start))
 
-        return _Rows(first, moved(self.lhs), moved(self.sums) if self.sums else None)
+        sums, starts = (moved(each) if each else None for each in (self.sums, self.starts))
+        return _Rows(first, moved(self.lhs), sums, starts=starts)
 
     def only(self, offset: Expr) -> "_Rows":
         """One of them, however many rows an instruction takes."""
@@ -114,11 +119,14 @@ class _Loops:
         kernel = self.tile.microkernel
         copy_lanes = cpu.vector_bits // 8 if kernel.arithmetic.lanes > 1 else 1
         self.stager = Stager(self.layer, kernel, source, row_extents, copy_lanes)
+        self.stacker = Stacker(self.stager) if product.stacks_its_input else None
         self.rows = dims.product(row_extents)
         self.per_group = self.all_columns // self.layer.groups
         self.panels = dims.ceil_div(self.per_group, self.tile.nr)
         self.depth = dims.ceil_div(self.stager.depth, kernel.kr) * kernel.kr
         self.is_staged = not self.stager.is_needless
+        self.row_stride = self.depth if self.is_staged else self.stager.all_channels
+        self.row_stride = self.stacker.stride if self.stacker else self.row_stride
         self.tiles = dims.ceil_div(self.rows, self.tile.mr)
         # A symbolic number of rows is a multiple of this.
         fixed_rows = dims.product(filter(dims.is_static, row_extents))
@@ -141,9 +149,11 @@ class _Loops:
         self.runs_along_rows = self.tiles_per_block == 1 or (is_wide and self.panels > 1)
 
     def _most_tiles_per_block(self, mc: int, cpu: Cpu) -> int:
-        row_bytes = self.depth * np.dtype(self.stager.dtype).itemsize
+        row_length = self.stacker.stride if self.stacker else self.depth
+        row_bytes = row_length * np.dtype(self.stager.dtype).itemsize
         room = min(cpu.l2_bytes // 2, self.depth * self.per_group // _WEIGHTS_PER_STAGED_BYTE)
-        rows = min(_MC, room // row_bytes)
+        is_from_memory = self.stacker and self.depth * self.per_group > cpu.l2_bytes
+        rows = min(4 * _MC if is_from_memory else _MC, room // row_bytes)
         if self.has_small_weights:
             rows = min(_MC, _SMALL_BLOCK_BYTES // row_bytes)
             rows = rows if self.tile.microkernel.arithmetic.lanes > 1 else 1
@@ -158,7 +168,7 @@ class _Loops:
         is_fixed = is_tuned or not dims.is_static(self.tiles)
         fetching = 0 if self.has_small_weights else nr * self.depth / _BYTES_PER_CYCLE
         costs = Costs(
-            staging=self.is_staged * mr * self.depth / _BYTES_PER_CYCLE,
+            staging=self.is_staged * mr * self.row_stride / _BYTES_PER_CYCLE,
             panel=_CYCLES_TO_START_A_PANEL + fetching,
             tile=mr * nr * self.cycles_per_output,
         )
@@ -212,23 +222,25 @@ class _Loops:
     def _prepared(self, code: Code, group: Expr, first: Expr, count: Expr) -> _Rows:
         """Stages a block's rows if it must, and sums each if the weights have zero points."""
         block_rows, stride = self.tiles_per_block * self.tile.mr, self.stager.all_channels
-        if self.is_staged:
+        starts = None
+        if self.stacker:
+            lhs, starts = self.stacker.stage(code, first, count, block_rows, group)
+        elif self.is_staged:
             lhs = Operand(code.array(block_rows * self.depth, self.stager.dtype), 0, self.depth)
             self.stager.stage(code, first, count, group, lhs.buffer, self.depth)
         else:
             start = code.let(first * stride + group * self.stager.channels)
             lhs = Operand(self.stager.source, start, stride)
         if not self.layer.has_weight_zero_points:
-            return _Rows(first, lhs, None)
+            return _Rows(first, lhs, None, starts=starts)
         sums, factor = code.array(block_rows, "int32"), 1
         if self.layer.has_one_weight_zero_point:
             columns = Columns(self.columns, self.layer, self.tile.nr, 0)
             factor = code.let(-columns.load(self.layer.column_rows - 1, 0))
         with code.loop(count) as row:
-            code.store(
-                sums, row, factor * self._sum(code, lhs.buffer, lhs.start + row * lhs.stride)
-            )
-        return _Rows(first, lhs, Operand(sums, 0, 1))
+            start = code.let(_row_start(lhs, starts, row))
+            code.store(sums, row, factor * self._sum(code, lhs.buffer, start))
+        return _Rows(first, lhs, Operand(sums, 0, 1), starts=starts)
 
     def _in_runs(
         self,
@@ -270,20 +282,20 @@ class _Loops:
     ) -> None:
         """`counts` are of all the tiles, and of those that have not moved back."""
         mr, nr, layer = tile.mr, tile.nr, self.layer
-        stride = self.depth if self.is_staged else self.stager.all_channels
         ahead = product_prefetches(
             self.cpu,
             tile,
             rows=typical(self.rows),
             block_rows=mr * self.tiles_per_block,
-            row_bytes=0 if self.is_staged else stride,
+            row_bytes=self.row_stride,
+            is_staged=self.is_staged,
             depth=self.depth,
             columns=self.all_columns,
             along_rows=self.runs_along_rows,
         )
         product = Product(
             self.depth,
-            row_stride=stride,
+            row_stride=self.row_stride,
             has_terms=layer.has_weight_zero_points,
             scales_terms=layer.has_weight_zero_points and not layer.has_one_weight_zero_point,
             weights_ahead=ahead.weights,
@@ -292,7 +304,8 @@ class _Loops:
 
         def operands_of(place: Place) -> dict[str, Expr]:
             lhs, others = place.lhs, {"terms": place.row_sums, "excess": place.rhs.excess}
-            rows = {f"row{n}": address(lhs.buffer, lhs.start + n * lhs.stride) for n in range(mr)}
+            starts = (_row_start(lhs, place.starts, n) for n in range(mr))
+            rows = {f"row{n}": address(lhs.buffer, start) for n, start in enumerate(starts)}
             return rows | {name: address(x.buffer, x.start) for name, x in others.items() if x}
 
         runs = Runs(
@@ -312,12 +325,25 @@ class _Loops:
             with code.loop(counts[0]) as number:
                 rows = rows_of(number)
                 runs.multiply(
-                    code, panels[1], whole, lambda n: self._place(code, group, panels[0] + n, rows)
+                    code,
+                    panels[1],
+                    lambda n: whole - n,
+                    lambda n: self._place(code, group, panels[0] + n, rows),
                 )
             return
+
+        def evenly_spaced(number: Expr) -> Expr:
+            if not self.stacker:
+                return counts[1] - number
+            to_end = self.stacker.width - rows_of(number).first % self.stacker.width
+            return smaller(counts[1] - number, to_end // mr)
+
         with code.loop(panels[1]) as panel:
             runs.multiply(
-                code, *counts, lambda n: self._place(code, group, panels[0] + panel, rows_of(n))
+                code,
+                counts[0],
+                evenly_spaced,
+                lambda n: self._place(code, group, panels[0] + panel, rows_of(n)),
             )
 
     def _multiply(self, code: Code, group: Expr, panel: Expr, rows: _Rows) -> None:
@@ -359,11 +385,17 @@ class _Loops:
             count=min(nr, self.per_group),
         )
         columns = Columns(self.columns, self.layer, nr, number)
-        return Place(rows.lhs, rhs, columns, destination, rows.sums)
+        return Place(rows.lhs, rhs, columns, destination, rows.sums, rows.starts)
 
     def _sums(self, code: Code, tile: Tile, place: Place) -> Sums:
         initial = self._initial(code, tile.mr, place.columns, place.row_sums)
-        return tile.accumulate(code, initial, place.lhs, place.rhs, self.depth)
+        if place.starts is None:
+            return tile.accumulate(code, initial, place.lhs, place.rhs, self.depth)
+        sums: Sums = []
+        for row, registers in enumerate(initial):
+            lhs = replace(place.lhs, start=code.let(_row_start(place.lhs, place.starts, row)))
+            sums += tile.for_one_row().accumulate(code, [registers], lhs, place.rhs, self.depth)
+        return sums
 
     def _tile(self, code: Code, tile: Tile, group: Expr, panel: Expr, rows: _Rows) -> None:
         place = self._place(code, group, panel, rows)
@@ -402,6 +434,10 @@ class _Loops:
             [code.let(start - zero * splat(total, lanes)) for start, zero in pairs]
             for total in totals
         ]
+
+
+def _row_start(lhs: Operand, starts: Operand | None, row: Expr) -> Expr:
+    return load(starts.buffer, starts.start + row) if starts else lhs.start + row * lhs.stride
 
 
 def _panel(code: Code, buffer: Buffer, number: Expr) -> Operand:

@@ -31,6 +31,8 @@ class Place:
     columns: Columns
     destination: Destination
     row_sums: Operand | None = None
+    starts: Operand | None = None
+    """Where each row is in `lhs`, if they are not evenly spaced."""
 
 
 @dataclass(frozen=True)
@@ -49,16 +51,20 @@ class Runs:
     output_ahead: int = 0
 
     def multiply(
-        self, code: Code, count: Expr, evenly_spaced: Expr, place_of: Callable[[Expr], Place]
+        self,
+        code: Code,
+        count: Expr,
+        evenly_spaced: Callable[[Expr], Expr],
+        place_of: Callable[[Expr], Place],
     ) -> None:
-        """So many tiles. Any after those that are `evenly_spaced` has moved back."""
+        """So many tiles. `evenly_spaced` says how many are so from one on, as a run must be."""
         mr, lanes = self.mr, self.arithmetic.lanes
         done = Register(code, index(0))
         with code.as_long_as(done.value < count):
             place = place_of(done.value)
             spilled = code.array(mr * place.columns.width + 2, "int32")
             own = tile_on_stack(code, mr, place.destination.count, self.layer.requantization.dtype)
-            longest = tirx.max(evenly_spaced - done.value, index(1))
+            longest = tirx.max(index(evenly_spaced(done.value)), index(1))
             length = code.let(self._either(longest, index(1)))
             unfinished = self._run(code, place, length, spilled, own)
             done.set(done.value + length - unfinished)
