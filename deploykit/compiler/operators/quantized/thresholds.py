@@ -53,7 +53,7 @@ class _Quantizer:
                 middle = (below + above) // 2
                 has_more = self.steps(middle.astype(np.int32).view(np.float32)) > counts
                 below, above = np.where(has_more, below, middle), np.where(has_more, middle, above)
-        return above.astype(np.int32)
+        return above.astype(np.uint32)
 
     def code_of(self, bits: Expr, thresholds: View) -> Expr:
         limit = int(np.float32(self.scale * _MOST_STEPS).view(np.int32))
@@ -62,17 +62,22 @@ class _Quantizer:
         widest_shift = _EXPONENT_BIAS + 2 * _FACTOR_BITS - exponent
 
         def steps_of(magnitude: Expr) -> Expr:
-            leading = (magnitude >> (_MANTISSA_BITS - _FACTOR_BITS)) & (2**_FACTOR_BITS - 1)
-            shift = tirx.min(widest_shift - (magnitude >> _MANTISSA_BITS), 31)
+            mantissa = (magnitude << _word(31 - _MANTISSA_BITS)) | _word(2**31)
+            shift = tirx.min(_word(widest_shift) - (magnitude >> _word(_MANTISSA_BITS)), _word(31))
             return named(
-                ((leading | 2**_FACTOR_BITS) * factor) >> shift,
-                lambda steps: steps + (thresholds(steps) <= magnitude).astype("int32"),
+                ((mantissa >> _word(31 - _FACTOR_BITS)) * _word(factor)) >> shift,
+                lambda n: n + (thresholds(n.astype("int64")) <= magnitude).astype("uint32"),
             )
 
-        magnitude, sign = bits & (2**31 - 1), bits >> 31
-        code = (named(tirx.min(magnitude, limit), steps_of) ^ sign) - sign + self.zero_point
-        code = tirx.min(tirx.max(code, self.low), self.high)
-        return tirx.Select(magnitude > _INFINITY, tirx.const(self.nan, "int32"), code)
+        magnitude, sign = bits & _word(2**31 - 1), tirx.reinterpret("int32", bits) >> 31
+        steps = tirx.reinterpret("int32", named(tirx.min(magnitude, _word(limit)), steps_of))
+        code = tirx.min(tirx.max((steps ^ sign) - sign + self.zero_point, self.low), self.high)
+        return tirx.Select(magnitude > _word(_INFINITY), tirx.const(self.nan, "int32"), code)
+
+
+def _word(number: int) -> Expr:
+    """Unsigned, since TVM widens to 64 bits any signed integer that an index is made from."""
+    return tirx.const(number, "uint32")
 
 
 def quantize_floats(context: Context, node: Node) -> Value:
@@ -90,7 +95,7 @@ def quantize_floats(context: Context, node: Node) -> Value:
 
     def definition(source: View, thresholds: View) -> Any:
         def element(*index: Any) -> Any:
-            bits = tirx.reinterpret("int32", source(*index))
+            bits = tirx.reinterpret("uint32", source(*index))
             return named(bits, lambda b: quantizer.code_of(b, thresholds)).astype(quantizer.dtype)
 
         return define(source.shape, element, "quantize", order)
