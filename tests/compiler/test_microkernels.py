@@ -52,7 +52,7 @@ def test_the_instructions_are_exact(row, example, tmp_path):
     if not emulated and (obstacle := why_host_cannot_run(profile)):
         pytest.skip(f"neither QEMU nor this machine has the instruction: {obstacle}")
     layers = quantized_layers([MICROKERNELS.index(row), example])
-    if word_microkernel_for(profile) == row:
+    if word_microkernel_for(profile) == row or row.tile == "pairs":
         add_plain_sums(layers)
     assert_exact(layers, profile, emulated)
 

@@ -42,6 +42,10 @@ class Requantization:
         return tirx.min(tirx.max(result, low), high).astype(self.dtype)
 
     @property
+    def keeps_sums(self) -> bool:
+        return self == NO_REQUANTIZATION
+
+    @property
     def rounds_twice(self) -> bool:
         return self.rounding == "twice"
 
@@ -54,3 +58,7 @@ class Requantization:
     def only_saturates(self) -> bool:
         limits = np.iinfo(self.dtype)
         return (self.low, self.high) == (limits.min, limits.max)
+
+
+NO_REQUANTIZATION = Requantization("down", 0, -(2**31), 2**31 - 1, "int32")
+"""For a multiplier of 1 and a shift of 0."""

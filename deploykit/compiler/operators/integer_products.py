@@ -14,7 +14,7 @@ from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Constant, Value, from_dims, scalar
 from deploykit.compiler.kernels import geometry
 from deploykit.compiler.kernels.gemm.definition import Product
-from deploykit.compiler.kernels.quantized.definition import Operands
+from deploykit.compiler.kernels.quantized.definition import Operands, plain_sums, suits_plain_sums
 from deploykit.compiler.operators import convolution
 from deploykit.compiler.operators.matmul import matmul
 from deploykit.compiler.tir import dims
@@ -31,10 +31,15 @@ def integer_matmul(context: Context, left: Quantized, right: Quantized) -> Value
     ):
         return context.apply("MatMul", centred(context, *left), centred(context, *right))
     product = _product(context, left[0].shape[-1], right[0].shape[-2])
-    a, a_zero = _shifted(context, *left, _lhs_type(product))
     b, b_zero = _shifted(context, *right, "int8")
-    lhs = context.once(_interleaved, a, -1, product.kr)
-    total = matmul(context, lhs, _interleaved(context, b, -2, product.kr), product)
+    operands = Operands(left[0], 0, b, scalar(0, "int8"))
+    if suits_plain_sums(context, operands):
+        a, a_zero = _shifted(context, *left, left[0].dtype)
+        total = plain_sums(context, operands)
+    else:
+        a, a_zero = _shifted(context, *left, _lhs_type(product))
+        lhs = context.once(_interleaved, a, -1, product.kr)
+        total = matmul(context, lhs, _interleaved(context, b, -2, product.kr), product)
     return _corrected(
         context,
         total,
@@ -81,9 +86,14 @@ def _convolved(
     padded = geometry.padded(context, data, window, cast(context, data_zero, data.dtype))
     sizes = padded.shape[2:]
     window = [replace(a, size=n, before=0, spread=1) for a, n in zip(window, sizes, strict=True)]
-    lhs = _interleaved(context, padded, 1, product.kr)
+    unpadded = [replace(axis, after=0) for axis in window]
 
     def convolved(weights: Value) -> Value:
+        by_column = convolution.by_column(context, weights)
+        operands = Operands(padded, 0, by_column, scalar(0, "int8"), unpadded)
+        if suits_plain_sums(context, operands):
+            return plain_sums(context, operands)
+        lhs = context.once(_interleaved, padded, 1, product.kr)
         packed = convolution.by_column(context, _interleaved(context, weights, 1, product.kr))
         return convolution.direct(context, lhs, packed, window, 1, product)
 

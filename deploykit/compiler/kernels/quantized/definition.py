@@ -20,6 +20,7 @@ from deploykit.compiler.building.values import (
     channels_last,
     from_dims,
     identity_order,
+    scalar,
 )
 from deploykit.compiler.kernels.family import Routine
 from deploykit.compiler.kernels.geometry import WindowAxis
@@ -40,7 +41,7 @@ from deploykit.compiler.kernels.quantized.winograd.definition import pack_filter
 from deploykit.compiler.kernels.quantized.winograd.plan import Plan
 from deploykit.compiler.kernels.quantized.winograd.routine import QuantizedWinograd, input_shift
 from deploykit.compiler.microkernels.neon.requantizing import least_shift
-from deploykit.compiler.microkernels.requantization import Requantization
+from deploykit.compiler.microkernels.requantization import NO_REQUANTIZATION, Requantization
 from deploykit.compiler.tir import dims
 from deploykit.frontend import transform
 
@@ -60,6 +61,11 @@ class Scaling:
     @property
     def values(self) -> list[Value]:
         return [self.bias, self.multiplier, self.shift, *filter(None, [self.offset])]
+
+
+_NO_SCALING = Scaling(
+    scalar(0, "int32"), scalar(1, "int32"), scalar(0, "int32"), None, NO_REQUANTIZATION
+)
 
 
 @dataclass(frozen=True)
@@ -85,7 +91,9 @@ def suits_kernels(context: Context, operands: Operands, scaling: Scaling) -> boo
     per_column = [operands.filter_zero_points, *scaling.values]
     if not all(isinstance(value, Constant | Weight) for value in (filters, *per_column)):
         return False
-    if not {data.dtype, filters.dtype, scaling.requantization.dtype} <= set(BYTES):
+    if not {data.dtype, filters.dtype} <= set(BYTES):
+        return False
+    if scaling.requantization.dtype not in BYTES and scaling is not _NO_SCALING:
         return False
     if len(filters.shape) != len(window) + 2 or len(data.shape) < 2 or 0 in filters.shape:
         return False
@@ -121,7 +129,10 @@ def quantized_layer(context: Context, operands: Operands, scaling: Scaling) -> V
         scaling.requantization,
         has_offset=scaling.offset is not None,
     )
-    if plan := plan_for(context, layer, rows, operands.filters, operands.filter_zero_points):
+    plan = None
+    if scaling is not _NO_SCALING:
+        plan = plan_for(context, layer, rows, operands.filters, operands.filter_zero_points)
+    if plan:
         routine, *packed = _winograd(context, operands, scaling, layer, plan)
     else:
         prepare = _depthwise if operands.is_depthwise else _product
@@ -136,6 +147,18 @@ def quantized_layer(context: Context, operands: Operands, scaling: Scaling) -> V
         [*rows, columns],
         stages_its_input=not (plan or operands.is_depthwise),
     )
+
+
+def suits_plain_sums(context: Context, operands: Operands) -> bool:
+    """Whether `plain_sums` can take them. It serves NEON without dot products."""
+    rows = context.backend.microkernels
+    is_pairs = bool(rows) and rows[0].tile == "pairs"
+    return is_pairs and suits_kernels(context, operands, _NO_SCALING)
+
+
+def plain_sums(context: Context, operands: Operands) -> Value:
+    """The same layer, whose sums stay int32."""
+    return quantized_layer(context, operands, _NO_SCALING)
 
 
 def _with_filters_settled(
@@ -167,7 +190,7 @@ def _product(
     method = choose_method(cpu, microkernels[0], rows, *sizes)
     tile = method or choose_tile(microkernels, cpu, parameters, dims.product(rows), *sizes)
     kernel = tile.microkernel
-    skips = may_skip_filters(layer, *sizes)
+    skips = may_skip_filters(layer, *sizes) and scaling is not _NO_SCALING
     for_skipping: list[Value] = []
     if skips:
         operands, scaling, for_skipping = _live_filters_first(context, operands, scaling, layer)

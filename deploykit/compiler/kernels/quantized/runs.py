@@ -64,12 +64,15 @@ class Runs:
             place = place_of(done.value)
             spilled = code.array(mr * place.columns.width + 2, "int32")
             own = tile_on_stack(code, mr, place.destination.count, self.layer.requantization.dtype)
+            if keeps_sums := self.layer.requantization.keeps_sums:
+                own = Destination(spilled, 0, place.columns.width, own.count)
             longest = tirx.max(index(evenly_spaced(done.value)), index(1))
             length = code.let(self._either(longest, index(1)))
             unfinished = self._run(code, place, length, spilled, own)
             done.set(done.value + length - unfinished)
             with code.when(unfinished > 0):
-                store_spilled(code, lanes, spilled, mr, place_of(done.value).columns, own)
+                if not keeps_sums:
+                    store_spilled(code, lanes, spilled, mr, place_of(done.value).columns, own)
                 done.set(done.value + 1)
             if self.layer.finish:
                 self._deliver(code, own, place.destination)

@@ -40,6 +40,7 @@ class AArch64(Assembler):
         super().__init__(_PIPELINES.get(core, OUT_OF_ORDER), is_big_endian)
         self._upper_halves = itertools.cycle(_UPPER_HALVES)
         self._waiting: _Insert | None = None
+        self._lags: dict[str, int] = {}
         self._reserved = [self.scratch, *_UPPER_HALVES]
         self.pixels_at_once = 2 if self._pipeline is CORTEX_A53 else 1
 
@@ -73,13 +74,16 @@ class AArch64(Assembler):
             self.emit(f"movk {register}, #{high}, lsl #16", "scalar", accumulator=register)
 
     def prefetch(self, pointer: str, distance: int) -> None:
-        self.emit(f"prfm pldl1keep, [{pointer}, #{distance & -8}]", "scalar load", reads=[pointer])
+        lag = self._lags.pop(pointer, 0)
+        text = f"prfm pldl1keep, [{pointer}, #{(lag + distance) & -8}]"
+        self.emit(text, "scalar load", reads=[pointer])
+        if lag:
+            self._lags[pointer] = lag
 
     def load(self, vector: int, pointer: str, bits: int, inverts_upper: bool = False) -> None:
         """A core that issues in order takes it in halves, the upper through a general register."""
         if self._pipeline is OUT_OF_ORDER and not inverts_upper:
-            text = f"ldr q{vector}" if not self._is_big_endian else f"ld1 {{{_v(vector, bits)}}}"
-            self.emit(f"{text}, [{pointer}], #16", "load", [vector], pointer=pointer)
+            self._load_whole(vector, pointer, bits)
             return
         upper = self._load_upper(pointer, 8, bits)
         if inverts_upper:
@@ -89,6 +93,19 @@ class AArch64(Assembler):
             self.add(pointer, pointer, 8)
         else:
             self._join(vector, f"ldr d{vector}, [{pointer}], #16", pointer, upper)
+
+    def _load_whole(self, vector: int, pointer: str, bits: int) -> None:
+        """Loads that each moved the pointer would wait for one another, so it lags if it can."""
+        if self._is_big_endian:
+            text = f"ld1 {{{_v(vector, bits)}}}, [{pointer}], #16"
+            self.emit(text, "load", [vector], pointer=pointer)
+            return
+        lag = self._lags.pop(pointer, 0)
+        self.emit(f"ldr q{vector}, [{pointer}, #{lag}]", "load", [vector], [pointer])
+        self._lags[pointer] = lag + 16
+
+    def _catch_up(self, pointer: str) -> None:
+        self.add(pointer, pointer, self._lags.pop(pointer))
 
     def load_pixels(
         self, vector: int, pointer: str, gaps: Sequence[int], step: str, ahead: int
@@ -151,10 +168,17 @@ class AArch64(Assembler):
     ) -> None:
         if self._waiting and self._waiting.vector in (*writes, *reads, accumulator):
             self._insert()
+        for lagging in list(self._lags):
+            if lagging in (*reads, accumulator, pointer):
+                self._catch_up(lagging)
+            elif lagging in writes:
+                del self._lags[lagging]
         super().emit(text, kind, writes, reads, accumulator, pointer)
 
     def _end_block(self) -> None:
         self._insert()
+        for lagging in list(self._lags):
+            self._catch_up(lagging)
         super()._end_block()
 
     def load_bytes(self, vector: int, pointer: str, count: int, step: str | None = None) -> None:

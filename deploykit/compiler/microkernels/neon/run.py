@@ -53,6 +53,9 @@ class Template(ABC):
     def lines(self) -> list[str]:
         asm, run = self.asm, self.run
         flag_offset = 4 * run.column_rows * run.nr
+        if run.how.keeps_sums:
+            self._accumulate()
+            return self._leave_unfinished()
         with asm.loop(_TILE, COUNT):
             self._accumulate()
             asm.load_word(asm.scratch, COLUMNS, flag_offset)
@@ -65,6 +68,10 @@ class Template(ABC):
         asm.add(SPILL, SPILL, 4 * run.mr * run.nr)
         asm.jump(f"{_END}f")
         asm.label(_SLOW)
+        return self._leave_unfinished()
+
+    def _leave_unfinished(self) -> list[str]:
+        asm = self.asm
         for register in itertools.chain(*self.sums):
             asm.store(register, SPILL, 32)
         asm.label(_END)
