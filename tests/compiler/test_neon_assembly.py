@@ -10,6 +10,7 @@ from integer_layers import Layers
 
 import deploykit
 from deploykit.compiler.building.backend import Scheduled
+from deploykit.compiler.kernels.quantized.tiles.choice import ProductParameters
 from deploykit.compiler.kernels.quantized.tiles.scheduled import PairsTile
 from deploykit.compiler.microkernels.table import microkernels_for
 from deploykit.compiler.target import Cpu
@@ -97,6 +98,14 @@ def assert_exact(layers, profile, emulated=True):
 @pytest.mark.parametrize("name", BOARDS)
 def test_the_assembly_is_exact(name, example, tmp_path):
     layers = add_depthwise(products([list(BOARDS).index(name), example]))
+    assert_exact(layers, board(name, tmp_path))
+
+
+@pytest.mark.parametrize("name", ["A53", "A7"])
+def test_a_tuned_tile_that_outgrows_the_registers_is_lowered(name, monkeypatch, tmp_path):
+    monkeypatch.setattr(ProductParameters, "read", lambda _: ProductParameters(6, 14, 14))
+    layers = Layers(0)
+    layers.add_tflite("MatMul", matrices(33, 40, 50))
     assert_exact(layers, board(name, tmp_path))
 
 

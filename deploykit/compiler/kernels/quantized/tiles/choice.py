@@ -1,6 +1,6 @@
 """Chooses a layer's micro-kernel and the size of its tile."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import tvm
 import tvm_ffi
@@ -8,7 +8,12 @@ import tvm_ffi
 from deploykit.compiler.kernels.gemm.tile_size import typical
 from deploykit.compiler.kernels.quantized.tiles.broadcast import BroadcastTile
 from deploykit.compiler.kernels.quantized.tiles.saturating import SaturatingTile
-from deploykit.compiler.kernels.quantized.tiles.scheduled import DotTile, NarrowSumsTile, PairsTile
+from deploykit.compiler.kernels.quantized.tiles.scheduled import (
+    DotTile,
+    NarrowSumsTile,
+    PairsTile,
+    ScheduledTile,
+)
 from deploykit.compiler.kernels.quantized.tiles.tile import Tile
 from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.target import Cpu
@@ -70,7 +75,12 @@ def choose_tile(
         number = dims.ceil_div(count, tile.mr) * dims.ceil_div(columns, tile.nr)
         return max(tile.registers, room), number * (tile.instructions(depth) + _storing(tile))
 
-    return min(tiles, key=cost)
+    best = min(tiles, key=cost)
+    if isinstance(best, ScheduledTile) and best.registers > room:
+        # Assembly cannot spill, so what tuning asked for is lowered until it fits.
+        lower = replace(parameters, mr=best.mr - 1)
+        return choose_tile(microkernels, cpu, lower, rows, depth, columns)
+    return best
 
 
 def _likely_rows(rows: dims.Dim) -> int:
