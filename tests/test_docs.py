@@ -1,5 +1,6 @@
 """The examples in the README and the docs are real."""
 
+import importlib
 import os
 import re
 import shlex
@@ -12,8 +13,10 @@ import pytest
 import typer
 from helpers import ROOT
 
+import deploykit
 from deploykit.cli.main import app
 from deploykit.profile.lookup import load_profile
+from deploykit.workflows.evaluation.costs import Costs
 from deploykit.workflows.matrix.config import read_matrix
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -24,6 +27,20 @@ def blocks(language, *names):
     found = [b for p in pages for b in re.findall(rf"```{language}\n(.*?)```", p.read_text(), re.S)]
     assert found
     return found
+
+
+def run_steps(steps, folder):
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    command = ["sh", "-exc", "\n".join(steps)]
+    return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+
+
+def detector_steps():
+    """The tutorial's second half."""
+    steps = [
+        line for line in "".join(blocks("sh", "tutorial.md")).splitlines() if "ssh://" not in line
+    ]
+    return steps[next(i for i, line in enumerate(steps) if "mediapipe" in line) :]
 
 
 def test_every_command_parses():
@@ -67,6 +84,8 @@ def test_every_option_in_the_text_exists():
 def test_the_steps_that_need_no_board_run(tmp_path, page):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     steps = [line for line in "".join(blocks("sh", page)).splitlines() if "ssh://" not in line]
+    if page == "tutorial.md":
+        steps = steps[: steps.index(detector_steps()[0])]
     programs = blocks("c", page) if page == "shipping.md" else []
     for program, (folder, name) in zip(
         programs, [("sdk", "deploykit"), ("static", "digits")], strict=False
@@ -74,11 +93,39 @@ def test_the_steps_that_need_no_board_run(tmp_path, page):
         (tmp_path / f"{name}.c").write_text(program)
         steps.append(f"{folder}/bin/cc -I{folder}/include {name}.c -L{folder}/lib -l{name} -o main")
         steps.append("qemu-armeb main")
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    command = ["sh", "-exc", "\n".join(steps)]
-    printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    printed = run_steps(steps, tmp_path)
     if page == "tutorial.md":
         assert printed.endswith("It is a 1.\n")
+
+
+@pytest.fixture
+def with_detector(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    try:
+        run_steps(detector_steps()[:1], tmp_path)
+    except subprocess.CalledProcessError:
+        pytest.skip("the wheel with the tutorial's detector cannot be fetched")
+
+
+def test_the_tutorials_detector_keeps_its_boxes(with_detector, tmp_path, monkeypatch):
+    assert blocks("yaml", "tutorial.md") == [(ROOT / "examples/faces.yaml").read_text()]
+    run_steps(["python examples/make_photos.py photos 60"], tmp_path)
+    # The costs take two compilations.
+    module = importlib.import_module("deploykit.workflows.quantize")
+    monkeypatch.setattr(module, "costs_of", lambda *_: Costs())
+    result = deploykit.quantize(
+        tmp_path / "examples/faces.yaml", dataset=tmp_path / "photos", output=tmp_path / "q.onnx"
+    )
+    assert result.after.measures["boxes_kept"] >= 0.97
+    assert result.left_in_float == {}
+
+
+@pytest.mark.skipif(not os.environ.get("DEPLOYKIT_TEST_TUTORIAL"), reason="it takes minutes")
+@pytest.mark.timeout(1800)
+def test_the_tutorials_programs_find_the_faces(with_detector, tmp_path):
+    printed = run_steps(detector_steps()[1:], tmp_path)
+    on_mips, on_pi = re.findall(r"frame 0\n((?:0 .*\n)+)", printed)
+    assert on_mips.count("\n") == on_pi.count("\n") == 3
 
 
 def test_links_lead_somewhere():
