@@ -23,6 +23,8 @@ ROWS_AT_ONCE = 2
 """Of points, for which the kernel transforms filters together, since neighbours share terms."""
 
 _MOST_STORED_BYTES = 2**19
+# What stored filters take is charged as much as transforming them so many times.
+_PRICE_OF_FLASH = 2.5
 _DEPTHS = (32, 64, 128)
 _MOST_TILES_PER_BLOCK = 16
 _THREADS = 4
@@ -231,8 +233,7 @@ class _Estimate:
         of_inputs = 2 * n * (input_terms + 2 * n)
         of_sums = (n + m) * (sum_terms + 2 * n) + 2 * m * m
         of_filter = (n + TAPS) * (filter_terms - n) + 2 * n * n
-        # The flash that stored filters take is charged as much as transforming them once.
-        times = 1 if plan.stores_filters else self.blocks
+        times = _PRICE_OF_FLASH if plan.stores_filters else self.blocks
         operations = patches * (chunks * of_inputs + columns / lanes * of_sums)
         operations += times * chunks * columns * of_filter
         return float(operations * self.multiplier.costs.operation)
