@@ -103,7 +103,10 @@ def winograd_method(
         and min(sides) >= _LEAST_OUTPUTS
         and least < (1 - _LEAST_GAIN) * cost(1, 3 * 3)
     )
-    return best if decided(context.choices.get("winograd", 0), pays) else None
+    if not decided(context.choices.get("winograd", 0), pays):
+        return None
+    # A record that overrules the estimate gets the smaller weights.
+    return best if pays else F2X2
 
 
 def winograd_convolution(
@@ -125,8 +128,7 @@ def winograd_convolution(
     kc = depth
     if family.by_points:
         kc //= schedule.count_slices(cpu, data.dtype, dims.product(grid), depth)
-    points = reshaped(context, _transformed_filters(context, method, filters), [-1, kc, columns])
-    panels = packed(context, points, nr)
+    panels = packed(context, _transformed_filters(context, method, filters, kc), nr)
     if family.by_points:
         panels = context.apply("Transpose", panels, perm=[1, 0, 2, 3])
     assert isinstance(panels, Weight)
@@ -170,22 +172,16 @@ def winograd_convolution(
     )
 
 
-def _transformed_filters(context: Context, method: Method, filters: Value) -> Value:
-    """[point, depth, columns]. By sums, since a MatMul would round as this machine's BLAS does."""
-    matrix = as_matrix(method.of_filter, 3).astype(np.float32)
-    points = cast(context, filters, "float32")
-    for before in (1, method.side):
-        taps = reshaped(context, points, [before, 3, 1, -1])
-        terms = [
-            context.apply(
-                "Mul",
-                context.apply("Gather", taps, Constant(np.array(tap)), axis=1),
-                Constant(matrix[:, tap, None]),
-            )
-            for tap in range(3)
-        ]
-        points = context.apply("Sum", *terms)
-    return cast(context, reshaped(context, points, [-1, *filters.shape[2:]]), filters.dtype)
+def _transformed_filters(context: Context, method: Method, filters: Value, kc: int) -> Value:
+    """[point and slice, kc, columns]."""
+    (depth, columns), matrix = filters.shape[2:], as_matrix(method.of_filter, 3)
+    spread = Constant(np.kron(matrix, matrix).astype(np.float32)[..., None])
+    # A weighted sum, not a MatMul, whose rounding would depend on this machine's BLAS.
+    taps = reshaped(context, cast(context, filters, "float32"), [9, -1])
+    terms = context.apply("Mul", spread, taps)
+    rows = [context.apply("Gather", terms, Constant(np.array(i)), axis=1) for i in range(9)]
+    shape = [method.points * depth // kc, kc, columns]
+    return cast(context, reshaped(context, context.apply("Sum", *rows), shape), filters.dtype)
 
 
 def _tile_grid(data: Value, window: Sequence[geometry.WindowAxis], outputs: int) -> list[dims.Dim]:
