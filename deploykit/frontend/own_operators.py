@@ -16,7 +16,7 @@ their product fits 63 bits, and the shift is from 0 to 62.
 
 `Lookup(x, table)` is `table[x - first]`. The table has an entry for every value that `x` takes.
 
-`ReadFrame(frame)` is described in `frame_reading.py`.
+`ReadFrame(frame)` is described in `frame_reading.py`, and the `Signal` operators in `signal/`.
 """
 
 import functools
@@ -29,6 +29,7 @@ import onnx
 
 from deploykit.data.tensors import Array
 from deploykit.frontend import frame_reading, graphs
+from deploykit.frontend.signal import definitions as signal
 
 DOMAIN = "deploykit"
 OPSET = 1
@@ -156,6 +157,7 @@ _DEFINITIONS: dict[str, Callable[[_Definition, onnx.NodeProto], None]] = {
     "Lookup": _lookup,
     frame_reading.OPERATOR: _read_frame,
     "Requantize": _requantize,
+    **signal.DEFINITIONS,
 }
 
 

@@ -45,6 +45,7 @@ from deploykit.compiler.operators import (
     scattering,
     selection,
     sequences,
+    signal,
     slicing,
     spectral,
     transposed_convolution,
@@ -121,6 +122,7 @@ _CONVERTERS |= _table(
     narrow_types.OWN_DOMAIN_CONVERTERS,
     quantization.OWN_DOMAIN_CONVERTERS,
     quantized.OWN_DOMAIN_CONVERTERS,
+    signal.OWN_DOMAIN_CONVERTERS,
 )
 
 _FLOAT32_CONVERTERS = _table(

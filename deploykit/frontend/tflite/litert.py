@@ -9,6 +9,7 @@ import signal
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import IO, Any, TypeVar
 
 import numpy as np
@@ -33,6 +34,8 @@ _USUAL_KERNELS_NOTE = (
     "LOCAL_RESPONSE_NORMALIZATION leaves a channel out of each window."
 )
 
+Invoker = Callable[[Tensors, Mapping[str, int]], dict[str, Array]]
+"""Runs a model on its inputs, and gives the tensors with those indices."""
 _Result = TypeVar("_Result")
 
 
@@ -96,12 +99,11 @@ class LiteRt:
         self._make_loadable()
 
         def run_all(file: IO[bytes]) -> None:
-            interpreter = _interpreter(self._content)
+            invoke = self._invoker()
 
             def run(inputs: Tensors) -> Tensors:
                 signal.alarm(MAX_SECONDS)
-                arrays = {**inputs, **self._frozen}
-                return _invoke(interpreter, self._signature, arrays, self._outputs)
+                return invoke({**inputs, **self._frozen}, self._outputs)
 
             for _, outputs in carried(run, samples, states, initial):
                 pickle.dump(outputs, file)
@@ -110,8 +112,8 @@ class LiteRt:
         with tempfile.TemporaryFile() as file:
             failure = None
             try:
-                with progress.step(f"Running the samples in {LITERT}"):
-                    _guarded(lambda: run_all(file))
+                with progress.step(f"Running the samples in {self.name}"):
+                    _guarded(lambda: run_all(file), self.name)
             except ReferenceFailure as error:
                 failure = error
             file.seek(0)
@@ -129,8 +131,11 @@ class LiteRt:
 
     def _tensors(self, inputs: Tensors, wanted: Mapping[str, int]) -> dict[str, Array]:
         self._make_loadable()
-        arrays, content = {**inputs, **self._frozen}, self._content
-        return _guarded(lambda: _invoke(_interpreter(content), self._signature, arrays, wanted))
+        return _guarded(lambda: self._invoker()({**inputs, **self._frozen}, wanted), self.name)
+
+    def _invoker(self) -> Invoker:
+        """It keeps the file's variables from one call to the next."""
+        return partial(_invoke, _interpreter(self._content), self._signature)
 
 
 def why_refused(content: bytes) -> str | None:
@@ -258,7 +263,7 @@ def _read(interpreter: Any, index: int, subgraph: int) -> Array:
     return np.asarray(interpreter.get_tensor(index, subgraph))
 
 
-def _guarded(function: Callable[[], _Result]) -> _Result:
+def _guarded(function: Callable[[], _Result], name: str = LITERT) -> _Result:
     def limited() -> _Result:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(MAX_SECONDS)
@@ -269,9 +274,9 @@ def _guarded(function: Callable[[], _Result]) -> _Result:
     except ChildCrash as crash:
         is_late = crash.cause == "SIGALRM"
         cause = f"ran for {MAX_SECONDS} s" if is_late else f"crashed ({crash.cause})"
-        raise ReferenceFailure(f"{LITERT} {cause}") from crash
+        raise ReferenceFailure(f"{name} {cause}") from crash
     except (RuntimeError, MemoryError) as error:
         cause = str(error).partition("Error: ")[2].strip() or type(error).__name__
         # It runs its messages together, one for each tensor.
         first = re.split(r"\n|(?<=\.)(?=[A-Z])", cause)[0].removesuffix(".")
-        raise ReferenceFailure(f"{LITERT}: {one_line(first)}") from error
+        raise ReferenceFailure(f"{name}: {one_line(first)}") from error

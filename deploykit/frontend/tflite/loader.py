@@ -23,6 +23,7 @@ from deploykit.frontend.tflite.file import (
     unpacked,
 )
 from deploykit.frontend.tflite.litert import LiteRt, why_refused
+from deploykit.frontend.tflite.micro import TfliteMicro, needs_micro
 from deploykit.frontend.tflite.schema import packed, schema
 from deploykit.frontend.tflite.stand_ins import with_stand_ins
 from deploykit.frontend.tflite.translation import translate
@@ -68,7 +69,8 @@ def _translated(file: File, overrides: Overrides) -> Translated:
         raise
     note_frozen(found.model, frozen)
     content, notes = with_stand_ins(file)
-    runtime = LiteRt(content, signature, frozen, found.outputs, found.results)
+    reference = TfliteMicro if needs_micro(file) else LiteRt
+    runtime = reference(content, signature, frozen, found.outputs, found.results)
     runtime.notes += notes
     if others := [f"'{each.key}'" for each in file.signatures if each is not signature]:
         runtime.notes.append(

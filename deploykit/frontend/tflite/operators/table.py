@@ -18,6 +18,7 @@ from deploykit.frontend.tflite.operators import (
     recurrent,
     reduction,
     resizing,
+    signal,
     spectral,
 )
 
@@ -39,7 +40,11 @@ BUILT_IN: dict[str, Translator] = {
     **spectral.TRANSLATORS,
 }
 
-CUSTOM: dict[str, Translator] = {**detection.CUSTOM_TRANSLATORS, **mediapipe.TRANSLATORS}
+CUSTOM: dict[str, Translator] = {
+    **detection.CUSTOM_TRANSLATORS,
+    **mediapipe.TRANSLATORS,
+    **signal.TRANSLATORS,
+}
 
 MOVING = {
     *movement.TRANSLATORS.keys() - {"RANGE"},
