@@ -26,6 +26,12 @@ def evaluate(
     min_accuracy: Annotated[
         float | None, options.text("SHARE", "Fail below this top-1 accuracy, from 0 to 1.")
     ] = None,
+    threshold: Annotated[
+        float | None, options.text("SCORE", "Count misses and false alarms at this score.")
+    ] = None,
+    positive: Annotated[
+        str | None, options.text("LABEL", "That of the recordings which should raise an alarm.")
+    ] = None,
     threads: options.Threads = None,
     html: options.Html = None,
     **shared: Any,
@@ -42,6 +48,8 @@ def evaluate(
         scores=scores,
         classes=classes,
         min_accuracy=min_accuracy,
+        threshold=threshold,
+        positive=positive,
         threads=threads,
         **shared,
     )

@@ -10,7 +10,15 @@ from deploykit.data.columns import UNNAMED, ArrayColumn, Column, read_columns
 from deploykit.data.conforming import conformed
 from deploykit.data.input_rules import InputRules
 from deploykit.data.pictures import Placement, picture_size
-from deploykit.data.sample_files import ARRAYS, PICTURES, Listing, list_samples, read_sample_arrays
+from deploykit.data.recordings import Recordings, sound_taken
+from deploykit.data.sample_files import (
+    ARRAYS,
+    PICTURES,
+    SOUNDS,
+    Listing,
+    list_samples,
+    read_sample_arrays,
+)
 from deploykit.data.table_inputs import columns_by_input, row_input
 from deploykit.data.tensors import Array, TensorSpec
 from deploykit.data.text_tables import TABLE_SUFFIXES, Table
@@ -160,7 +168,10 @@ def open_dataset(source: DatasetSource, labels: object = None) -> Dataset:
         dataset = _Arrays("dataset", {n: ArrayColumn(np.asarray(a)) for n, a in source.items()})
     elif (path := Path(source)).is_dir():
         beside = Path(labels_name).resolve() if labels_name else None
-        dataset = _Folder(path, list_samples(path, beside))
+        listing = list_samples(path, beside)
+        dataset = Sounds(path, listing) if listing.kind is SOUNDS else _Folder(path, listing)
+    elif path.suffix.lower() in SOUNDS.suffixes:
+        dataset = Sounds(path, None)
     elif path.suffix.lower() in TABLE_SUFFIXES:
         dataset = _Table(path)
     else:
@@ -232,9 +243,7 @@ class _Folder(Dataset):
     def __init__(self, path: Path, listing: Listing) -> None:
         super().__init__(str(path))
         self.folder, self.files, self.kind = path, listing.files, listing.kind
-        if others := listing.ignored:
-            more = f" and {len(others) - 1:,} more" if others[1:] else ""
-            self.notes.append(f"'{one_line(others[0])}'{more} in the dataset's folder: ignored.")
+        self.notes += _ignored(listing)
         self._medium = listing.kind.medium
         self._names = [UNNAMED] if self._medium else list(read_sample_arrays(self.path_of(0)))
 
@@ -272,6 +281,76 @@ class _Folder(Dataset):
         for number in range(len(self.files)):
             self._medium.check(self.path_of(number))
             advance(1)
+
+
+class Sounds(Dataset):
+    """A recording, or a folder of them as one stream. Each sample is a step of the model's."""
+
+    def __init__(self, path: Path, listing: Listing | None) -> None:
+        super().__init__(str(path))
+        self.kind, self._path, self._listing = SOUNDS, path, listing
+        self._paths = [path / name for name in listing.files] if listing else [path]
+        self.recordings: Recordings
+        """Once a model has been fitted."""
+        self.notes += _ignored(listing) if listing else []
+        if len(self._paths) > 1:
+            self.notes.append(
+                "The recordings were heard as one stream, with no reset between them."
+            )
+
+    def by_file(self) -> "Clips":
+        clips = Clips(self._path, self._listing)
+        clips.labels_name = self.labels_name
+        return clips
+
+    @property
+    def is_folder(self) -> bool:
+        return self._listing is not None
+
+    def names(self) -> Collection[str]:
+        return [UNNAMED]
+
+    def feeds(self, rules: InputRules) -> dict[str, TensorSpec]:
+        found = super().feeds(rules)
+        sound = sound_taken(found[UNNAMED], rules, self.origin)
+        if not hasattr(self, "recordings") or self.recordings.sound != sound:
+            self.recordings = Recordings(self._paths, sound)
+        return found
+
+    def count(self, names: Sequence[str]) -> int:
+        return len(self.recordings)
+
+    def name_of(self, number: int) -> str:
+        name = self._paths[self.recordings.file_of(number)].relative_to(self._path)
+        time = f"{self.recordings.first_sample(number) / self.recordings.sound.rate:.2f} s"
+        return f"{one_line(str(name))} at {time}" if self._listing else f"the step at {time}"
+
+    def rows(self, names: Sequence[str], numbers: Sequence[int]) -> Iterator[dict[str, Array]]:
+        return ({UNNAMED: step} for step in self.recordings.take(numbers))
+
+
+class Clips(Sounds):
+    """Recordings that have a label each. So a sample is a file, which its last step stands for."""
+
+    def __init__(self, path: Path, listing: Listing | None) -> None:
+        super().__init__(path, listing)
+        self.folder, self.files = (path, listing.files) if listing else (path.parent, [path.name])
+        self.notes = _ignored(listing) if listing else []
+
+    def count(self, names: Sequence[str]) -> int:
+        return len(self.files)
+
+    def name_of(self, number: int) -> str:
+        return one_line(self.files[number])
+
+    def rows(self, names: Sequence[str], numbers: Sequence[int]) -> Iterator[dict[str, Array]]:
+        return super().rows(names, [self.recordings.steps_of(number)[-1] for number in numbers])
+
+
+def _ignored(listing: Listing) -> list[str]:
+    others = listing.ignored
+    more = f" and {len(others) - 1:,} more" if others[1:] else ""
+    return [f"'{one_line(others[0])}'{more} in the dataset's folder: ignored."] if others else []
 
 
 class MissingInputs(InputError):

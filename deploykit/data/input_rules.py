@@ -7,7 +7,7 @@ import numpy as np
 
 from deploykit.data.array_files import digest_of
 from deploykit.data.state import State, zero_state
-from deploykit.data.steps import Frame
+from deploykit.data.steps import Frame, Sound
 from deploykit.data.tensors import (
     Array,
     Tensors,
@@ -28,6 +28,8 @@ class InputRules:
     index_limits: Mapping[str, int] = field(default_factory=dict)
     frames: Mapping[str, Frame] = field(default_factory=dict)
     """The inputs that take a camera's frame."""
+    sounds: Mapping[str, Sound] = field(default_factory=dict)
+    """Those that take a microphone's samples."""
 
     @property
     def streamed(self) -> list[TensorSpec]:

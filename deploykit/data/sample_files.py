@@ -11,6 +11,7 @@ from deploykit.data.columns import UNNAMED
 from deploykit.data.file_order import in_order
 from deploykit.data.input_rules import InputRules
 from deploykit.data.pictures import PICTURE_SUFFIXES, check_picture, picture_input
+from deploykit.data.recordings import SOUND_SUFFIXES
 from deploykit.data.tensors import Array, Tensors, TensorSpec
 from deploykit.errors import InputError
 from deploykit.support.terminal import one_line
@@ -41,7 +42,8 @@ def _decode_picture(path: Path, spec: TensorSpec, rules: InputRules) -> Array:
 
 ARRAYS = FileKind((".npy", ".npz", ".safetensors", ".pb"))
 PICTURES = FileKind(PICTURE_SUFFIXES, Medium(check_picture, _decode_picture))
-FILE_KINDS = (ARRAYS, PICTURES)
+SOUNDS = FileKind(SOUND_SUFFIXES)
+FILE_KINDS = (ARRAYS, PICTURES, SOUNDS)
 
 
 @dataclass(frozen=True)

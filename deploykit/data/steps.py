@@ -33,6 +33,19 @@ class Frame:
 
 
 @dataclass(frozen=True)
+class Sound:
+    """An input of int16 samples in one channel, of which each run takes the next `step`."""
+
+    rate: int
+    step: int
+
+    @property
+    def seconds(self) -> float:
+        """Of a step."""
+        return self.step / self.rate
+
+
+@dataclass(frozen=True)
 class Decoded:
     """What a decoder gives.
 
@@ -66,6 +79,8 @@ class Steps:
     frames: dict[str, Frame] = field(default_factory=dict)
     """By input."""
     decoded: tuple[Decoded, ...] = ()
+    sounds: dict[str, Sound] = field(default_factory=dict)
+    """By input."""
 
     @property
     def constant_outputs(self) -> tuple[str, ...]:

@@ -80,9 +80,7 @@ def _with_steps(settings: "PipelineFile", overrides: Overrides) -> Loaded:
 
     if is_pipeline(settings.model_path):
         raise InputError(f"{settings.where('model')}: the model must be an ONNX or TFLite file")
-    network = _format_of(settings.model_path).load(
-        settings.model_path, replace(overrides, outputs=settings.cut)
-    )
+    network = load_bare(settings.model_path, replace(overrides, outputs=settings.cut))
     translated = network.source if isinstance(network.source, Translated) else None
     return Loaded(*load_pipeline(settings, translated or network.proto, overrides.shapes))
 
@@ -94,8 +92,13 @@ _FORMATS: Mapping[str, _Format] = {
 }
 
 
+def load_bare(path: Path, overrides: Overrides) -> Loaded:
+    """Without any steps that the model carries in its metadata."""
+    return _format_of(path).load(path, overrides)
+
+
 def load_any(path: Path, overrides: Overrides) -> Loaded:
-    loaded = _format_of(path).load(path, overrides)
+    loaded = load_bare(path, overrides)
     if text := metadata_of(loaded.proto).get(EMBEDDED_PIPELINE):
         from deploykit.frontend.pipeline.settings import read_embedded
 

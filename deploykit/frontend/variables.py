@@ -5,7 +5,7 @@ window. Users see none of them.
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import onnx
@@ -68,10 +68,16 @@ def declare_inputs(model: onnx.ModelProto, specs: Iterable[TensorSpec]) -> None:
 def add_variable(model: onnx.ModelProto, name: str, initial: Array, final: str) -> None:
     model.graph.initializer.append(onnx.numpy_helper.from_array(initial, name))
     model.ir_version = max(model.ir_version, 4)
+    list_variables(model, variable_pairs(model) | {name: final})
+
+
+def list_variables(model: onnx.ModelProto, pairs: Mapping[str, str]) -> None:
+    """Makes them the model's `variable_pairs`."""
     metadata = metadata_of(model)
-    listed = json.loads(metadata.get(STATE, "[]"))
-    listed.append({"name": name, "initial": name, "final": final})
-    onnx.helper.set_model_props(model, {**metadata, STATE: json.dumps(listed)})
+    names = {each["initial"]: each["name"] for each in json.loads(metadata.get(STATE, "[]"))}
+    listed = [{"name": names.get(a, a), "initial": a, "final": b} for a, b in pairs.items()]
+    if listed or names:
+        onnx.helper.set_model_props(model, {**metadata, STATE: json.dumps(listed)})
 
 
 def with_initial_values(graph: Graph, values: Tensors) -> Graph:

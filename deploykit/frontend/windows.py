@@ -44,6 +44,9 @@ def with_windows(model: Model, slides: Mapping[str, Slide]) -> Model:
     if not slides:
         return model
     slides = by_own_name(slides, model.graph.input_aliases, "--slide")
+    if heard := sorted(slides.keys() & model.graph.steps.sounds.keys()):
+        hint = "Give the model's own window with the key 'slide' in the pipeline file."
+        raise InputError(f"--slide: '{heard[0]}' takes samples of sound, a step at a time", hint)
     proto, ends = _copy_of(model.source), quantized_ends(model.graph.proto)
     # These have the sizes that the user fixed.
     declare_inputs(proto, model.graph.inputs)

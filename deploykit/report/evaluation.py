@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from deploykit.report import layout
 from deploykit.report.layout import decibels, percent
 from deploykit.support.terminal import one_line
-from deploykit.workflows.results.measures import METRIC, figure_name, figure_text
+from deploykit.workflows.results.measures import METRIC, Alarms, figure_name, figure_text
 
 if TYPE_CHECKING:
     from deploykit.workflows.evaluate import EvaluateResult
@@ -45,6 +45,19 @@ def figure_rows(result: "EvaluateResult") -> list[tuple[str, str]]:
             (_name(key, result.metric_function) + whose, figure_text(key, value))
             for key, value in figures.items()
         ]
+    return rows + (_alarm_rows(result.alarms) if result.alarms else [])
+
+
+def _alarm_rows(found: Alarms) -> list[tuple[str, str]]:
+    rows = [("threshold", f"{found.threshold:g}")]
+    if found.miss_rate is not None:
+        count = f"{len(found.missed):,} of {found.positives:,}"
+        rows.append(("misses", f"{count}, {percent(found.miss_rate)}"))
+        rows += [("  missed", name) for name in found.missed[:_MOST_MISTAKES]]
+    if found.false_alarms_per_hour is not None:
+        count = f"{found.false_alarms:,} in {found.negative_hours:.3g} hours"
+        rows.append(("false alarms an hour", f"{found.false_alarms_per_hour:,.2f}, from {count}"))
+        rows += [("  raised by", name) for name in found.first_false_alarms[:_MOST_MISTAKES]]
     return rows
 
 

@@ -159,8 +159,16 @@ def _measured(r: BenchResult) -> list[str]:
     return [f"Timed on {layout.place(r.profile, r.device, r.emulated)}.", *layout.table(rows)]
 
 
+def _real_time_rows(r: BenchResult) -> list[_Row]:
+    if r.core_share is None:
+        return []
+    share = f"{rough(100 * r.core_share)}% of a core{', estimated' if r.emulated else ''}"
+    return [("real time", f"{share}, for {r.step_ms:g} ms of sound a run{_doubt(r)}")]
+
+
 def _model_rows(r: BenchResult, threads: str) -> list[_Row]:
     return [
+        *_real_time_rows(r),
         ("sizes", f"code {layout.size(r.library_bytes)}, weights {layout.size(r.weight_bytes)}"),
         ("threads", threads),
         *(("input", layout.tensor(tensor)) for tensor in r.inputs),

@@ -190,10 +190,12 @@ def _walk(node: yaml.Node, keys: KeyPath) -> Iterator[tuple[KeyPath, Any, yaml.N
 
 
 def _keys_under(schema: type[pydantic.BaseModel], keys: KeyPath) -> list[str]:
+    """Where a section may be of several kinds, those of them all."""
+    kinds = [schema]
     for key in keys:
-        if key in schema.model_fields:
-            schema = next(_models_in(schema.model_fields[str(key)].annotation), schema)
-    return list(schema.model_fields)
+        fields = [kind.model_fields[str(key)] for kind in kinds if key in kind.model_fields]
+        kinds = [model for field in fields for model in _models_in(field.annotation)] or kinds
+    return list(dict.fromkeys(name for kind in kinds for name in kind.model_fields))
 
 
 def _models_in(annotation: Any) -> Iterator[type[pydantic.BaseModel]]:

@@ -116,7 +116,7 @@ def bench(
             if limit:
                 limits.check_work_is_real(workload.source, workload.data_dependence)
             for count in counts:
-                result = measure(device, workload, count, judged)
+                result = _with_core_share(measure(device, workload, count, judged), bundle)
                 if limit and result.emulated:
                     limits.check_time_is_estimated(board)
                 if limit and inputs is None:
@@ -128,6 +128,19 @@ def bench(
         return results[0]
     passed = all(result.passed for result in results)
     return BenchTable(tuple(results), passed, least_fast_enough=limits.least_fast_enough(results))
+
+
+def _with_core_share(result: BenchResult, bundle: Bundle) -> BenchResult:
+    """On a real device, every thread counts as busy for the whole run."""
+    sounds, estimate = bundle.manifest.steps.sounds.values(), result.estimate
+    if not sounds:
+        return result
+    step_ms, share = 1000 * min(sound.seconds for sound in sounds), None
+    if not result.emulated:
+        share = result.latency_ms.mean * result.threads / step_ms
+    elif estimate and estimate.clock_mhz:
+        share = estimate.cycles / (1000 * estimate.clock_mhz) / step_ms
+    return replace(result, step_ms=step_ms, core_share=share)
 
 
 def _as_list(given: object) -> Sequence[Any]:

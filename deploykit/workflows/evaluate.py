@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
-from deploykit.data.datasets import DatasetSource, Samples, open_dataset
+from deploykit.data.datasets import Clips, DatasetSource, Samples, open_dataset
 from deploykit.data.distance import Distance
 from deploykit.data.labels import Labels, LabelsSource, class_folders
 from deploykit.data.scoring import Agreement, Tally, scores_name
@@ -23,6 +23,7 @@ from deploykit.support import progress
 from deploykit.support.files import PathLike, check_readable
 from deploykit.workflows.bundles.subjects import Subject, check_threads, resolve_subject
 from deploykit.workflows.evaluation.limits import check_min_metric, limits_for
+from deploykit.workflows.evaluation.listening import Alarm, Listener, by_clips, has_one_score
 from deploykit.workflows.evaluation.other_model import OtherModel
 from deploykit.workflows.evaluation.scorecard import (
     ClassesSource,
@@ -32,7 +33,7 @@ from deploykit.workflows.evaluation.scorecard import (
     implied_labels,
 )
 from deploykit.workflows.options import Options
-from deploykit.workflows.results.measures import Difference
+from deploykit.workflows.results.measures import Alarms, Difference
 from deploykit.workflows.shared.cases import samples_for
 from deploykit.workflows.shared.programs import program_of
 from deploykit.workflows.shared.streaming import take_step
@@ -103,6 +104,7 @@ class EvaluateResult:
     shortfall: str | None
     """How it missed `min_metric`."""
     differences: tuple[Difference, ...]
+    alarms: Alarms | None
     notes: tuple[str, ...]
 
 
@@ -118,6 +120,8 @@ def evaluate(
     min_accuracy: float | None = None,
     metric: MetricSource | None = None,
     min_metric: float | None = None,
+    threshold: float | None = None,
+    positive: str | None = None,
     threads: int | None = None,
     **options: Unpack[Options],
 ) -> EvaluateResult:
@@ -126,14 +130,19 @@ def evaluate(
     `against` runs in this machine's reference. `scores` names the output that gives the class. The
     result has not `passed` if the top-1 accuracy is below `min_accuracy`, which is from 0 to 1,
     or if `metric`, or else the measure that suits the model, is below `min_metric`.
+
+    For recordings, an alarm is a score that reaches `threshold`. Those with the label `positive`
+    should raise one, and the others none.
     """
     check_threads(threads)
     check_min_metric(min_metric, metric is not None)
-    stored = open_dataset(dataset, labels)
     is_alone = against is None and metric is None
+    wants_alarms = threshold is not None or positive is not None
+    has_labels = labels is not None or min_accuracy is not None
+    stored = by_clips(open_dataset(dataset, labels), wants_alarms, has_labels, against is not None)
     if labels is None and class_folders(stored) and (is_alone or min_accuracy is not None):
         labels = stored.folder
-    _check_goal(labels is not None, not is_alone, min_accuracy)
+    _check_goal(labels is not None, wants_alarms or not is_alone, min_accuracy)
     function = None if metric is None else UserMetric(metric)
     if against is not None:
         check_readable(Path(against), "model of --against")
@@ -146,6 +155,12 @@ def evaluate(
         if labels is None and function is None:
             spec = next(each for each in manifest.outputs if each.name == scored)
             labels = implied_labels(samples, spec, manifest.steps, names)
+        listener = Listener(samples, stored) if isinstance(stored, Clips) else None
+        if listener and (wants_alarms or (function is None and has_one_score(bundle, scored))):
+            if (min_accuracy, metric, min_metric) != (None, None, None):
+                raise InputError("misses and false alarms take no --metric, and no limit")
+            listener.alarm = Alarm(bundle, scored, samples, labels, names, threshold, positive)
+            labels = None
         scoring = Scoring(
             samples, manifest.steps, labels, names, function, min_accuracy is not None
         )
@@ -160,7 +175,11 @@ def evaluate(
             model = session.load(program_of(bundle))
             with progress.step(f"Running on {session.device}", len(samples)) as advance:
                 for number, sample in enumerate(samples):
-                    board.add(take_step(model, samples, number, sample), samples.name_of(number))
+                    if listener:
+                        outputs = listener.hear(model, number)
+                    else:
+                        outputs = take_step(model, samples, number, sample)
+                    board.add(outputs, samples.name_of(number))
                     advance(1)
     tally, card = board.ours, board.card
     if scoring.classes and tally:
@@ -206,6 +225,7 @@ def evaluate(
         min_metric=min_metric,
         shortfall=missed[0] if missed else None,
         differences=card.scorer.differences if card.scorer else (),
+        alarms=listener.alarm.result() if listener and listener.alarm else None,
         notes=tuple(notes),
     )
 

@@ -3,19 +3,20 @@
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import onnx
 
 from deploykit.data.quantization import Ends
-from deploykit.data.steps import CLASSES, EMBEDDED_PIPELINE, MASK, STEPS, Decoded, Steps
+from deploykit.data.slides import parse_slides
+from deploykit.data.steps import CLASSES, EMBEDDED_PIPELINE, MASK, STEPS, Decoded, Sound, Steps
 from deploykit.data.tensors import TensorSpec, is_float
 from deploykit.errors import InputError, Unsupported
 from deploykit.frontend import graphs
 from deploykit.frontend.classifiers import CLASS_NAMES
-from deploykit.frontend.pipeline import images, splicing
+from deploykit.frontend.pipeline import audio, chains, images, splicing
 from deploykit.frontend.pipeline.decoders.decoding import Decoding
 from deploykit.frontend.pipeline.decoders.table import DECODERS
 from deploykit.frontend.pipeline.heads import DECODE, Network
@@ -55,8 +56,8 @@ class Pipeline:
         return _Composer(self, network, ends, sees_through=True).model
 
     def before(self) -> onnx.ModelProto:
-        """From the frames to the model's inputs, each under its `prepared` name."""
-        model, names = self._plain.model, self.file.settings.inputs
+        """From frames and samples to the model's inputs, each under its `prepared` name."""
+        model, names = self._plain.model, self.file.settings.prepared_inputs
         frames = [value for value in model.graph.input if value.name in names]
         return splicing.part_of(model, frames, list(map(prepared, names)))
 
@@ -106,7 +107,9 @@ class _Composer:
         self._file, self._settings = pipeline.file, pipeline.file.settings
         self._ends, self._sees_through = ends, sees_through
         parts = [network, *self._file.models.values()]
-        self._opset = max(splicing.LEAST_OPSET, *map(splicing.opset_of, parts))
+        parts += [model for models in self._file.links.values() for model in models]
+        least = [splicing.LEAST_OPSET, *map(audio.least_opset, self._settings.sounds.values())]
+        self._opset = max(*least, *map(splicing.opset_of, parts))
         with blaming(self._file, "model"):
             self.model = splicing.lifted(network, self._opset)
         del self.model.graph.value_info[:]
@@ -122,9 +125,14 @@ class _Composer:
         """By the name of each of the pipeline's outputs. Text is the name of a spliced value."""
         self._decoded: list[Decoded] = []
         self._class_names: dict[str, Sequence[str]] = {}
-        self.renamed = {name: prepared(name) for name in self._settings.inputs}
+        self._chains: list[onnx.ModelProto] = []
+        self._sounds: dict[str, Sound] = {}
+        self.renamed = {name: prepared(name) for name in self._settings.prepared_inputs}
         self.logits: list[str] = []
-        frames = [self._add_step_before(name) for name in self._settings.inputs]
+        frames = [
+            self._add_image_step(name) if name in self._settings.images else self._add_chain(name)
+            for name in self._settings.prepared_inputs
+        ]
         values = {key: self._add_models_after(key) for key in self._settings.outputs}
         self._network = self._network_so_far()
         for key, names in values.items():
@@ -139,9 +147,9 @@ class _Composer:
     def _network_so_far(self) -> Network:
         return Network(self.model, self._ends, self._builder, self._sees_through)
 
-    def _add_step_before(self, name: str) -> TensorSpec:
+    def _add_image_step(self, name: str) -> TensorSpec:
         """Gives what the pipeline takes in that input's place."""
-        settings = self._settings.inputs[name]
+        settings = self._settings.images[name]
         self._builder.origin = f"{name}:image", "ReadFrame"
         frame = self._builder.unknown("uint8", settings.frame.shape)
         frame.name = self._builder.unique_name(f"{name}/frame")
@@ -152,6 +160,27 @@ class _Composer:
             )
         made.name = name
         return TensorSpec(frame.name, frame.dtype, settings.frame.shape)
+
+    def _add_chain(self, name: str) -> TensorSpec:
+        """Likewise, for one that listens or only slides."""
+        whole, settings = self._inputs[name], self._settings.sounds.get(name)
+        given = self._builder.unique_name(f"{name}/given")
+        with blaming(self._file, "inputs" if settings else "slide", name):
+            slide = parse_slides(self._settings.slide).get(name)
+            if settings:
+                taker = audio.Taker(whole, settings, slide, self._ends)
+                chain = audio.chain_for(given, settings, self._file.links[name], taker, self._opset)
+                self._sounds[name] = Sound(settings.audio.rate, int(chain.given.shape[0]))
+            else:
+                assert slide
+                rows = replace(chains.newest_rows(whole, slide), name=given)
+                chain = chains.Chain(rows, self._opset)
+                chain.add_window(whole, slide, chains.blank_of(name, self._ends))
+        if not chain.is_exact:
+            chains.forget_exactness(self.model)
+        splicing.rename(chain.model, {chain.result.name: name})
+        self._chains.append(chain.model)
+        return chain.given
 
     def _add_models_after(self, key: str) -> dict[str, str]:
         """Gives the values that are left to decode or to give: their names, by the user's."""
@@ -220,7 +249,7 @@ class _Composer:
         self._builder.origin = f"{key}:{settings.decode}", DECODE
         readings = [
             images.reading_for(self._inputs[name], each)
-            for name, each in self._settings.inputs.items()
+            for name, each in self._settings.images.items()
         ]
         anchors = self._file.anchors.get(key)
         results = decoder.decode(Decoding(self._network, names, settings, anchors, readings))
@@ -246,10 +275,12 @@ class _Composer:
         self._builder.body.outputs = made
         steps = model_of(self._builder, [])
         splicing.spell_for_opset(steps, self._opset)
-        splicing.splice(model, steps)
+        for each in (*self._chains, steps):
+            splicing.splice(model, each)
         declared = {value.name: value for value in (*graph.output, *steps.graph.output)}
         current = {n: v.name if isinstance(v, Value) else v for n, v in results.items()}
-        by_input = dict(zip(self._settings.inputs, map(graphs.value_info, frames), strict=True))
+        names = self._settings.prepared_inputs
+        by_input = dict(zip(names, map(graphs.value_info, frames), strict=True))
         inputs = [by_input.get(value.name, value) for value in real_inputs(model)]
         ends = onnx.GraphProto(input=inputs, output=[declared[name] for name in current.values()])
         del graph.input[:], graph.output[:]
@@ -265,10 +296,10 @@ class _Composer:
         self._describe()
 
     def _describe(self) -> None:
-        frames = {name: settings.frame for name, settings in self._settings.inputs.items()}
+        frames = {name: settings.frame for name, settings in self._settings.images.items()}
         metadata = dict(metadata_of(self.model))
         metadata.pop(EMBEDDED_PIPELINE, None)
-        metadata[STEPS] = json.dumps(asdict(Steps(frames, tuple(self._decoded))))
+        metadata[STEPS] = json.dumps(asdict(Steps(frames, tuple(self._decoded), self._sounds)))
         if self._class_names:
             metadata[CLASS_NAMES] = json.dumps(self._class_names)
         onnx.helper.set_model_props(self.model, metadata)

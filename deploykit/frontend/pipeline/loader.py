@@ -1,6 +1,7 @@
 """Loads a pipeline: fits its settings to the model that it names, and composes the two."""
 
 import json
+from dataclasses import replace
 
 import onnx
 
@@ -9,9 +10,10 @@ from deploykit.data.steps import EMBEDDED_PIPELINE
 from deploykit.errors import InputError, suggest
 from deploykit.frontend import graphs
 from deploykit.frontend.overrides import check_has_values
-from deploykit.frontend.pipeline import images
+from deploykit.frontend.pipeline import audio, images
 from deploykit.frontend.pipeline.composition import Pipeline, blaming
 from deploykit.frontend.pipeline.running import Part, RuntimeWithSteps
+from deploykit.frontend.pipeline.schema import AudioInput
 from deploykit.frontend.pipeline.settings import PipelineFile, real_inputs
 from deploykit.frontend.quantized_ends import find_ends
 from deploykit.frontend.signature import Shapes, input_specs
@@ -42,14 +44,25 @@ def _fix_inputs(file: PipelineFile, network: onnx.ModelProto, shapes: Shapes) ->
     values, settings = real_inputs(network), file.settings
     aliases = json.loads(metadata_of(network).get(ALIASES, "{}"))
     settings.inputs = by_own_name(settings.inputs, aliases, file.where("inputs"))
+    settings.slide = by_own_name(settings.slide, aliases, file.where("slide"))
     specs = {spec.name: spec for spec in input_specs(values, shapes)}
     sizes: dict[int | str, int | str] = {}
-    for name, each in settings.inputs.items():
-        with blaming(file, "inputs", name):
+    for name in settings.prepared_inputs:
+        each = settings.inputs.get(name)
+        with blaming(file, "inputs" if each else "slide", name):
             if name not in specs:
                 raise InputError(f"the model has no input '{name}'", suggest(name, specs))
-            fixed = images.sized(specs[name], each)
-        sizes |= dict(zip(specs[name].shape, fixed.shape, strict=True))
+            if each is None:
+                first, *others = specs[name].shape or ("",)
+                batch = 1 if isinstance(first, str) and others else first
+                fixed = replace(specs[name], shape=(batch, *others))
+            elif isinstance(each, AudioInput):
+                fixed = audio.sized(specs[name], each, each)
+            elif name in settings.slide:
+                raise InputError("an image cannot slide")
+            else:
+                fixed = images.sized(specs[name], each)
+        sizes |= dict(zip(specs[name].shape, fixed.shape, strict=False))
         specs[name] = fixed
     for value in values:
         spec = specs[value.name]

@@ -1,5 +1,6 @@
 """Runs a pipeline's parts on this machine: to learn what a model gives, and around LiteRT."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend.own_operators import in_standard_operators
 from deploykit.frontend.runner import ReferenceFailure, import_onnx_runtime
 from deploykit.frontend.translated import OwnRuntime
+from deploykit.frontend.variables import exposed, variable_pairs
 
 
 @dataclass
@@ -30,6 +32,20 @@ class Part:
             return dict(zip(names, self._session.run(names, given), strict=True)) if names else {}
         except Exception as error:  # It has no common base class for its errors.
             raise ReferenceFailure(f"ONNX Runtime: {str(error).splitlines()[0]}") from error
+
+    def stream(self, samples: Iterable[Tensors]) -> Iterator[tuple[Tensors, Tensors]]:
+        """Each sample with its results. Variables are carried from one to the next."""
+        pairs = variable_pairs(self.model)
+        part, state = self._with_variables
+        for sample in samples:
+            results = part.run({**sample, **state})
+            state = {name: results[final] for name, final in pairs.items()}
+            yield sample, {value.name: results[value.name] for value in self.model.graph.output}
+
+    @cached_property
+    def _with_variables(self) -> tuple["Part", dict[str, Array]]:
+        model, initial = exposed(self.model)
+        return Part(model) if initial else self, initial
 
     @cached_property
     def _session(self) -> Any:
@@ -68,11 +84,13 @@ class RuntimeWithSteps:
     def stream(
         self, samples: Iterable[Tensors], states: Sequence[State], initial: Initial
     ) -> Iterator[Tensors]:
-        prepared = map(self._prepared, samples)
+        prepared = itertools.starmap(self._with_made, self._before.stream(samples))
         return map(self._finished, self._runtime.stream(prepared, states, initial))
 
     def _prepared(self, inputs: Tensors) -> Tensors:
-        made = self._before.run(inputs)
+        return self._with_made(inputs, self._before.run(inputs))
+
+    def _with_made(self, inputs: Tensors, made: Tensors) -> Tensors:
         return {**inputs, **{self._own_names[name]: array for name, array in made.items()}}
 
     def _finished(self, outputs: Tensors) -> dict[str, Array]:

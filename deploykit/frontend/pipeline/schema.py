@@ -10,6 +10,7 @@ from deploykit.support.documents import NO_SWITCH
 
 FORMAT_VERSION = 1
 LONGEST_SIDE = 16384
+LONGEST_STEP = 2**22
 MOST_RESULTS = 100_000
 
 
@@ -28,6 +29,8 @@ _Count = Annotated[int, NO_SWITCH, Field(ge=1, le=MOST_RESULTS)]
 _Number = Annotated[float, NO_SWITCH, Field(allow_inf_nan=False)]
 _Positive = Annotated[_Number, Field(gt=0)]
 _Name = Annotated[str, BeforeValidator(_as_text)]
+_Length = Annotated[int, NO_SWITCH, Field(ge=1, le=LONGEST_STEP)]
+_Slide = str | list[Annotated[int, NO_SWITCH]]
 Layout = Literal["nchw", "nhwc"]
 Activation = Literal["none", "sigmoid", "softmax"]
 
@@ -68,6 +71,66 @@ class ImageInput(_Section):
         return Frame(self.image.format, self.image.width, self.image.height, self.fit)
 
 
+class Audio(_Section):
+    rate: Annotated[int, NO_SWITCH, Field(ge=1000, le=384_000)]
+    step: _Length | None = None
+    full_scale: _Positive | None = None
+
+
+class Features(_Section):
+    """Lengths count samples. The convention fills in what the file leaves out."""
+
+    convention: Annotated[Literal["micro", "kaldi", "librosa", "tensorflow"], _ANY_CASE]
+    bands: Annotated[int, NO_SWITCH, Field(ge=2, le=1024)] | None = None
+    coefficients: Annotated[int, NO_SWITCH, Field(ge=2)] | None = None
+    window: Annotated[_Side, Field(ge=4)] | None = None
+    hop: _Side | None = None
+    fft: Annotated[_Side, Field(ge=4)] | None = None
+    low: Annotated[_Number, Field(ge=0)] | None = None
+    high: _Number | None = None
+    taper: Annotated[Literal["hann", "hamming", "povey", "none"] | None, _ANY_CASE] = None
+    preemphasis: Annotated[_Number, Field(ge=0, le=1)] | None = None
+    power: Annotated[Literal[1, 2], NO_SWITCH] | None = None
+    mel_scale: Annotated[Literal["slaney", "htk"] | None, _ANY_CASE] = None
+    log: Annotated[Literal["ln", "log10", "db", "none"] | None, _ANY_CASE] = None
+    floor: _Positive | None = None
+    offset: _Positive | None = None
+    energy: bool | None = None
+
+
+class Intake(_Section):
+    """How a model takes what comes before it."""
+
+    shape: Annotated[list[_Length], Field(min_length=1)] | None = None
+    time_axis: Annotated[int, NO_SWITCH] | None = None
+    mean: Annotated[list[_Number] | None, BeforeValidator(_as_list)] = None
+    std: Annotated[list[_Positive] | None, BeforeValidator(_as_list)] = None
+    fill: _Number | None = None
+
+
+class Link(Intake):
+    model: str
+    output: _Name | None = None
+    slide: _Slide | None = None
+
+
+def _short_for(key: str) -> BeforeValidator:
+    """A section may be written as the text of that key alone."""
+    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+
+class AudioInput(Intake):
+    audio: Audio
+    features: Annotated[Features | None, _short_for("convention")] = None
+    through: Annotated[list[Annotated[Link, _short_for("model")]], BeforeValidator(_as_list)] = []
+
+
+def _as_input(value: object) -> ImageInput | AudioInput:
+    """A fault is then reported for the one kind that was meant."""
+    is_audio = isinstance(value, dict) and {"audio", "features", "through"} & value.keys()
+    return (AudioInput if is_audio else ImageInput).model_validate(value)
+
+
 class Output(_Section):
     """A decoder fills in what the file leaves out, the first time that it is applied."""
 
@@ -102,6 +165,20 @@ class Settings(_Section):
     version: Annotated[Literal[1], NO_SWITCH] = 1
     description: str | None = None
     model: str
-    inputs: dict[str, ImageInput] = {}
+    slide: dict[_Name, _Slide] = {}
+    inputs: dict[str, Annotated[ImageInput | AudioInput, BeforeValidator(_as_input)]] = {}
     outputs: dict[str, Output] = {}
     """With none, the model's own are given as they are."""
+
+    @property
+    def images(self) -> dict[str, ImageInput]:
+        return {name: each for name, each in self.inputs.items() if isinstance(each, ImageInput)}
+
+    @property
+    def sounds(self) -> dict[str, AudioInput]:
+        return {name: each for name, each in self.inputs.items() if isinstance(each, AudioInput)}
+
+    @property
+    def prepared_inputs(self) -> list[str]:
+        """Those that have a step before the model, if only a window."""
+        return list({**self.inputs, **self.slide})

@@ -17,9 +17,13 @@ import yaml
 from deploykit.data.array_files import read_arrays
 from deploykit.data.tensors import Array
 from deploykit.errors import InputError, suggest
+from deploykit.frontend.formats import is_pipeline, load_bare
 from deploykit.frontend.loading import load_model
+from deploykit.frontend.overrides import Overrides
 from deploykit.frontend.pipeline.decoders.table import DECODERS
-from deploykit.frontend.pipeline.schema import FORMAT_VERSION, Output, Settings
+from deploykit.frontend.pipeline.schema import FORMAT_VERSION, Link, Output, Settings
+from deploykit.frontend.quantized_ends import find_ends, note_ends
+from deploykit.frontend.translated import Translated
 from deploykit.support.documents import Document, read_document
 from deploykit.support.files import check_readable
 
@@ -36,6 +40,8 @@ class PipelineFile:
     models: dict[str, onnx.ModelProto]
     """By output: the file of `through`."""
     anchors: dict[str, Array]
+    links: dict[str, list[onnx.ModelProto]]
+    """By input: the files of `through`, with their scales noted."""
 
     def where(self, *keys: str) -> str:
         return self.document.where(*keys)
@@ -66,12 +72,17 @@ class PipelineFile:
             kind: {key: base64.b64encode(content).decode() for key, content in by_key.items()}
             for kind, by_key in files.items()
         }
+        links = {
+            name: [base64.b64encode(model.SerializeToString()).decode() for model in models]
+            for name, models in self.links.items()
+        }
         values = self._values(lambda path: Path(path).name)
-        return json.dumps({"settings": values | {"model": "."}, **texts})
+        return json.dumps({"settings": values | {"model": "."}, "links": links, **texts})
 
     def text_for(self, model: Path, folder: Path) -> str:
         """Of a file in that folder, with the same steps around another model."""
-        if (self.models or self.anchors) and self.document.path == self.model_path:
+        has_files = self.models or self.anchors or any(self.links.values())
+        if has_files and self.document.path == self.model_path:
             message = f"{self.model_path}: the files of its pipeline are inside it"
             raise InputError(message, "Write an .onnx file, which holds them too.")
         values = self._values(lambda path: os.path.relpath(self.document.beside(path), folder))
@@ -82,7 +93,10 @@ class PipelineFile:
         values = self.settings.model_dump(exclude_none=True)
         for output in values["outputs"].values():
             output |= {key: respelled(output[key]) for key in _FILE_KEYS if key in output}
-        return values
+        for each in values["inputs"].values():
+            for link in each.get("through", ()):
+                link["model"] = respelled(link["model"])
+        return {key: value for key, value in values.items() if key != "slide" or value}
 
 
 def read_pipeline(path: Path) -> PipelineFile:
@@ -96,7 +110,27 @@ def read_pipeline(path: Path) -> PipelineFile:
             anchors[key] = _read_anchors(Path(document.beside(output.anchors)))
         if isinstance(output.names, str):
             output.names = _read_names(Path(document.beside(output.names)))
-    return PipelineFile(settings, document, Path(document.beside(settings.model)), models, anchors)
+    links = {
+        name: [_read_link(Path(document.beside(link.model)), link) for link in each.through]
+        for name, each in settings.sounds.items()
+    }
+    model_path = Path(document.beside(settings.model))
+    return PipelineFile(settings, document, model_path, models, anchors, links)
+
+
+def _read_link(path: Path, link: Link) -> onnx.ModelProto:
+    if is_pipeline(path):
+        raise InputError(f"{path}: a model in a chain must be an ONNX or TFLite file")
+    loaded = load_bare(path, Overrides(outputs=[link.output] if link.output else []))
+    model, source = loaded.proto, loaded.source
+    if len(inputs := real_inputs(model)) != 1:
+        raise InputError(f"{path}: a model in a chain has one input, and this has {len(inputs)}")
+    if len(names := [value.name for value in model.graph.output]) != 1:
+        hint = f"Choose one with 'output': {', '.join(names)}."
+        raise InputError(f"{path}: it has {len(names)} outputs, and the next model takes one", hint)
+    ends = source.runtime.quantized_ends if isinstance(source, Translated) else find_ends(model, {})
+    note_ends(model, ends)
+    return model
 
 
 def read_embedded(path: Path, text: str) -> PipelineFile:
@@ -112,9 +146,13 @@ def read_embedded(path: Path, text: str) -> PipelineFile:
             key: np.load(io.BytesIO(base64.b64decode(content)))
             for key, content in stored["anchors"].items()
         }
+        links = {
+            name: [onnx.load_model_from_string(base64.b64decode(content)) for content in listed]
+            for name, listed in stored.get("links", {}).items()
+        }
     except (ValueError, LookupError, TypeError, AttributeError, binascii.Error) as error:
         raise InputError(f"{path}: the pipeline in its metadata is damaged: {error}") from error
-    return PipelineFile(_validated(document), document, path, models, anchors)
+    return PipelineFile(_validated(document), document, path, models, anchors, links)
 
 
 def files_named_by(path: Path) -> list[Path]:
@@ -131,7 +169,11 @@ def real_inputs(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
 
 def _paths_in(values: dict[str, Any]) -> Iterator[str]:
     found = [values.get("model")]
-    outputs = values.get("outputs")
+    inputs, outputs = values.get("inputs"), values.get("outputs")
+    for each in inputs.values() if isinstance(inputs, dict) else ():
+        through = each.get("through") if isinstance(each, dict) else None
+        for link in through if isinstance(through, list) else [through]:
+            found.append(link.get("model") if isinstance(link, dict) else link)
     for output in outputs.values() if isinstance(outputs, dict) else ():
         if isinstance(output, dict):
             found += [output.get(key) for key in (*_FILE_KEYS, "names")]

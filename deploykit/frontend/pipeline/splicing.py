@@ -7,6 +7,7 @@ import onnx
 from deploykit.data.tensors import TensorSpec
 from deploykit.frontend import graphs
 from deploykit.frontend.old_opsets import OLDEST_OPSET, at_opset, lift_opset
+from deploykit.frontend.variables import list_variables, variable_pairs
 
 LEAST_OPSET = 11
 """In which the steps can be written."""
@@ -54,6 +55,8 @@ def rename(model: onnx.ModelProto, names: Mapping[str, str]) -> None:
         for node in graph.node:
             for listed in (node.input, node.output):
                 listed[:] = [names.get(name, name) for name in listed]
+    pairs = variable_pairs(model).items()
+    list_variables(model, {names.get(a, a): names.get(b, b) for a, b in pairs})
 
 
 def splice(model: onnx.ModelProto, other: onnx.ModelProto) -> None:
@@ -61,6 +64,7 @@ def splice(model: onnx.ModelProto, other: onnx.ModelProto) -> None:
     model.graph.node.extend(other.graph.node)
     model.graph.initializer.extend(other.graph.initializer)
     model.functions.extend(other.functions)
+    list_variables(model, variable_pairs(model) | variable_pairs(other))
     domains = graphs.opsets(model)
     model.opset_import.extend(
         entry for entry in other.opset_import if entry.domain not in (*domains, "ai.onnx")
@@ -82,20 +86,29 @@ def spell_for_opset(model: onnx.ModelProto, opset: int) -> None:
 def part_of(
     model: onnx.ModelProto, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[str]
 ) -> onnx.ModelProto:
-    """What makes those outputs from those inputs."""
+    """What makes those outputs from those inputs, with the variables that it reads."""
     given = {value.name for value in inputs}
     nodes = [node for node in model.graph.node if not given.intersection(node.output)]
-    nodes = graphs.needed_nodes(nodes, outputs)
-    read = {*outputs, *(name for node in nodes for name in graphs.names_read(node))} - given
+    variables: dict[str, str] = {}
+    while True:
+        wanted = [*outputs, *variables.values()]
+        needed = graphs.needed_nodes(nodes, wanted)
+        read = {*wanted, *(name for node in needed for name in graphs.names_read(node))} - given
+        reached = {name: final for name, final in variable_pairs(model).items() if name in read}
+        if reached == variables:
+            break
+        variables = reached
     stored = [tensor for tensor in model.graph.initializer if tensor.name in read]
     declared = {value.name: value for value in (*inputs, *model.graph.output)}
     ends = [declared.get(name) or onnx.ValueInfoProto(name=name) for name in outputs]
-    return onnx.ModelProto(
+    part = onnx.ModelProto(
         ir_version=model.ir_version,
         opset_import=model.opset_import,
         functions=model.functions,
-        graph=onnx.helper.make_graph(nodes, "part", inputs, ends, stored),
+        graph=onnx.helper.make_graph(needed, "part", inputs, ends, stored),
     )
+    list_variables(part, variables)
+    return part
 
 
 def is_fixed(spec: TensorSpec) -> bool:

@@ -11,6 +11,7 @@ from deploykit.data.steps import BOXES
 from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend.pipeline.composition import Pipeline, prepared
 from deploykit.frontend.pipeline.running import Part
+from deploykit.frontend.variables import variable_pairs
 from deploykit.quantization.calibration import Range
 
 MOST_SPOOLED_BYTES = 2**30
@@ -40,13 +41,16 @@ class PreparedSamples(Dataset):
 
     def rows(self, names: Sequence[str], numbers: Sequence[int]) -> Iterator[dict[str, Array]]:
         missing = {number: None for number in numbers if number not in self._spool}
-        samples = self._samples.take(list(missing))
+        # Steps with state must be given every sample from the first.
+        has_state = bool(variable_pairs(self._before.model))
+        order = range(max(missing, default=-1) + 1) if has_state else list(missing)
+        steps = zip(order, self._before.stream(self._samples.take(order)), strict=True)
+        wanted = (step for number, step in steps if number in missing)
         for number in numbers:
             if number not in missing:
                 yield dict(self._spool[number])
                 continue
-            sample = next(samples)
-            made = self._before.run(sample)
+            sample, made = next(wanted)
             row = {name: made.get(prepared(name), sample[name]) for name in names}
             self._spool.offer(number, row)
             yield row

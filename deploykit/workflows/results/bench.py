@@ -127,6 +127,10 @@ class BenchResult:
     estimate: TimeEstimate | None = None
     why_no_estimate: str | None = None
     max_latency_ms: float | None = None
+    step_ms: float | None = None
+    """The length of the sound that a run takes, if it listens."""
+    core_share: float | None = None
+    """Of one core, to keep up with that sound. Above 1, it takes more than one."""
 
     @property
     def board_ms(self) -> float | None:

@@ -39,6 +39,22 @@ def figure_text(key: str, value: float) -> str:
 
 
 @dataclass(frozen=True)
+class Alarms:
+    """How a score that listens for one sound does at a threshold."""
+
+    threshold: float
+    positives: int
+    """The number of recordings that hold the sound."""
+    missed: tuple[str, ...]
+    miss_rate: float | None
+    negative_hours: float
+    """The length of the others."""
+    false_alarms: int
+    false_alarms_per_hour: float | None
+    first_false_alarms: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Box:
     corners: tuple[float, ...]
     """Left, top, right and bottom, in the picture's pixels."""

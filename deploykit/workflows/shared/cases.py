@@ -52,6 +52,7 @@ def input_rules(manifest: Manifest) -> InputRules:
         manifest.max_sizes,
         manifest.index_limits,
         frames=manifest.steps.frames,
+        sounds=manifest.steps.sounds,
     )
 
 

@@ -21,4 +21,5 @@ def rules_of(graph: Graph, state: Mapping[str, str]) -> InputRules:
         graph.frozen_inputs,
         index_limits=index_limits(graph),
         frames=graph.steps.frames,
+        sounds=graph.steps.sounds,
     )

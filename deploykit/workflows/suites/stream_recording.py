@@ -47,7 +47,7 @@ def short_stream(manifest: Manifest, suite: Suite, is_recorded: bool = False) ->
     cases = [first, *(case for case in suite.cases[1:] if not case.searched)]
     pools = {
         name: np.concatenate([case.inputs[name].ravel() for case in cases])
-        for name in manifest.options.slide
+        for name in (*manifest.options.slide, *manifest.steps.sounds)
     }
     return with_fresh_rows(stream, pools)
 
