@@ -19,6 +19,7 @@ from deploykit.compiler.tir.stages import Expr, named
 _ROWS, _COLUMNS = 1, 2
 # Each row of a channel is contiguous, so that ArgMax compares vectors of pixels.
 _CHANNELS_APART = (0, 1, 3, 2)
+_CACHE_LINE_ELEMENTS = 32
 
 
 def interpolate(context: Context, node: Node) -> Value:
@@ -51,6 +52,10 @@ def _along(
 ) -> Value:
     name = "rows" if axis == _ROWS else "columns"
     lower, upper, share = (node.attributes[f"{name}_{key}"] for key in ("lower", "upper", "share"))
+    if axis == _COLUMNS and order == _CHANNELS_APART:
+        # Lines that are an odd number of cache lines apart do not compete for the same sets.
+        extra = (_CACHE_LINE_ELEMENTS - len(share)) % (2 * _CACHE_LINE_ELEMENTS)
+        lower, upper, share = (np.pad(each, (0, extra)) for each in (lower, upper, share))
     places = Constant(np.array([lower, upper], np.int32))
     whole = 2 ** node.attributes[f"{name}_bits"]
     weights = Constant(np.array([np.subtract(whole, share), share], np.int16))
@@ -64,7 +69,9 @@ def _along(
 
             return named(term(0) + term(1), finish)
 
-        shape = (*source.shape[:axis], len(share), *source.shape[axis + 1 :])
+        shape = list(source.shape)
+        shape[_COLUMNS] = len(node.attributes["columns_share"])
+        shape[axis] = len(share)
         return define(shape, element, "interpolate", order)
 
     fusion = Fusion.AS_BROADCAST if axis == _ROWS else Fusion.NEVER
