@@ -32,9 +32,9 @@ from deploykit.workflows.tuning.tasks import Task
 
 BODY = """
     [wide] a = Conv<pads=[1,1,1,1]>(x, w) b = Relu(a)
-    [deep] c = Conv<group=20, pads=[1,1,1,1]>(b, d) [point] e = Conv(c, p) y = GlobalAveragePool(e)
+    [deep] c = Conv<group=14, pads=[1,1,1,1]>(b, d) [point] e = Conv(c, p) y = GlobalAveragePool(e)
 """
-WEIGHTS = {"w": normal(20, 40, 3, 3) / 9, "d": normal(20, 1, 3, 3), "p": normal(37, 20, 1, 1)}
+WEIGHTS = {"w": normal(14, 40, 3, 3) / 9, "d": normal(14, 1, 3, 3), "p": normal(37, 14, 1, 1)}
 
 
 @pytest.fixture(scope="module")
