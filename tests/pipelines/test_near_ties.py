@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
-from pipeline_files import image_input, random_frame, tiny_detector, write_pipeline
+from helpers import model_of, saved
+from pipeline_files import image_input, loaded, random_frame, tiny_detector, write_pipeline
 
 import deploykit
 from deploykit.compiler.operators import selection
 from deploykit.data.params import read_params
 from deploykit.data.steps import Decoded, Frame
+from deploykit.device.watching import paused_calls
 from deploykit.frontend.preparation import prepare_model
 from deploykit.package.bundle.folder import open_bundle
 from deploykit.reference.onnx_runtimes import Reference
@@ -129,6 +131,16 @@ def test_a_quantized_detector_is_exercised_and_tests_itself(tmp_path):
     assert len(read_params(bundle / "test/outputs.params")["boxes"])
     assert open_bundle(bundle).manifest.by_twin == ("boxes", "scores", "classes")
     assert deploykit.deploy(bundle, device="local", to=str(tmp_path / "board")).passed
+
+
+def test_rows_that_are_not_chosen_keep_nothing_of_an_earlier_run(tmp_path):
+    """A bundle's kernels are compared with the twin's, whose memory has held other things."""
+    every, one = ({"x": np.arange(8) >= first} for first in (0, 7))
+    path = saved(model_of("y = NonZero(x)", every), tmp_path / "m.onnx")
+    with loaded(path, "host", every) as (model, _):
+        model.run(every)
+        found = [call.read(-2) for call in paused_calls(model, one) if call.kernel == "nonzero"]
+    assert found[0].ravel().tolist() == [7] + [0] * 7
 
 
 def test_wrong_suppression_fails(tmp_path, monkeypatch):

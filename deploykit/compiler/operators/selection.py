@@ -24,6 +24,15 @@ def first_rows(context: Context, data: Value, count: Value) -> Value:
     return sliced(context, data, [0] * len(shape), [1] * len(shape), shape)
 
 
+def _clear_unused(rows: Any, count: Any) -> loops.Stmt:
+    """Kernels' results are compared whole, so none may hold what its memory held before."""
+    used = load(count, 0)
+    return loops.nest(
+        [rows.shape[0] - used, rows.shape[1]],
+        lambda index: store(rows, [used + index[0], index[1]], dims.as_expr(0)),
+    )
+
+
 def _true_places(context: Context, data: Value) -> Value:
     """[count, rank]"""
     flags = cast(context, data if data.shape else reshaped(context, data, [1]), "bool")
@@ -35,7 +44,8 @@ def _true_places(context: Context, data: Value) -> Value:
                 load(source, *index), sequence([*row, store(count, [0], load(count, 0) + 1)])
             )
 
-        return sequence([store(count, [0], dims.as_expr(0)), loops.nest(list(source.shape), visit)])
+        search = loops.nest(list(source.shape), visit)
+        return sequence([store(count, [0], dims.as_expr(0)), search, _clear_unused(places, count)])
 
     most = [dims.product(flags.shape), len(flags.shape)], "int64"
     return first_rows(context, *context.emit.routine("nonzero", body, [flags], [most, _COUNT]))
@@ -113,7 +123,8 @@ def _non_max_suppression(context: Context, node: Node) -> Value:
             *(v.declaration for v in variables),
             store(count, [0], dims.as_expr(0)),
         ]
-        return sequence([*start, loops.nest(list(scores.shape)[:2], one_class)])
+        search = loops.nest(list(scores.shape)[:2], one_class)
+        return sequence([*start, search, _clear_unused(chosen, count)])
 
     operands = [context.emit.assume_shape(node[0], (batches, boxes, 4)), node[1], *limits]
     rows = [dims.product([batches, classes, most]), 3], "int64"
