@@ -18,6 +18,7 @@ from deploykit.data.steps import Sound
 from deploykit.data.tensors import TensorSpec
 from deploykit.errors import InputError
 from deploykit.frontend.preparation import prepare_model
+from deploykit.frontend.tflite.operators.table import BUILT_IN
 from deploykit.reference.onnx_runtimes import Reference
 from deploykit.report.evaluation import evaluate_text
 from deploykit.report.timings import bench_text
@@ -57,7 +58,7 @@ def test_a_chain_gives_what_its_models_give_on_each_window(tmp_path):
     np.testing.assert_allclose(heard(path, samples, "host"), expected, 1e-4, 1e-4)
 
 
-def test_quantized_tflite_models_in_a_chain(tmp_path):
+def test_quantized_tflite_models_in_a_chain(tmp_path, monkeypatch):
     for name, size, scale in (("a", 4, 1 / 256), ("m", 12, 1 / 100)):
         g = Subgraph()
         x = g.input("int8", [1, size], scale, 3, name="x")
@@ -71,6 +72,16 @@ def test_quantized_tflite_models_in_a_chain(tmp_path):
     found = by_litert(tmp_path / "m.tflite", *({"x": window} for _, window in windows))
     np.testing.assert_array_equal(heard(path, samples), [each["y"] for each in found])
     assert deploykit.verify(path, profile="host").passed
+    right = BUILT_IN["ADD"]
+    monkeypatch.setitem(
+        BUILT_IN,
+        "ADD",
+        lambda call: right(call).apply("Abs") if call[0].shape[1] == 4 else right(call),
+    )
+    runtime = prepare_model(path, {}).source.runtime
+    answers = runtime.stream([{"x": step} for step in samples.reshape(-1, 4)], (), dict)
+    assert [each["y"].tolist() for each in answers] == [each["y"].tolist() for each in found]
+    assert heard(path, samples).tolist() != [each["y"].tolist() for each in found]
 
 
 def test_the_key_slide_needs_no_sound(tmp_path):

@@ -92,7 +92,8 @@ def chain_for(
         settings.through, models, takers, takers[1:], strict=False
     ):
         _add_window(chain, taker)
-        chain.add(model, _result_of(model, taker.whole, link.model), Path(link.model).stem)
+        result = _result_of(model, taker.whole, link.model)
+        chain.links.append(chain.add(model, result, Path(link.model).stem))
         with chain.stage("scale", "Scale") as stage:
             given = _quantization(model.graph.output[0].name, taker.ends)
             stage.value = _passed_on(stage.value, given, following, link.model)

@@ -11,6 +11,7 @@ from deploykit.data.tensors import Array, TensorSpec, is_float
 from deploykit.errors import InputError
 from deploykit.frontend import graphs
 from deploykit.frontend.pipeline import splicing
+from deploykit.frontend.pipeline.running import Place
 from deploykit.frontend.pipeline.settings import real_inputs
 from deploykit.frontend.tflite.builder import Builder, Value
 from deploykit.frontend.tflite.serialization import model_of
@@ -69,12 +70,14 @@ class Chain:
     def __init__(self, given: TensorSpec, opset: int) -> None:
         self._name, self._opset, self._count = given.name, opset, 0
         self.given = self.result = given
+        self.links: list[Place] = []
+        """The user's models in it."""
         self.is_exact = True
         """Whether the result is the same on every machine, to the bit."""
         imports = [onnx.helper.make_opsetid("", opset)]
         self.model = onnx.ModelProto(ir_version=4, opset_import=imports)
 
-    def add(self, other: onnx.ModelProto, result: TensorSpec, label: str) -> None:
+    def add(self, other: onnx.ModelProto, result: TensorSpec, label: str) -> Place:
         """`result` has the type and shape of the other's output."""
         other = splicing.lifted(other, self._opset)
         if not self.is_exact:
@@ -84,11 +87,13 @@ class Chain:
         self._count += 1
         prefix = f"{self._name}/{self._count}:{label}/"
         names = {name: prefix + name for name in splicing.names_in(other)}
-        splicing.rename(other, names | {real_inputs(other)[0].name: self.result.name})
+        place = Place(prefix, self.result, real_inputs(other)[0].name, result)
+        splicing.rename(other, names | {place.own_input: self.result.name})
         for node in graphs.all_nodes(other):
             node.name = node.name and prefix + node.name
         splicing.splice(self.model, other)
         self.result = TensorSpec(other.graph.output[0].name, result.dtype, result.shape)
+        return place
 
     @contextmanager
     def stage(self, label: str, kind: str) -> Iterator[Stage]:

@@ -20,6 +20,7 @@ from deploykit.frontend.pipeline import audio, chains, images, splicing
 from deploykit.frontend.pipeline.decoders.decoding import Decoding
 from deploykit.frontend.pipeline.decoders.table import DECODERS
 from deploykit.frontend.pipeline.heads import DECODE, Network
+from deploykit.frontend.pipeline.running import LinkInRuntime, Part
 from deploykit.frontend.pipeline.settings import PipelineFile, real_inputs
 from deploykit.frontend.quantized_ends import find_ends
 from deploykit.frontend.tflite.builder import Builder, Value
@@ -55,11 +56,23 @@ class Pipeline:
         ends = self.ends if network is self.network else find_ends(network, {})
         return _Composer(self, network, ends, sees_through=True).model
 
-    def before(self) -> onnx.ModelProto:
-        """From frames and samples to the model's inputs, each under its `prepared` name."""
+    def before(self, known: Sequence[TensorSpec] = ()) -> onnx.ModelProto:
+        """From frames, samples and `known` values to the model's inputs, named as `prepared`."""
+        return self._part(known, list(map(prepared, self.file.settings.prepared_inputs)))
+
+    def links(self) -> list[LinkInRuntime]:
+        """The models in its chains that have a runtime of their own, in order."""
+        found: list[LinkInRuntime] = []
+        for (name, position), runtime in self.file.runtimes.items():
+            place = self._plain.chains[name].links[position]
+            feeding = self._part([each.place.result for each in found], [place.given.name])
+            found.append(LinkInRuntime(place, Part(feeding), runtime))
+        return found
+
+    def _part(self, known: Sequence[TensorSpec], outputs: Sequence[str]) -> onnx.ModelProto:
         model, names = self._plain.model, self.file.settings.prepared_inputs
-        frames = [value for value in model.graph.input if value.name in names]
-        return splicing.part_of(model, frames, list(map(prepared, names)))
+        given = [value for value in model.graph.input if value.name in names]
+        return splicing.part_of(model, [*given, *map(graphs.value_info, known)], outputs)
 
     def after(self) -> onnx.ModelProto:
         """From the model's outputs, in their order and as they are `renamed`, to the results."""
@@ -125,7 +138,7 @@ class _Composer:
         """By the name of each of the pipeline's outputs. Text is the name of a spliced value."""
         self._decoded: list[Decoded] = []
         self._class_names: dict[str, Sequence[str]] = {}
-        self._chains: list[onnx.ModelProto] = []
+        self.chains: dict[str, chains.Chain] = {}
         self._sounds: dict[str, Sound] = {}
         self.renamed = {name: prepared(name) for name in self._settings.prepared_inputs}
         self.logits: list[str] = []
@@ -179,7 +192,7 @@ class _Composer:
         if not chain.is_exact:
             chains.forget_exactness(self.model)
         splicing.rename(chain.model, {chain.result.name: name})
-        self._chains.append(chain.model)
+        self.chains[name] = chain
         return chain.given
 
     def _add_models_after(self, key: str) -> dict[str, str]:
@@ -275,7 +288,7 @@ class _Composer:
         self._builder.body.outputs = made
         steps = model_of(self._builder, [])
         splicing.spell_for_opset(steps, self._opset)
-        for each in (*self._chains, steps):
+        for each in (*(chain.model for chain in self.chains.values()), steps):
             splicing.splice(model, each)
         declared = {value.name: value for value in (*graph.output, *steps.graph.output)}
         current = {n: v.name if isinstance(v, Value) else v for n, v in results.items()}

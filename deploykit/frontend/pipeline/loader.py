@@ -35,8 +35,9 @@ def load_pipeline(
     model = pipeline.around(network)
     if not translated:
         return model, model, pipeline
-    parts = Part(pipeline.before()), Part(pipeline.after())
-    runtime = RuntimeWithSteps(translated.runtime, *parts, pipeline.renamed)
+    links = pipeline.links()
+    parts = Part(pipeline.before([link.place.result for link in links])), Part(pipeline.after())
+    runtime = RuntimeWithSteps(translated.runtime, *parts, pipeline.renamed, links)
     return model, Translated(model, runtime), pipeline
 
 

@@ -6,7 +6,7 @@ import io
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,13 @@ import yaml
 from deploykit.data.array_files import read_arrays
 from deploykit.data.tensors import Array
 from deploykit.errors import InputError, suggest
-from deploykit.frontend.formats import is_pipeline, load_bare
+from deploykit.frontend.formats import Loaded, is_pipeline, load_bare
 from deploykit.frontend.loading import load_model
 from deploykit.frontend.overrides import Overrides
 from deploykit.frontend.pipeline.decoders.table import DECODERS
 from deploykit.frontend.pipeline.schema import FORMAT_VERSION, Link, Output, Settings
 from deploykit.frontend.quantized_ends import find_ends, note_ends
-from deploykit.frontend.translated import Translated
+from deploykit.frontend.translated import OwnRuntime, Translated
 from deploykit.support.documents import Document, read_document
 from deploykit.support.files import check_readable
 
@@ -42,6 +42,8 @@ class PipelineFile:
     anchors: dict[str, Array]
     links: dict[str, list[onnx.ModelProto]]
     """By input: the files of `through`, with their scales noted."""
+    runtimes: dict[tuple[str, int], OwnRuntime] = field(default_factory=dict)
+    """For those of the `links` that have their own, by input and position."""
 
     def where(self, *keys: str) -> str:
         return self.document.where(*keys)
@@ -110,15 +112,18 @@ def read_pipeline(path: Path) -> PipelineFile:
             anchors[key] = _read_anchors(Path(document.beside(output.anchors)))
         if isinstance(output.names, str):
             output.names = _read_names(Path(document.beside(output.names)))
-    links = {
-        name: [_read_link(Path(document.beside(link.model)), link) for link in each.through]
-        for name, each in settings.sounds.items()
-    }
+    links, runtimes = {name: list[onnx.ModelProto]() for name in settings.sounds}, {}
+    for name, each in settings.sounds.items():
+        for position, link in enumerate(each.through):
+            loaded = _read_link(Path(document.beside(link.model)), link)
+            links[name].append(loaded.proto)
+            if isinstance(loaded.source, Translated):
+                runtimes[name, position] = loaded.source.runtime
     model_path = Path(document.beside(settings.model))
-    return PipelineFile(settings, document, model_path, models, anchors, links)
+    return PipelineFile(settings, document, model_path, models, anchors, links, runtimes)
 
 
-def _read_link(path: Path, link: Link) -> onnx.ModelProto:
+def _read_link(path: Path, link: Link) -> Loaded:
     if is_pipeline(path):
         raise InputError(f"{path}: a model in a chain must be an ONNX or TFLite file")
     loaded = load_bare(path, Overrides(outputs=[link.output] if link.output else []))
@@ -130,7 +135,7 @@ def _read_link(path: Path, link: Link) -> onnx.ModelProto:
         raise InputError(f"{path}: it has {len(names)} outputs, and the next model takes one", hint)
     ends = source.runtime.quantized_ends if isinstance(source, Translated) else find_ends(model, {})
     note_ends(model, ends)
-    return model
+    return loaded
 
 
 def read_embedded(path: Path, text: str) -> PipelineFile:

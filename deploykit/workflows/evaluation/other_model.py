@@ -149,6 +149,10 @@ def _check_steps(path: Path, ours: Steps, theirs: Steps) -> None:
             f"--against: {path} gives {kinds[0]}, and this model {kinds[1]}",
             "Give a pipeline file for each of the two, or for neither.",
         )
+    rates = [sorted({sound.rate for sound in s.sounds.values()}) for s in (theirs, ours)]
+    if all(rates) and rates[0] != rates[1]:
+        message = f"{path} takes sound at {rates[0][0]} Hz, and this model at {rates[1][0]} Hz"
+        raise InputError(f"--against: {message}")
     views = [[(f.width, f.height, f.fit) for f in s.frames.values()] for s in (ours, theirs)]
     if measured(ours) and views[0] != views[1]:
         raise InputError(
