@@ -115,8 +115,8 @@ def test_a_bundle_with_one_channel_off_by_four_steps_fails(tmp_path, rows):
     bundle = folder.open_bundle(deploykit.build(path, profile="host", output=tmp_path / "b").bundle)
     assert deploykit.verify(bundle.path).passed
     weights = {name: w.copy() for name, w in read_params(bundle.path / folder.PARAMS).items()}
-    # Each layer's packed columns start with its bias.
-    *_, columns = (w for w in weights.values() if w.dtype == np.int32)
+    # Each layer's packed columns start with its bias, and hold its multipliers.
+    *_, columns = (w for w in weights.values() if w.dtype == np.int32 and w.max() >= 2**30)
     columns.flat[5] += 4 * 250
     write_params(bundle.path / folder.PARAMS, weights)
     folder.seal(bundle.path, bundle.manifest)
