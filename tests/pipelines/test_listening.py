@@ -217,3 +217,10 @@ def test_the_example_listens_to_standard_input(bundle, aot, tmp_path):
     assert printed(as_wav(RATE)) == printed(samples.astype("<i2").tobytes()) == (0, expected)
     status, text = printed(as_wav(8000))
     assert status == 2 and "8000 Hz" in text and "16000 Hz" in text
+
+
+def test_a_bundle_with_tiny_scores_passes_every_step_that_it_records(tmp_path):
+    body = "m = MatMul(x, w) s = Add(m, b) y = Sigmoid(s)"
+    model = model_of(body, {"x": normal(1, 80)}, w=normal(80, 1) / 8, b=np.float32(-11))
+    built = deploykit.build(listener(tmp_path, model, "1:4"), profile="host", output=tmp_path / "b")
+    assert deploykit.verify(built.bundle).passed

@@ -78,6 +78,9 @@ def record_state(
         case = Case(stream.name_of(number), inputs, expected or answer)
         if judge and number in judged:
             case = judge.settled(number, case, lambda found: bool(found.noise))
+        elif judge and not judge.is_quantized:
+            # The reference's own error, as in a small sigmoid, is each step's own.
+            case = judge.settled(number, case, lambda _: True)
         recorded, noise, _ = as_self_test(case, manifest)
         outputs.append(recorded)
         noises.append(noise)

@@ -34,21 +34,21 @@ class StreamJudge:
         half_sums = has_half_sums(manifest, graph)
         self._evaluations = Evaluations(source, stream, half_sums)
         self._is_translated = isinstance(source, Translated)
-        self._is_quantized = is_quantized(graph) or half_sums
+        self.is_quantized = is_quantized(graph) or half_sums
         self.noise: dict[str, ChannelNoise] = {}
         """The most that nudged roundings have moved each output so far."""
 
     def settled(self, number: int, case: Case, passes: Callable[[Case], bool]) -> Case:
         """The step with what explains its differences. The cheaper explanations come first."""
         with suppress(ReferenceFailure):
-            if self._is_quantized:
+            if self.is_quantized:
                 case = self._with_noise(number, case)
                 if passes(case):
                     return case
             values = self._exact_values(number, case)
             zeros = {name: np.zeros(array.shape, np.float32) for name, array in values.items()}
             case = _with_exact(case, values, zeros)
-            if not self._is_quantized and not passes(case):
+            if not self.is_quantized and not passes(case):
                 runs = (replay.at(number, case.inputs) for replay in self._disturbed)
                 case = _with_exact(case, values, spread_of(values, runs))
         return case
