@@ -61,11 +61,11 @@ def with_windows(model: Model, slides: Mapping[str, Slide]) -> Model:
 
 
 def add_windows(
-    model: onnx.ModelProto, slides: Mapping[str, Slide], fills: Mapping[str, float]
+    model: onnx.ModelProto, slides: Mapping[str, Slide], fills: Mapping[str, float | Array]
 ) -> dict[str, Window]:
     """Changes the model, whose new variables start full of `fills`, or else of zeros.
 
-    A free batch of an input that slides becomes 1.
+    The pass needs a fill that is the same in every row. A free batch becomes 1.
     """
     stored = {tensor.name for tensor in model.graph.initializer}
     inputs = {v.name: v for v in model.graph.input if v.name not in stored}

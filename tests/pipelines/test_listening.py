@@ -51,7 +51,7 @@ def test_a_chain_gives_what_its_models_give_on_each_window(tmp_path):
         {"model": "a.onnx", "shape": [1, 120], "slide": "1:80"},
         {"model": "b.onnx", "slide": "2:4", "mean": -2, "std": 4, "fill": 1},
     ]
-    path, samples = listener(tmp_path, last, "1:1", through=links), chirp(1600)
+    path, samples = listener(tmp_path, last, "1:1", through=links, fill=0), chirp(1600)
     rows = np.concatenate(on_windows(first, np.float32(samples[None] / 32768), 120, 1, 80), 1)
     rows = np.reshape(on_windows(second, (rows[None] + 2) / 4, 11, 2, 4, 1), (1, -1, 6))
     expected = on_windows(tmp_path / "m.onnx", rows, 3, 1, 1)
@@ -76,12 +76,28 @@ def test_quantized_tflite_models_in_a_chain(tmp_path, monkeypatch):
     monkeypatch.setitem(
         BUILT_IN,
         "ADD",
-        lambda call: right(call).apply("Abs") if call[0].shape[1] == 4 else right(call),
+        lambda call: right(call).apply("Max", -7) if call[0].shape[1] == 4 else right(call),
     )
     runtime = prepare_model(path, {}).source.runtime
     answers = runtime.stream([{"x": step} for step in samples.reshape(-1, 4)], (), dict)
     assert [each["y"].tolist() for each in answers] == [each["y"].tolist() for each in found]
     assert heard(path, samples).tolist() != [each["y"].tolist() for each in found]
+
+
+@pytest.mark.parametrize(("shape", "slide"), [((1, 6, 4), "1:1"), ((1, 24), "1:4")])
+def test_a_window_starts_as_if_silence_had_come_before(shape, slide, tmp_path):
+    body = "r = Reshape(x, s) c = Conv(r, w) y = Conv(c, v)"
+    numbers = {"s": np.array([1, 1, 6, 4]), "w": normal(2, 1, 3, 4), "v": normal(1, 2, 4, 1)}
+    model, features = model_of(body, {"x": normal(*shape)}, **numbers), {"coefficients": 4}
+    path = listener(tmp_path, model, slide, features={"convention": "tensorflow", **features})
+    built = deploykit.build(path, profile="host", output=tmp_path / "old").bundle
+    np.savez(tmp_path / "new.npz", w=2 * numbers["w"])
+    deploykit.build(built, params=tmp_path / "new.npz", output=tmp_path / "new")
+    silence = write_sound(tmp_path / "silence.wav", np.zeros(1600))
+    old, new = (deploykit.run(tmp_path / b, dataset=silence).outputs["y"] for b in ("old", "new"))
+    assert abs(old[-1]) > 1
+    np.testing.assert_allclose(old, old[-1].item(), 1e-5)
+    np.testing.assert_allclose(new, 2 * old, 1e-5)
 
 
 def test_the_key_slide_needs_no_sound(tmp_path):

@@ -34,8 +34,8 @@ class Sliding(pydantic.BaseModel):
     fill_steps: int = 0
     notes: list[str] = []
     histories: list[str] = []
-    blanks: list[tuple[TensorSpec, int | float]] = []
-    """The new rows of each window, and the number that it starts full of."""
+    blanks: list[tuple[TensorSpec, int | float | list[int | float]]] = []
+    """The new rows of each window, with the number or the numbers that they start as."""
 
 
 def slid(model: Model) -> Model:
@@ -48,7 +48,7 @@ def slid(model: Model) -> Model:
         fill_steps=found.fill_steps,
         notes=_notes(found),
         histories=found.histories,
-        blanks=[(s, found.blanks[s.name].item(0)) for s in specs_of(found.blanks)],
+        blanks=[(s, _numbers_of(found.blanks[s.name])) for s in specs_of(found.blanks)],
     )
     found.model.metadata_props.add(key=_SLIDING, value=record.model_dump_json())
     source: Source = found.model
@@ -68,7 +68,9 @@ def restarted(graph: Graph, weights: Tensors) -> Graph:
     if not record.histories:
         return graph
     known = {name: array for name, array in variables_of(graph).items() if name in record.histories}
-    known |= {s.name: np.full([*map(int, s.shape)], x, s.dtype) for s, x in record.blanks}
+    known |= {
+        s.name: np.resize(np.array(x, s.dtype), [*map(int, s.shape)]) for s, x in record.blanks
+    }
     cutter = Cutter(graph)
     piece = cutter.cut([pairs[name] for name in record.histories], known)
     specs = specs_of({name: known[name] for name in piece.inputs})
@@ -77,6 +79,11 @@ def restarted(graph: Graph, weights: Tensors) -> Graph:
         results = reference.run({name: known[name] for name in piece.inputs})
         known |= {name: results[pairs[name]] for name in record.histories}
     return with_initial_values(graph, {name: known[name] for name in record.histories})
+
+
+def _numbers_of(blank: Array) -> int | float | list[int | float]:
+    numbers: list[int | float] = blank.ravel().tolist()
+    return numbers if len(set(numbers)) > 1 else numbers[0]
 
 
 def _notes(found: Slid) -> list[str]:

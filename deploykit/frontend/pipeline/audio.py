@@ -102,10 +102,12 @@ def chain_for(
 
 
 def _add_window(chain: Chain, taker: Taker) -> None:
-    if taker.slide:
-        fill = blank_of(taker.whole.name, taker.ends, taker.settings.fill or 0)
-        chain.add_window(taker.whole, taker.slide, fill)
-    elif taker.settings.fill is not None:
+    fill = taker.settings.fill
+    if taker.slide and fill is None:
+        chain.add_silent_window(taker.whole, taker.slide)
+    elif taker.slide and fill is not None:
+        chain.add_window(taker.whole, taker.slide, blank_of(taker.whole.name, taker.ends, fill))
+    elif fill is not None:
         raise InputError("'fill' is what a window starts with, and there is no 'slide'")
 
 

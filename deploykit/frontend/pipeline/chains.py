@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import onnx
 
 from deploykit.data.quantization import Ends
@@ -11,13 +12,13 @@ from deploykit.data.tensors import Array, TensorSpec, is_float
 from deploykit.errors import InputError
 from deploykit.frontend import graphs
 from deploykit.frontend.pipeline import splicing
-from deploykit.frontend.pipeline.running import Place
+from deploykit.frontend.pipeline.running import Part, Place
 from deploykit.frontend.pipeline.settings import real_inputs
 from deploykit.frontend.tflite.builder import Builder, Value
 from deploykit.frontend.tflite.serialization import model_of
 from deploykit.frontend.translated import EXACT, is_marked
 from deploykit.frontend.variables import add_variable
-from deploykit.frontend.windows import add_windows
+from deploykit.frontend.windows import WINDOW, add_windows
 
 
 class Stage:
@@ -103,8 +104,24 @@ class Chain:
         splicing.spell_for_opset(model, self._opset)
         self.add(model, graphs.spec_of(model.graph.output[0]), label)
 
-    def add_window(self, whole: TensorSpec, slide: Slide, fill: float) -> None:
+    def add_window(self, whole: TensorSpec, slide: Slide, fill: float | Array) -> None:
         self.add(_window(whole, slide, fill, self._opset), whole, "window")
+
+    def add_silent_window(self, whole: TensorSpec, slide: Slide) -> None:
+        """It starts full of what silence gives. Zeros would be a sound, and may raise an alarm."""
+        part = splicing.part_of(self.model, [graphs.value_info(self.given)], [self.result.name])
+        silence = np.zeros(tuple(map(int, self.given.shape)), self.given.dtype)
+        rows = Part(part).run({self.given.name: silence})[self.result.name]
+        rows = np.nan_to_num(rows, posinf=0, neginf=0)
+        last = rows.take([-1], slide.axis)
+        if np.allclose(rows, last, rtol=1e-5, atol=1e-6):
+            self.add_window(whole, slide, last)
+            return
+        # Rows that differ, as those of flattened frames do, are more than the pass can follow.
+        places = np.arange(slide.step - int(whole.shape[slide.axis]), 0)
+        model = _window(whole, slide, rows.take(places, slide.axis, mode="wrap"), self._opset)
+        _unmark(model, WINDOW)
+        self.add(model, whole, "window")
 
 
 def newest_rows(whole: TensorSpec, slide: Slide | None) -> TensorSpec:
@@ -124,8 +141,12 @@ def blank_of(name: str, ends: Ends, real: float = 0) -> float:
 
 def forget_exactness(model: onnx.ModelProto) -> None:
     """For one whose input is computed in floats, and so may differ by a step between machines."""
+    _unmark(model, EXACT)
+
+
+def _unmark(model: onnx.ModelProto, mark: str) -> None:
     for node in graphs.all_nodes(model):
-        for entry in [entry for entry in node.metadata_props if entry.key == EXACT]:
+        for entry in [entry for entry in node.metadata_props if entry.key == mark]:
             node.metadata_props.remove(entry)
 
 
@@ -133,7 +154,7 @@ def _only_moves(node: onnx.NodeProto) -> bool:
     return node.op_type in ("Concat", "Identity", "Slice")
 
 
-def _window(whole: TensorSpec, slide: Slide, fill: float, opset: int) -> onnx.ModelProto:
+def _window(whole: TensorSpec, slide: Slide, fill: float | Array, opset: int) -> onnx.ModelProto:
     model = Stage(whole, "variable").model()
     model.opset_import[0].version = opset
     try:
