@@ -311,6 +311,12 @@ class Sounds(Dataset):
         return [UNNAMED]
 
     def feeds(self, rules: InputRules) -> dict[str, TensorSpec]:
+        others = [str(spec) for spec in rules.streamed if spec.name not in rules.sounds]
+        if others and rules.sounds:
+            raise MissingInputs(
+                f"{self.origin}: it holds only sound, and the model also takes {', '.join(others)}",
+                "--const gives an input one value for every run.",
+            )
         found = super().feeds(rules)
         sound = sound_taken(found[UNNAMED], rules, self.origin)
         if not hasattr(self, "recordings") or self.recordings.sound != sound:

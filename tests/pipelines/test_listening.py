@@ -152,6 +152,9 @@ def test_recordings_that_do_not_fit_are_refused(tmp_path):
         open_dataset(path.parent).samples(RULES)
     with pytest.raises(InputError, match="nothing says how input"):
         open_dataset(path).samples(InputRules(RULES.specs))
+    with pytest.raises(InputError, match="also takes 'sr'"):
+        specs = [*RULES.specs, TensorSpec("sr", "int64", ())]
+        open_dataset(path).samples(InputRules(specs, sounds=RULES.sounds))
     write_sound(path, np.float32(chirp()), subtype="FLOAT")
     with pytest.raises(InputError, match="full scale is 1"):
         open_dataset(path).samples(RULES)
@@ -203,6 +206,19 @@ def test_each_clip_is_classified_at_its_end(tmp_path):
     path = listener(tmp_path, model, f"1:{STEP}")
     result = deploykit.evaluate(path, profile="host", dataset=tmp_path / "clips")
     assert (result.samples, result.accuracy) == (3, 1)
+
+
+def test_quantize_calibrates_on_whole_windows_and_keeps_the_chain(tmp_path):
+    saved(model_of("y = Abs(x)", {"x": normal(1, 8)}), tmp_path / "a.onnx")
+    model = model_of("y = MatMul(x, w)", {"x": normal(1, 64)}, w=normal(64, 64))
+    path, sound = listener(tmp_path, model, "1:8", through="a.onnx"), tmp_path / "a.wav"
+    result = deploykit.quantize(
+        path, dataset=write_sound(sound, chirp()), output=tmp_path / "q.onnx"
+    )
+    assert result.int8_layers == 1 and result.after.ram_bytes
+    expected = heard(path, chirp(400))
+    (tmp_path / "a.onnx").unlink()
+    np.testing.assert_allclose(heard(tmp_path / "q.onnx", chirp(400)), expected, atol=0.1)
 
 
 def test_bench_gives_the_share_of_a_core(bundle):

@@ -40,7 +40,8 @@ def costs_of(
     first = samples.rules.afresh(next(iter(samples)))
     growing = {state.input for state in states if state.grows}
     fixed = {} if growing else {n: array.shape for n, array in first.items() if array.ndim}
-    fixed = {name: shape for name, shape in fixed.items() if name not in samples.rules.frames}
+    prepared = {*samples.rules.frames, *samples.rules.sounds}
+    fixed = {name: shape for name, shape in fixed.items() if name not in prepared}
     options: CompileOptions = {"shapes": fixed, "state": {s.input: s.output for s in states}}
     ram = instructions = latency = None
     with tempfile.TemporaryDirectory(prefix="deploykit-") as scratch:
