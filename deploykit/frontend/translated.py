@@ -29,6 +29,8 @@ FORMAT = "deploykit.format"
 """In a model's metadata: the format that it was translated from."""
 ALIASES = "deploykit.input_aliases"
 """In a model's metadata, as JSON: the input that each other name stands for."""
+TENSOR_NAMES = "deploykit.tensor_names"
+"""In a model's metadata, as JSON: the file's own name for each input's and output's tensor."""
 STATE = "deploykit.state"
 """In a model's metadata, as JSON: for each variable, its `name`, the initializer with its `initial`
 value, and the value that holds its `final` one."""

@@ -1,9 +1,7 @@
 """A model as one static library and one header, with its weights inside."""
 
 import pickle
-import re
 import shutil
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +20,7 @@ from deploykit.package.build_files import render, write_build_files
 from deploykit.package.bundle.manifest import Manifest
 from deploykit.package.c_names import argument_names
 from deploykit.package.examples import takes_only_frames, write_frame_example
+from deploykit.package.shared_library import shared_library_of
 from deploykit.package.static_library import StaticLibrary
 from deploykit.profile.schema import Profile
 from deploykit.runtime.helpers import build_helpers, compile_c
@@ -51,16 +50,6 @@ def read_plan(path: Path) -> CompiledPlan:
     """What the compiler wrote on this machine. A bundle never holds one."""
     compiled: CompiledPlan = pickle.loads(path.read_bytes())
     return compiled
-
-
-def default_name(title: str) -> str:
-    """With an ending, so that a model called 'm' or 'time' does not hide libm or time.h."""
-    plain = unicodedata.normalize("NFKD", Path(title).stem).encode("ascii", "ignore")
-    words = re.findall(r"[a-z0-9]+", plain.decode().lower().lstrip("0123456789_- "))
-    if words[-1:] != ["model"]:
-        words.append("model")
-    name = "_".join(words)
-    return name if name[0].isalpha() else f"the_{name}"
 
 
 def link_library(model: StaticModel, name: str, folder: Path, scratch: Path) -> StaticLibrary:
@@ -117,6 +106,11 @@ def write_package(
     library.write_header(folder / "include")
     (folder / "lib").mkdir()
     shutil.copyfile(library.archive, folder / "lib" / library.archive.name)
+    # Apart, since -l would prefer it, and the program would then need it.
+    (folder / "lib/shared").mkdir()
+    shared = shared_library_of(library, manifest.profile)
+    for title in (shared.name, shared.stem):
+        shutil.copyfile(shared, folder / "lib/shared" / title)
     name, plan, steps = library.name, library.plan, manifest.steps
     if takes_only_frames(steps, [port.name for port in plan.inputs]):
         outputs, names = [port.name for port in plan.outputs], argument_names(plan, name)

@@ -15,7 +15,7 @@ from deploykit.toolchain.base import Toolchain
 from deploykit.toolchain.zig import Zig
 
 _ZIG_LICENCES = {"libc++": "lib/libcxx/LICENSE.TXT", "libc++abi": "lib/libcxxabi/LICENSE.TXT"}
-_ZIG_LICENCES |= {"libunwind": "lib/libunwind/LICENSE.TXT", "zig-compiler-rt": "LICENSE"}
+_ZIG_LICENCES |= {"libunwind": "lib/libunwind/LICENSE.TXT"}
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
 _C_TYPES |= dict.fromkeys(("float16", "bfloat16"), "uint16_t")
 _GCC_NOTICE = (
@@ -26,9 +26,12 @@ _GCC_NOTICE = (
 
 
 def render(template: str, path: Path, **values: Any) -> None:
-    text = _environment().get_template(f"{template}.jinja").render(values)
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text, encoding="utf-8")
+    path.write_text(rendered(template, **values), encoding="utf-8")
+
+
+def rendered(template: str, **values: Any) -> str:
+    return _environment().get_template(f"{template}.jinja").render(values)
 
 
 @functools.cache
@@ -70,12 +73,27 @@ def write_build_files(
     _write_licences(folder / "licences", toolchain, has_runtime)
 
 
+def model_licences() -> dict[str, bytes]:
+    """Of what the shared library of a model holds, by file name."""
+    helpers = (package_folder("ziglang") / "LICENSE").read_bytes()
+    return {**_licences_of("deploykit"), "zig-compiler-rt-LICENSE": helpers}
+
+
+def _licences_of(package: str) -> dict[str, bytes]:
+    return {
+        f"{package}-{file.name}": file.read_binary()
+        for file in distribution(package).files or []
+        if "licenses" in file.parts and file.parts[0].endswith(".dist-info")
+    }
+
+
 def _write_licences(folder: Path, toolchain: Toolchain, has_runtime: bool) -> None:
     folder.mkdir()
-    for package in ("deploykit", *("apache-tvm", "apache-tvm-ffi") * has_runtime):
-        for file in distribution(package).files or []:
-            if "licenses" in file.parts and file.parts[0].endswith(".dist-info"):
-                shutil.copyfile(str(file.locate()), folder / f"{package}-{file.name}")
+    texts = model_licences()
+    if has_runtime:
+        texts |= _licences_of("apache-tvm") | _licences_of("apache-tvm-ffi")
+    for title, text in texts.items():
+        (folder / title).write_bytes(text)
     if has_runtime and isinstance(toolchain, Zig):
         for part, path in _ZIG_LICENCES.items():
             shutil.copyfile(package_folder("ziglang") / path, folder / f"{part}-LICENSE")

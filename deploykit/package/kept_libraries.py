@@ -10,9 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from deploykit.errors import InputError
-from deploykit.package.aot import StaticModel, default_name, link_library
+from deploykit.package.aot import StaticModel, link_library
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
+from deploykit.package.names import default_name
 from deploykit.package.release import generator_versions, source_digest
 from deploykit.package.static_library import StaticLibrary, made_once
 from deploykit.support.cache import cache_folder, cache_root, content_key

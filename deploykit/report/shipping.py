@@ -12,6 +12,11 @@ from deploykit.workflows.results.shipping import (
 
 
 def export_text(result: ExportResult) -> str:
+    title = f"Exported for {result.profile}."
+    if result.package:
+        size = layout.size(result.library_bytes)
+        rows = [("package", str(result.package)), ("library", f"{result.library} ({size})")]
+        return layout.lines(title, *layout.table(rows), *layout.notes(result.notes))
     rows = [("header", str(result.header))]
     if result.flash_bytes and result.ram_bytes and result.workspace_bytes:
         workspace = layout.size(result.workspace_bytes)
@@ -28,7 +33,6 @@ def export_text(result: ExportResult) -> str:
     rows.append(
         ("example", f"cmake -S {example} -B build --toolchain {toolchain} && cmake --build build")
     )
-    title = f"Exported for {result.profile}."
     return layout.lines(title, *layout.table(rows), *layout.notes(result.notes))
 
 

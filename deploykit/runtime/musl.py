@@ -113,15 +113,21 @@ class _Parts:
         return [*flags, "-DCRT"] if file == _START else flags
 
 
-def _zig_library(zig: Zig, name: str) -> Path:
+def shareable_helpers(zig: Zig) -> Path:
+    """The compiler's helpers, for a shared library."""
+    return _zig_library(zig, "compiler_rt", is_pic=True)
+
+
+def _zig_library(zig: Zig, name: str, is_pic: bool = False) -> Path:
     def build(scratch: Path) -> Path:
         source = libc_folder().with_name(f"{name}.zig")
         flags = [*zig.runtime_flags, *_LIBRARY_FLAGS.split(), "-lc", "-fno-compiler-rt"]
+        flags += ["-fPIC"] if is_pic else []
         command = zig_command(f"building lib{name}", ["build-lib", *flags, source])
         run_commands([_inside(scratch, command)])
         return scratch / f"lib{name}.a"
 
-    return ensure_cached(_cached(zig, f"lib{name}.a"), build)
+    return ensure_cached(_cached(zig, f"lib{name}{'.pic' if is_pic else ''}.a"), build)
 
 
 @functools.cache

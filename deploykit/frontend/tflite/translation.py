@@ -124,9 +124,11 @@ class _Walk:
         state = list(self._variables())
         model = model_of(builder, [graphs.value_info(spec) for spec in inputs])
         aliases = {t.name: name for name, t in signature.inputs.items() if t.name not in given}
+        names = {name: t.name for name, t in (*signature.inputs.items(), *outputs.items())}
         metadata = {
             translated.FORMAT: "TFLite",
             translated.ALIASES: json.dumps(aliases),
+            translated.TENSOR_NAMES: json.dumps(names),
             translated.STATE: json.dumps(state),
         }
         onnx.helper.set_model_props(model, metadata)

@@ -43,6 +43,8 @@ class BuildOptions(_Record):
 class Manifest(_Record):
     format_version: Literal[1, 2] = 2
     model: str
+    model_sha256: str = ""
+    """Of that file. Empty if the weights are another's."""
     profile: Profile
     versions: dict[str, str]
     source_digest: str = ""

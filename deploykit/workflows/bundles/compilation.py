@@ -35,6 +35,7 @@ from deploykit.package.recompiling import job_for, naming
 from deploykit.package.release import source_digest
 from deploykit.profile.schema import Profile
 from deploykit.support import progress
+from deploykit.support.files import sha256
 from deploykit.support.packages import version
 from deploykit.workflows.bundles.self_tests import needs_twin, with_twins_choices
 from deploykit.workflows.options import CompileOptions
@@ -90,7 +91,8 @@ def compile_model(
     with progress.step(f"Reading {path.name}"):
         model, recorded = prepared(path, options)
     recorded = recorded.model_copy(update={"choices": records.chosen if records else {}})
-    made = compile_prepared(model, profile, recorded, inputs, output, extras, purpose)
+    digest = "" if options.get("params") else sha256(path)
+    made = compile_prepared(model, profile, recorded, inputs, output, extras, purpose, digest)
     if records:
         made.notes.extend(_coverage(records, made.description))
     return made
@@ -104,6 +106,7 @@ def compile_prepared(
     output: Path,
     extras: Extras | None = None,
     purpose: Purpose = "keep",
+    model_sha256: str = "",
 ) -> Compilation:
     extras = extras or Extras()
     with (
@@ -126,6 +129,7 @@ def compile_prepared(
         keys = {site.key for site in found.sites.values()}
         used = {key: choices for key, choices in recorded.choices.items() if key in keys}
         manifest = describe(model, found, profile, recorded.model_copy(update={"choices": used}))
+        manifest = manifest.model_copy(update={"model_sha256": model_sha256})
         if inputs is None or isinstance(inputs, list):
             given = inputs
         else:

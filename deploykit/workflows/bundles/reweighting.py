@@ -60,7 +60,7 @@ def reweight(
             shutil.copyfile(bundle.path / name, draft / name)
         (draft / folder.GRAPH).write_bytes(graph.proto.SerializeToString())
         write_params(draft / folder.PARAMS, packed)
-        manifest = bundle.manifest
+        manifest = bundle.manifest.model_copy(update={"model_sha256": ""})
         if inputs is not None:
             manifest = manifest.model_copy(update={"data_dependence": ()})
         if is_whole:

@@ -20,6 +20,8 @@ class ExportResult:
     ram_bytes: int | None = None
     """The workspace, inputs, outputs and one state."""
     notes: tuple[str, ...] = ()
+    package: Path | None = None
+    """What to install, if one was asked for. `library` and `header` are then names inside it."""
 
 
 @dataclass(frozen=True)
