@@ -18,7 +18,17 @@ from deploykit.workflows.bundles.compilation import temporary_bundle
 from deploykit.workflows.shared.programs import program_of
 
 SCALAR_TWINS = {"riscv64-v": "riscv64", "s390x-z14": "s390x", "powerpc64le": "powerpc64"}
-PROFILES = [*PEERS, "mips", "armeb-v5", "powerpc", *SCALAR_TWINS]
+PROFILES = [
+    *PEERS,
+    "mips",
+    "armeb-v5",
+    "powerpc",
+    "riscv64",
+    "mt7621",
+    "mips-msa",
+    "powerpc-altivec",
+]
+PROFILES += SCALAR_TWINS
 PATIENCE_SECONDS = 3600
 
 

@@ -8,7 +8,9 @@ import argparse
 import functools
 import hashlib
 import json
+import signal
 import statistics
+import subprocess
 import tempfile
 from pathlib import Path
 
@@ -40,8 +42,8 @@ def our_cycles(model: Path, profile: Profile, aot: bool) -> int:
         return estimate_run(profile, program, inputs, PATIENCE_SECONDS, aot).cycles
 
 
-def their_cycles(model: Path, profile: Profile, folder: Path) -> list[int]:
-    """LiteRT's, and then ncnn's."""
+def their_cycles(model: Path, profile: Profile, folder: Path) -> list[int | None]:
+    """LiteRT's, if it runs on that core, and then ncnn's."""
     profile = load_profile(LITTLE_ENDIAN_TWINS.get(profile.name, profile.name))
     peer = BY_CORE[find_core(profile).name]
     meter = functools.partial(with_estimator, profile=profile)
@@ -59,7 +61,13 @@ def their_cycles(model: Path, profile: Profile, folder: Path) -> list[int]:
             by_ncnn = peer.ncnn(
                 folder, newest, layers, network.shape, meter, takes_float16=not network.is_float
             )
-            kept.write_text(json.dumps([peer.litert(folder, model, meter), by_ncnn]))
+            try:
+                by_litert = peer.litert(folder, model, meter)
+            except subprocess.CalledProcessError as error:
+                if error.returncode != -signal.SIGILL:
+                    raise
+                by_litert = None
+            kept.write_text(json.dumps([by_litert, by_ncnn]))
     return json.loads(kept.read_text())
 
 
@@ -81,8 +89,10 @@ def main() -> None:
             profile = load_profile(name)
             ours = our_cycles(model, profile, options.aot)
             theirs = their_cycles(model.resolve(), profile, options.peers)
-            ratios[name].append(ours / min(theirs))
-            counts = " / ".join(f"{float(f'{n / 1e6:.3g}'):g}" for n in (ours, *theirs))
+            ratios[name].append(ours / min(filter(None, theirs)))
+            counts = " / ".join(
+                f"{float(f'{n / 1e6:.3g}'):g}" if n else "-" for n in (ours, *theirs)
+            )
             cells.append(f"{counts} = {ratios[name][-1]:.2f}")
         print(f"| {model.stem} | {' | '.join(cells)} |", flush=True)
     means = (f"**{statistics.geometric_mean(ratios[name]):.2f}**" for name in names)
