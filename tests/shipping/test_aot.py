@@ -126,7 +126,7 @@ def test_state_is_carried_and_reset(stream_bundle):
 
 
 def test_each_stream_has_its_own_state_in_c(stream_bundle, tmp_path):
-    export = deploykit.export(stream_bundle, output=tmp_path / "out", aot=True, name="m")
+    export = deploykit.export(stream_bundle, output=tmp_path / "out", aot=True, name="net")
     subprocess.run([built_with(export, PROGRAMS / "aot_streams.c")], check=True)
     example = built_with(export, export.folder / "example/example.c", "-std=c89", "-pedantic")
     steps = subprocess.run([example], check=True, capture_output=True, text=True).stdout
@@ -180,7 +180,7 @@ def test_threads_share_the_work_and_change_no_bit(tmp_path):
     one, three = (deploykit.run(bundle, inputs, aot=True, threads=n).outputs for n in (1, 3))
     assert_agrees(one, Reference(model, ["y"]).run(inputs))
     assert np.array_equal(one["y"], three["y"])
-    export = deploykit.export(bundle, output=tmp_path / "out", aot=True, name="m")
+    export = deploykit.export(bundle, output=tmp_path / "out", aot=True, name="net")
     subprocess.run([built_with(export, PROGRAMS / "aot_threads.c")], check=True)
 
 

@@ -72,14 +72,14 @@ def test_new_weights_are_right_from_the_first_step(built, tmp_path):
 
 STREAMING_PROGRAM = """
 #include <stdio.h>
-#include "m.h"
-static float x[M_INPUT0_COUNT], y[M_OUTPUT0_COUNT];
-static char workspace[M_WORKSPACE_BYTES];
-static m_state state;
+#include "net.h"
+static float x[NET_INPUT0_COUNT], y[NET_OUTPUT0_COUNT];
+static char workspace[NET_WORKSPACE_BYTES];
+static net_state state;
 int main(void) {
-  m_reset(&state);
+  net_reset(&state);
   while (fread(x, sizeof(x), 1, stdin))
-    if (m_run(x, y, &state, workspace) || !fwrite(y, sizeof(y), 1, stdout)) return 1;
+    if (net_run(x, y, &state, workspace) || !fwrite(y, sizeof(y), 1, stdout)) return 1;
   return 0;
 }
 """
@@ -87,7 +87,7 @@ int main(void) {
 
 def test_the_exported_library_keeps_the_window(built, tmp_path):
     path, result = built
-    export = deploykit.export(result.bundle, output=tmp_path / "out", aot=True, name="m")
+    export = deploykit.export(result.bundle, output=tmp_path / "out", aot=True, name="net")
     (tmp_path / "main.c").write_text(STREAMING_PROGRAM)
     words = [export.folder / "bin/cc", "-I", export.folder / "include", "main.c", export.library]
     subprocess.run([*words, "-o", "main"], check=True, cwd=tmp_path)
