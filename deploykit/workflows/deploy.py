@@ -136,12 +136,11 @@ def _check_combination(bundle: PathLike | None, options: DeployOptions) -> None:
 def _requests(devices: Sequence[str] | None, options: DeployOptions) -> list[DeviceRequest]:
     names = named_devices(options.get("device"), devices)
     if devices is not None:
-        names = [member for name in devices for member in members_of(name) or [name]]
+        names = _without_groups(devices)
     keys = DeviceOptions.__annotations__.keys() - {"device"}
     shared: dict[str, Any] = {key: value for key, value in options.items() if key in keys}
     by_address: dict[str, DeviceRequest] = {}
-    # Two groups may share a device.
-    for device in dict.fromkeys(names):
+    for device in names:
         request = DeviceRequest(device, **shared)
         if request.destination is None or request.traits is None or request.traits.is_pooled:
             raise InputError("deploy needs a particular device", "Add --device ssh://USER@HOST.")
@@ -150,3 +149,16 @@ def _requests(devices: Sequence[str] | None, options: DeployOptions) -> list[Dev
             raise InputError(f"--device: '{earlier.device}' and '{device}' are the same device")
         by_address[request.destination.address] = request
     return list(by_address.values())
+
+
+def _without_groups(devices: Sequence[str]) -> list[str]:
+    """A device that a group brings is taken once, whoever else names it."""
+    names: list[str] = []
+    grouped: set[str] = set()
+    for name in devices:
+        if members := members_of(name):
+            names += [member for member in members if member not in names]
+            grouped.update(members)
+        elif name not in grouped:
+            names.append(name)
+    return names

@@ -34,6 +34,7 @@ INPUTS = {
     "constants": "a file of --const",
     "records": "the tuning records",
     "baseline": "the baseline",
+    "with_files": "a file of --with",
 }
 _MODELS = ("model", "float_model", "source", "sources", "against", "params")
 

@@ -15,8 +15,8 @@ from deploykit.errors import InputError
 from deploykit.workflows import paths
 
 # Where a repeat is no fault, because every value is used.
-REPEATABLE = {"--shape", "--max-shape", "--const", "--state", "--disable-pass"}
-REPEATABLE_IN = {"bench": {"--device", "--profile", "--threads"}, "deploy": {"--device"}}
+REPEATABLE = {"--shape", "--max-shape", "--const", "--state", "--disable-pass", "--slide"}
+REPEATABLE_IN = {"bench": {"--device", "--profile", "--threads"}, "deploy": {"--device", "--with"}}
 
 
 def commands(group=None, above=()):

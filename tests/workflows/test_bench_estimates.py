@@ -15,11 +15,11 @@ from deploykit.support.durations import parse_milliseconds
 from deploykit.workflows.timing import limits, sampling
 
 BODY = """
-    [conv] a = Conv<pads=[1,1,1,1]>(x, w)
+    [conv] a = Conv<pads=[3,3,3,3]>(x, w)
     [pool] b = MaxPool<kernel_shape=[2,2], strides=[2,2]>(a)
     c = Flatten(b) [dense] y = MatMul(c, v)
 """
-MULTIPLY_ADDS = {"conv": 32 * 32 * 32 * 3 * 3 * 3, "dense": 8192 * 48}
+MULTIPLY_ADDS = {"conv": 32 * 32 * 32 * 3 * 7 * 7, "dense": 8192 * 48}
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def briefly(monkeypatch):
 def bundle(tmp_path_factory):
     """Its dense layer's weights are three times a Pi 3's caches."""
     folder = tmp_path_factory.mktemp("estimates")
-    model = model_of(BODY, {"x": normal(1, 3, 32, 32)}, w=normal(32, 3, 3, 3), v=normal(8192, 48))
+    model = model_of(BODY, {"x": normal(1, 3, 32, 32)}, w=normal(32, 3, 7, 7), v=normal(8192, 48))
     path = saved(model, folder / "m.onnx")
     return deploykit.build(path, profile="aarch64", output=folder / "bundle").bundle
 

@@ -26,6 +26,7 @@ def planned(body, inputs, given=None, symbolic=(), **initializers):
         outputs=model.graph.output,
         index_limits=index_limits(graph),
         max_sizes={},
+        precisions={},
     )
     return plan(model, graph, manifest, given and [Case("given", given)], [])
 

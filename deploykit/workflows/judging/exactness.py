@@ -29,9 +29,9 @@ _WARNING_SHARE = 0.25
 
 def has_half_sums(manifest: Manifest, graph: Graph) -> bool:
     """Whether what was built sums any products in float16."""
-    disabled = manifest.options.disabled_passes
-    has_halves = any(map(is_half, manifest.precisions.values()))
-    return has_halves and sums_in_float16(manifest.profile, graph, disabled)
+    if not any(map(is_half, manifest.precisions.values())):
+        return False
+    return sums_in_float16(manifest.profile, graph, manifest.options.disabled_passes)
 
 
 class Float64Judge:
