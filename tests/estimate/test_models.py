@@ -13,7 +13,8 @@ from deploykit.workflows.shared.programs import program_of
 @pytest.mark.parametrize("aot", [False, True])
 def test_an_estimate_adds_up_and_repeats(aot, monkeypatch):
     profile = load_profile("armeb")
-    options = {"shapes": {"image": [4, 1, 8, 8]}}
+    # Enough work that the VM's own call, which is in no kernel, is a small part.
+    options = {"shapes": {"image": [16, 1, 8, 8]}}
     with temporary_bundle(DIGITS, profile, options, None, aot=aot) as compiled:
         run = profile, program_of(compiled.bundle), compiled.cases[0].inputs, 120, aot
         estimate = estimate_run(*run, per_kernel=True)
