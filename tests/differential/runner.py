@@ -14,6 +14,8 @@ from deploykit.profile.lookup import load_profile
 from deploykit.workflows.bundles.compilation import scratch_program
 
 _SECONDS = 300
+# The oracle holds float16 to sums in float32. Those in float16 have a rule and tests of their own.
+_DISABLED = frozenset({"Float16"})
 _AOT_REFUSAL = "cannot be compiled with --aot"
 
 
@@ -90,7 +92,7 @@ class Runner(ExitStack):
         path.write_bytes(proto.SerializeToString())
         model = prepare_model(path, {})
         job = Job(
-            model.graph, self.profile, frozenset(), library, params=params, weights=model.weights
+            model.graph, self.profile, _DISABLED, library, params=params, weights=model.weights
         )
         if with_plan:
             most = _bounds(model.graph.inputs, inputs)
