@@ -14,11 +14,15 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 from tflite_files import ACTIVATIONS, SAME, VALID, Subgraph
 
 _PASSED_THROUGH = {"QuantizeLinear", "DequantizeLinear", "Relu", "Clip"}
+_LAYERS = {"Conv", "Add", "MaxPool", "GlobalAveragePool", "Flatten", "Gemm"}
+_CONSTANTS = {"Constant"}
 _SCALE, _WEIGHT_SCALE = 0.05, 0.002
 
 
 def write_tflite(model: Path, output: Path) -> Path:
     graph = onnx.shape_inference.infer_shapes(onnx.load(model)).graph
+    if others := {node.op_type for node in graph.node} - _PASSED_THROUGH - _LAYERS - _CONSTANTS:
+        raise NotImplementedError(f"{model.name} has {', '.join(sorted(others))}")
     shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
     for value in (*graph.input, *graph.value_info, *graph.output):
         shapes[value.name] = [dim.dim_value for dim in value.type.tensor_type.shape.dim]

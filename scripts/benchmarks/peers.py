@@ -1,11 +1,20 @@
-"""Measures LiteRT and ncnn under QEMU, in the roots that `scripts/fetch-peers` unpacks."""
+"""Measures LiteRT, ONNX Runtime and ncnn under QEMU, in the roots of `scripts/fetch-peers`.
 
+A measure is the same in every run, so each is kept in the peers' folder, under a digest of the
+model and of all that measures it.
+"""
+
+import hashlib
 import os
 import subprocess
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from deploykit.data.tensors import Tensors
 from deploykit.device.emulation.plugins import with_counter
 from deploykit.device.emulation.qemu import Emulator
 
@@ -44,6 +53,25 @@ for given in model.get_input_details():
     values = np.random.default_rng(0).integers(-100, 100, given["shape"])
     model.set_tensor(given["index"], values.astype(given["dtype"]))
 run, warm_ups = model.invoke, 1
+"""
+# With its tensors bound beforehand, a run converts nothing to or from Python.
+_ONNX_RUNTIME = """
+import functools
+import sys
+import numpy as np
+import onnxruntime
+
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = 1
+options.log_severity_level = 3
+session = onnxruntime.InferenceSession(sys.argv[1], options, ["CPUExecutionProvider"])
+binding = session.io_binding()
+inputs = dict(zip(sys.argv[2::2], map(np.load, sys.argv[3::2])))
+for name, array in inputs.items():
+    binding.bind_cpu_input(name, array)
+for output in session.get_outputs():
+    binding.bind_output(output.name)
+run, warm_ups = functools.partial(session._sess.run_with_iobinding, binding._iobinding, None), 1
 """
 # As in ncnn's own benchmark, the weights are zeros and memory comes from pools.
 _NCNN = """
@@ -101,6 +129,14 @@ class Peer:
         script = _LITERT.format(module="ai_edge_litert" if self._is_64_bit else "tflite_runtime")
         return self._measure(folder, "site", script, [model], meter)
 
+    def onnx_runtime(self, folder: Path, model: Path, inputs: Tensors, meter: Meter) -> int:
+        with tempfile.TemporaryDirectory() as scratch:
+            arguments: list = [model]
+            for number, (name, array) in enumerate(inputs.items()):
+                arguments += [name, Path(scratch, f"{number}.npy")]
+                np.save(arguments[-1], array)
+            return self._measure(folder, "onnxruntime", _ONNX_RUNTIME, arguments, meter)
+
     def ncnn(
         self,
         folder: Path,
@@ -122,18 +158,36 @@ class Peer:
     def _measure(self, folder: Path, site: str, script: str, arguments: list, meter: Meter) -> int:
         """One run on one thread, less what Python takes between two readings."""
         root = folder.resolve() / self.root
-        self._describe_in(root)
+        if not (root / site).is_dir():
+            raise FileNotFoundError(f"{root} has no {site}")
         emulator = meter(Emulator("qemu-aarch64" if self._is_64_bit else "qemu-arm", self.cpu))
-        words = [root / "usr/bin/python3", "-S", "-c", script + _MEASURE, *arguments]
+        versions = sorted(path.name for path in (root / site).iterdir())
+        digest = hashlib.sha256(repr([self, versions, emulator, script + _MEASURE]).encode())
+        for argument in arguments:
+            digest.update(argument.read_bytes() if isinstance(argument, Path) else b"%r" % argument)
+        kept = folder / f"measure-{digest.hexdigest()}"
+        if not kept.exists():
+            words = [root / "usr/bin/python3", "-S", "-c", script + _MEASURE, *arguments]
+            kept.write_text(str(self._run(emulator, root, site, words)))
+        return int(kept.read_text())
+
+    def _run(self, emulator: Emulator, root: Path, site: str, words: list) -> int:
         variables = {
             "PYTHONHOME": root / "usr",
             "PYTHONPATH": f"{root / site}:{root / 'usr/lib/python3/dist-packages'}",
             "PYTHONHASHSEED": 0,
             "LD_BIND_NOW": 1,
+            "ORT_DISABLE_TELEMETRY": 1,
         }
         flags = [word for name, value in variables.items() for word in ("-E", f"{name}={value}")]
-        command = emulator.command([*flags, *map(str, words)], root)
-        return int(subprocess.check_output(command.arguments, env={"PATH": os.environ["PATH"]}))
+        # A root of links, so that several cores can be measured at once.
+        with tempfile.TemporaryDirectory() as own_root:
+            for name in ("etc", "lib", "usr"):
+                Path(own_root, name).symlink_to(root / name)
+            self._describe_in(Path(own_root))
+            command = emulator.command([*flags, *map(str, words)], Path(own_root))
+            environment = {"PATH": os.environ["PATH"]}
+            return int(subprocess.check_output(command.arguments, env=environment))
 
     def _describe_in(self, root: Path) -> None:
         """QEMU looks for each file in the root first, and otherwise shows this machine's."""
@@ -142,6 +196,8 @@ class Peer:
             "proc/cpuinfo": _CPUINFO.format(
                 features=self.features, part=self.part, architecture=8 if self._is_64_bit else 7
             ),
+            "sys/devices/system/cpu/possible": "0\n",
+            "sys/devices/system/cpu/present": "0\n",
             f"{cpu}/regs/identification/midr_el1": f"{0x412F0000 | self.part << 4:#018x}\n",
         }
         # The last two hide this machine's.
