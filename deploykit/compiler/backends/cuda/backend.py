@@ -62,7 +62,12 @@ class CudaBackend:
         if tvm.get_global_func(_LOCAL_CUDA, allow_missing=True):
             # On a machine that has a GPU, TVM would compile the kernels for that one.
             tvm_ffi.remove_global_func(_LOCAL_CUDA)
-        with tvm.transform.PassContext(opt_level=3):
+        module = module.clone()
+        for name, function in module.functions_items():
+            if isinstance(function, tirx.PrimFunc):
+                module[name] = _with_numbered_sizes(function)
+        # CUDA's vector types have no operators, and TVM spells out only some of them.
+        with tvm.transform.PassContext(opt_level=3, config={"tirx.disable_vectorize": True}):
             link_library(module, self._profile, self._target(), path, scratch, pack_imports)
 
     def _target(self) -> tvm.target.Target:
@@ -76,3 +81,12 @@ class CudaBackend:
             "thread_warp_size": self._gpu.warp_size,
         }
         return tvm.target.Target(options, llvm_target(self._profile))
+
+
+def _with_numbered_sizes(kernel: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A size's name is the model's own text, and TVM would write it into the CUDA source."""
+    sizes = [param for param in kernel.params if isinstance(param.ty, tvm.ir.PrimType)]
+    for param in kernel.params:
+        sizes += [size for size in getattr(param.ty, "shape", ()) if isinstance(size, tirx.Var)]
+    numbered = {size: tirx.Var(f"size{index}", size.ty) for index, size in enumerate(sizes)}
+    return tvm_ffi.structural_map(kernel, (tvm.ir.Var, lambda var: numbered.get(var, var)))
