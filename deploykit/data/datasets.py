@@ -19,7 +19,7 @@ from deploykit.data.sample_files import (
     list_samples,
     read_sample_arrays,
 )
-from deploykit.data.table_inputs import columns_by_input, row_input
+from deploykit.data.table_inputs import columns_by_input, order_notes, row_input
 from deploykit.data.tensors import Array, TensorSpec
 from deploykit.data.text_tables import TABLE_SUFFIXES, Table
 from deploykit.errors import InputError
@@ -84,6 +84,16 @@ class Dataset(ABC):
         specs = self.feeds(rules)
         for row in self.rows(list(specs), numbers):
             yield {specs[name].name: array for name, array in row.items()}
+
+    def notes_for(self, rules: InputRules) -> list[str]:
+        return list(self.notes)
+
+    def name_for(self, given: str) -> str | None:
+        """The array that the user means. Case counts only where it tells two apart."""
+        if given in self.names():
+            return given
+        alike = [name for name in self.names() if name.casefold() == given.casefold()]
+        return alike[0] if len(alike) == 1 and not Path(given).is_file() else None
 
     def check(self, samples: "Samples", advance: Callable[[int], None]) -> None:
         for _ in samples:
@@ -157,7 +167,8 @@ class Samples:
         """Says what was ignored. `used` names arrays that served as something else than inputs."""
         names = [f"'{n}'" for n in self.dataset.names() if n not in self._specs and n not in used]
         note = f"These arrays of the dataset were ignored: {one_line(', '.join(names))}."
-        return [*self.dataset.notes, note] if names else list(self.dataset.notes)
+        notes = self.dataset.notes_for(self.rules)
+        return [*notes, note] if names else notes
 
 
 def open_dataset(source: DatasetSource, labels: object = None) -> Dataset:
@@ -176,7 +187,7 @@ def open_dataset(source: DatasetSource, labels: object = None) -> Dataset:
         dataset = _Table(path)
     else:
         dataset = _Arrays(str(path), read_columns(path))
-    dataset.labels_name = labels_name
+    dataset.labels_name = labels_name and (dataset.name_for(labels_name) or labels_name)
     return dataset
 
 
@@ -230,6 +241,9 @@ class _Table(Dataset):
     def feeds(self, rules: InputRules) -> dict[str, TensorSpec]:
         found = columns_by_input(self._table, rules, self.labels_name)
         return {self._table.header[i]: spec for spec, columns in found.items() for i in columns}
+
+    def notes_for(self, rules: InputRules) -> list[str]:
+        return [*self.notes, *order_notes(self._table, rules, self.labels_name)]
 
     def inputs(self, rules: InputRules, numbers: Sequence[int]) -> Iterator[dict[str, Array]]:
         found = columns_by_input(self._table, rules, self.labels_name)

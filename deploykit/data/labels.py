@@ -44,8 +44,8 @@ class StoredLabels:
             self._dataset = self._holding(by_file(source.items(), self.origin, dataset))
         elif not isinstance(source, str | Path) and not hasattr(source, "__fspath__"):
             self._dataset, self.is_by_position = self._holding(source), True
-        elif str(source) in dataset.names():
-            self._dataset, self._name, self.origin = dataset, str(source), dataset.origin
+        elif name := dataset.name_for(str(source)):
+            self._dataset, self._name, self.origin = dataset, name, dataset.origin
             self.arrays_used.append(self._name)
         else:
             self.origin = str(source)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Sequence
 from decimal import Decimal
+from itertools import pairwise
 
 import numpy as np
 
@@ -37,6 +38,16 @@ def columns_by_input(
                 + one_line(suggest(spec.name, table.header)),
             )
     return found
+
+
+def order_notes(table: Table, rules: InputRules, labels_name: str | None) -> list[str]:
+    """Where nothing in the header tells the model's order, the user must check it."""
+    return [
+        f"Input '{one_line(spec.name)}' takes the columns from left to right, which must be the "
+        f"order in which the model was trained: {_listed(table, columns)}."
+        for spec, columns in columns_by_input(table, rules, labels_name).items()
+        if columns[1:] and columns != _named_as(table.header, spec, rules)
+    ]
 
 
 def row_input(table: Table, row: Row, columns: Sequence[int], spec: TensorSpec) -> Array:
@@ -76,15 +87,36 @@ def _features(table: Table, spec: TensorSpec, labels_name: str | None) -> list[i
         and name.lower() not in (*LABEL_HEADINGS, *_INDEX_HEADINGS)
     ]
     if not columns or _size(spec) not in (len(columns), None):
-        names = [f"'{one_line(table.header[i])}'" for i in columns]
-        if len(names) > _MOST_NAMED:
-            names[_MOST_NAMED // 2 : -_MOST_NAMED // 2] = ["..."]
         raise InputError(
             f"{table.path}: it has {len(columns):,} columns of numbers for input {spec}",
-            f"They are: {', '.join(names) or 'none'}. Name a column of labels 'label', and take "
-            "out any other that the model does not read.",
+            f"They are: {_listed(table, columns) or 'none'}. Name a column of labels 'label', "
+            "and take out any other that the model does not read.",
         )
+    _check_numbers_ascend(table, columns, spec)
     return columns
+
+
+def _check_numbers_ascend(table: Table, columns: Sequence[int], spec: TensorSpec) -> None:
+    """Of names such as f0, f1 and f2. Otherwise the model may want either order."""
+    found = [re.fullmatch(r"(\D*)([0-9]{1,9})\]?", table.header[i]) for i in columns]
+    numbered = [(each[1], int(each[2])) for each in found if each]
+    if len(numbered) < len(columns) or len({prefix for prefix, _ in numbered}) > 1:
+        return
+    for (left, right), numbers in zip(pairwise(columns), pairwise(numbered), strict=True):
+        if numbers[0] > numbers[1]:
+            raise InputError(
+                f"{table.path}: column '{one_line(table.header[left])}' stands before "
+                f"'{one_line(table.header[right])}', so the order of the features is in doubt",
+                f"Put the columns in the order of their numbers, or name them '{spec.name}_0' "
+                "and so on, in the model's order.",
+            )
+
+
+def _listed(table: Table, columns: Sequence[int]) -> str:
+    names = [f"'{one_line(table.header[i])}'" for i in columns]
+    if len(names) > _MOST_NAMED:
+        names[_MOST_NAMED // 2 : -_MOST_NAMED // 2] = ["..."]
+    return ", ".join(names)
 
 
 def _size(spec: TensorSpec) -> int | None:

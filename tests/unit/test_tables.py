@@ -16,6 +16,7 @@ TABLES = {
     "german": "Messung;;\r\n;;\r\n°C;b;kind\r\n1,5;-2;dog\r\n0,125;4000;cat\r\n".encode("cp1252"),
     "unicode": "id\ta\tb\tkind\n7\t1.5\t-2\tdog\n8\t.125\t4000\tcat\n".encode("utf-16"),
     "named": b'kind,x_1,day,x_0\n"dog", -2,1,1.5\n\ncat,4000,2,0.125,\n',
+    "capitals": b"A,B,KIND\n1.5,-2,1\n0.125,4e3,0\n",
     "numpy": b"# a,a,file,kind\n1.5,-2,p.wav,1\n0.125,4e3,q.wav,0\n",
 }
 
@@ -27,6 +28,15 @@ def test_a_table_gives_features_and_labels(name, tmp_path):
     wanted = np.array([[[1.5, -2]], [[0.125, 4000]]], np.float32)
     np.testing.assert_array_equal([each["x"] for each in samples], wanted, strict=True)
     assert np.concatenate(list(Labels("kind", samples))).tolist() == [1, 0]
+
+
+def test_an_order_that_the_header_does_not_confirm_is_said(tmp_path):
+    def notes(header):
+        (tmp_path / "d.csv").write_text(f"{header}\n1,2\n")
+        return open_dataset(tmp_path / "d.csv").samples(RULES).notes()
+
+    assert notes("x_1,x_0") == []
+    assert notes("width,height")[0].endswith("trained: 'width', 'height'.")
 
 
 def test_each_input_takes_its_own_column(tmp_path):
@@ -51,6 +61,7 @@ def test_each_input_takes_its_own_column(tmp_path):
         ("a,b,c\n1,2,3\n", "3 columns of numbers"),
         ("id,a,label\n1,2,3\n", "1 columns of numbers"),
         ("name,a,b\np,1,2\nTotal,1,2\n", ":3: 'Total' is no sample"),
+        ("f10,f9\n1,2\n", "'f10' stands before 'f9'"),
         ("a,b\n", "no samples"),
     ],
 )
