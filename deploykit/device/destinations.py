@@ -3,7 +3,7 @@
 import os
 import shlex
 import stat
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from deploykit.device.ssh.config_files import host_aliases
 from deploykit.device.transports.base import Destination
-from deploykit.device.transports.table import TRANSPORTS, address_forms, is_address
+from deploykit.device.transports.table import TRANSPORTS, address_forms, is_address, transport_of
 from deploykit.errors import InputError, suggest
 from deploykit.support.documents import read_document, section_or
 from deploykit.support.ssh_options import SshOptions
@@ -64,8 +64,8 @@ def resolve_destination(text: str, ssh: SshOptions) -> Destination:
         )
     named = {name.casefold(): device for name, device in in_project.items()}
     if destination := named.get(text.casefold()):
-        given = {f.name: getattr(ssh, f.name) for f in fields(ssh) if getattr(ssh, f.name)}
-        return replace(destination, ssh=replace(destination.ssh, **given))
+        _check_ssh_keys_are_read(destination)
+        return replace(destination, ssh=replace(destination.ssh, **ssh.given()))
     aliases = host_aliases(ssh.config)
     if text in aliases:
         return Destination(text, f"ssh://{text}", ssh)
@@ -77,6 +77,17 @@ def resolve_destination(text: str, ssh: SshOptions) -> Destination:
         f"unknown device '{shown}'",
         f"{suggest(shown, known)} A device is {_forms()}, or a name from {PROJECT_FILE}.",
     )
+
+
+def _check_ssh_keys_are_read(device: Destination) -> None:
+    """As the device is used, so that the file's other devices still work."""
+    for option in device.ssh.given():
+        if option not in transport_of(device).TRAITS.ssh_options:
+            key = "ssh_config" if option == "config" else option
+            raise InputError(
+                f"device '{device.name}': '{key}' has no effect on the kind '{device.kind}'",
+                "Take that key out of the project file.",
+            )
 
 
 def members_of(text: str) -> list[str] | None:

@@ -1,6 +1,6 @@
 """Turns a request for a device into one that is ready, or fails before anything long is built."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 
@@ -12,6 +12,8 @@ from deploykit.errors import InputError
 from deploykit.profile.schema import Profile
 from deploykit.support.defaults import DEFAULT_TIMEOUT
 from deploykit.support.ssh_options import SshOptions
+
+_SSH_FLAGS = {"config": "ssh-config", "folder": "remote-folder"}
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,7 @@ class DeviceRequest:
     def __post_init__(self) -> None:
         check_timeout(self.timeout)
         ssh = self.ssh or SshOptions()
-        if self.device is None and ssh != SshOptions():
-            # Else a check that was meant for a board would pass under QEMU.
-            raise InputError("the SSH options need a board", "Add --device ssh://USER@HOST.")
+        share_ssh_options([self.device], ssh)
         found = None if self.device is None else resolve_destination(self.device, ssh)
         object.__setattr__(self, "destination", found)
 
@@ -44,6 +44,31 @@ class DeviceRequest:
 
     def destination_for(self, profile: Profile) -> Destination:
         return self.destination or default_destination(profile, self.tracker)
+
+
+def share_ssh_options(
+    devices: Sequence[str | None], ssh: SshOptions | None
+) -> dict[str | None, SshOptions]:
+    """The options that each device reads. One that none of them reads is refused."""
+    if not ssh or not ssh.given():
+        return dict.fromkeys(devices, SshOptions())
+    if not any(devices):
+        # Else a check that was meant for a board would pass under QEMU.
+        raise InputError("the SSH options need a board", "Add --device ssh://USER@HOST.")
+    shares, kinds = dict.fromkeys(devices, SshOptions()), set()
+    for device in filter(None, shares):
+        destination = resolve_destination(device, ssh)
+        read = transport_of(destination).TRAITS.ssh_options
+        shares[device] = SshOptions(**{k: v for k, v in ssh.given().items() if k in read})
+        kinds.add(f"'{destination.kind}'")
+    for name in ssh.given():
+        if not any(name in share.given() for share in shares.values()):
+            raise InputError(
+                f"--{_SSH_FLAGS.get(name, name.replace('_', '-'))} has no effect on a device of "
+                f"the kind {' or '.join(sorted(kinds))}",
+                "Leave it out, or give --device ssh://USER@HOST.",
+            )
+    return shares
 
 
 def check_timeout(timeout: float) -> None:

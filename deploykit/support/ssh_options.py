@@ -1,6 +1,7 @@
 """How to log in to a board. Apart from the code that does it, which is slow to import."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 from deploykit.support.files import PathLike
 
@@ -17,3 +18,8 @@ class SshOptions:
     """Use the `ssh` program, for servers that are too old for paramiko."""
     folder: str | None = None
     """Where the agent and its cache go on the board. By default, the first usable place."""
+
+    def given(self) -> dict[str, Any]:
+        """Those that were set, by their names."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: value for name, value in values.items() if value}

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack, overload
 
-from deploykit.device.selection import reached
+from deploykit.device.selection import reached, share_ssh_options
 from deploykit.device.transports.table import transport_of
 from deploykit.errors import InputError
 from deploykit.package.bundle.folder import Bundle
@@ -98,9 +98,10 @@ def bench(
         check = baselines.compared(result, earlier.counterpart(result), threshold)
         return replace(result, baseline=check, passed=not check.slower)
 
-    planned = []
+    planned, logins = [], share_ssh_options(places, options.get("ssh"))
     for each_source, each_profile, place in itertools.product(sources, profiles, places):
-        subject = resolve_subject(each_source, each_profile, {**options, "device": place})
+        for_place: Options = {**options, "device": place, "ssh": logins[place]}
+        subject = resolve_subject(each_source, each_profile, for_place)
         board = subject.board
         if len(profiles) > 1:
             board = board.model_copy(update={"name": load_profile(each_profile).name})

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from deploykit.device.selection import DeviceRequest, check_timeout
+from deploykit.device.selection import DeviceRequest, check_timeout, share_ssh_options
 from deploykit.errors import InputError
 from deploykit.support.files import PathLike
 from deploykit.support.overlaps import check_apart
@@ -103,10 +103,10 @@ def _baseline_for(matrix: Matrix, given: PathLike | None, is_updated: bool) -> B
 def _requests(
     matrix: Matrix, tasks: Sequence[Task], device: str | None, ssh: SshOptions | None
 ) -> list[DeviceRequest]:
-    """The SSH options go to the cells that name a device. If none does, they are refused."""
+    """Every shard takes the same SSH options, whichever cells it has."""
+    shares = share_ssh_options([device or task.device for task in matrix.tasks], ssh)
     devices = [device or task.device for task in tasks]
-    names_none = not device and not any(task.device for task in matrix.tasks)
-    return [DeviceRequest(d, ssh=ssh if d or names_none else None) for d in devices]
+    return [DeviceRequest(each, ssh=shares[each]) for each in devices]
 
 
 def _ssh_flags(ssh: SshOptions | None) -> list[str]:

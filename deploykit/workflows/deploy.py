@@ -7,7 +7,7 @@ from typing import Any, Unpack, overload
 
 from deploykit.data.max_shapes import MaxShapes
 from deploykit.device.destinations import members_of
-from deploykit.device.selection import DeviceRequest
+from deploykit.device.selection import DeviceRequest, share_ssh_options
 from deploykit.errors import InputError
 from deploykit.support.files import PathLike
 from deploykit.workflows.bundles.subjects import open_bundle_for, profile_for
@@ -137,11 +137,12 @@ def _requests(devices: Sequence[str] | None, options: DeployOptions) -> list[Dev
     names = named_devices(options.get("device"), devices)
     if devices is not None:
         names = _without_groups(devices)
-    keys = DeviceOptions.__annotations__.keys() - {"device"}
+    keys = DeviceOptions.__annotations__.keys() - {"device", "ssh"}
     shared: dict[str, Any] = {key: value for key, value in options.items() if key in keys}
     by_address: dict[str, DeviceRequest] = {}
+    logins = share_ssh_options(names, options.get("ssh"))
     for device in names:
-        request = DeviceRequest(device, **shared)
+        request = DeviceRequest(device, ssh=logins[device], **shared)
         if request.destination is None or request.traits is None or request.traits.is_pooled:
             raise InputError("deploy needs a particular device", "Add --device ssh://USER@HOST.")
         # It would wait for its own lock.

@@ -70,6 +70,10 @@ def test_every_path_is_known_as_an_input_or_an_output():
         ("verify M -p host --const=x=a.npy --const=x=b.npy", "--const is given twice for 'x'"),
         ("verify M -p host --state=h=a --state=h=b", "--state is given twice for 'h'"),
         ("verify M -p host --identity=key", "the SSH options need a board"),
+        ("verify M -p host --device=local --system-ssh", "--system-ssh has no effect"),
+        ("verify M -p armeb --device=qemu --remote-folder=/a", "--remote-folder has no effect"),
+        ("probe --device=exec:sh --remote-folder=/a --identity=key", "--identity has no effect"),
+        ("bench M -p host --device=local --device=exec:sh --ssh-config=c", "'exec' or 'local'"),
         ("inspect M --opt-level=0", "--opt-level has no effect"),
         ("inspect M --timeout=600", "--timeout has no effect"),
         ("run b --inputs=i.npz --max-shape=x=1", "--max-shape goes with --aot"),
@@ -88,6 +92,14 @@ def test_what_would_be_dropped_is_refused(cli, words, phrase):
 def test_python_refuses_a_blank_too(key):
     with pytest.raises(deploykit.InputError, match=f"'{key}' is blank"):
         deploykit.verify(DIGITS, profile="host", **{key: ""})
+
+
+def test_a_named_device_is_refused_for_a_key_that_it_does_not_read(cli, tmp_path):
+    devices = "{here: {address: local, system_ssh: true}, other: local}"
+    (tmp_path / "deploykit.yaml").write_text(f"devices: {devices}")
+    outcome = cli("probe", "--device=here")
+    assert (outcome.status, "'system_ssh' has no effect" in outcome.err) == (2, True)
+    assert cli("probe", "--device=other").status == 0
 
 
 def test_the_pytest_plugin_drops_nothing(tmp_path):

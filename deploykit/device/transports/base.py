@@ -70,6 +70,8 @@ class Traits:
     """Somebody else has started its server."""
     is_pooled: bool = False
     """Each session may be on another board."""
+    ssh_options: tuple[str, ...] = ()
+    """The fields of `SshOptions` that it reads."""
 
     def location_of(self, destination: Destination) -> str:
         return destination.address[len(self.prefix) :]

@@ -10,7 +10,7 @@ from deploykit.profile.hardware import Facts
 from deploykit.profile.schema import Profile
 from deploykit.support.processes import Command
 
-TRAITS = Traits("exec:", "COMMAND", is_remote=True)
+TRAITS = Traits("exec:", "COMMAND", is_remote=True, ssh_options=("folder",))
 
 _HINT = "Write it as one argument, such as --device 'exec:docker exec -i NAME sh'."
 

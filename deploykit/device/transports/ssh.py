@@ -9,8 +9,11 @@ from deploykit.device.transports.base import Destination, Traits, Usage
 from deploykit.errors import InputError
 from deploykit.profile.hardware import Facts
 from deploykit.profile.schema import Profile
+from deploykit.support.ssh_options import SshOptions
 
-TRAITS = Traits("ssh://", "[USER@]HOST[:PORT]", is_remote=True)
+TRAITS = Traits(
+    "ssh://", "[USER@]HOST[:PORT]", is_remote=True, ssh_options=tuple(SshOptions.__annotations__)
+)
 
 
 def make_device(destination: Destination, profile: Profile | None, usage: Usage) -> Board:
