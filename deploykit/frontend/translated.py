@@ -31,6 +31,8 @@ ALIASES = "deploykit.input_aliases"
 """In a model's metadata, as JSON: the input that each other name stands for."""
 TENSOR_NAMES = "deploykit.tensor_names"
 """In a model's metadata, as JSON: the file's own name for each input's and output's tensor."""
+SIGNATURE = "deploykit.signature"
+"""In a model's metadata, as JSON: the key of the signature that was translated, or null."""
 STATE = "deploykit.state"
 """In a model's metadata, as JSON: for each variable, its `name`, the initializer with its `initial`
 value, and the value that holds its `final` one."""

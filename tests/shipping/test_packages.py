@@ -71,7 +71,9 @@ def test_a_wheel_runs_streams_and_checks_its_arrays(model, bundle, tmp_path, mon
         with pytest.raises(ValueError, match=said):
             runner.run(inputs)
 
-    session = net.InferenceSession(str(model), providers=["CPUExecutionProvider"])
+    options = net.SessionOptions()
+    options.graph_optimization_level = net.GraphOptimizationLevel.ORT_ENABLE_ALL
+    session = net.InferenceSession(str(model), options, net.get_available_providers())
     ours, theirs = session.get_inputs()[0], reference.get_inputs()[0]
     assert ours == (theirs.name, theirs.type, theirs.shape)
     np.testing.assert_array_equal(session.run(["y"], {"x": X.tolist()})[0], outputs["y"])
@@ -79,6 +81,19 @@ def test_a_wheel_runs_streams_and_checks_its_arrays(model, bundle, tmp_path, mon
     for other in (tmp_path / "net.onnx", "absent.onnx", b"other"):
         with pytest.raises(ValueError, match=r"compiled from net\.onnx"):
             net.InferenceSession(other)
+
+
+def test_a_wheel_takes_a_frozen_input_only_with_its_value(tmp_path, monkeypatch):
+    inputs = {"x": X, "gain": np.array(3, np.float32)}
+    np.save(tmp_path / "gain.npy", inputs["gain"])
+    path = saved(model_of("y = Mul(x, gain)", inputs), tmp_path / "m.onnx")
+    options = {"constants": {"gain": tmp_path / "gain.npy"}, "output": tmp_path / "b"}
+    built = deploykit.build(path, profile="host", **options).bundle
+    session = installed(built, "frozen_net", tmp_path, monkeypatch).InferenceSession(path)
+    for given in (inputs, {"x": X}, {"x": X, "gain": np.array(3, ">f4")}):
+        np.testing.assert_array_equal(session.run(None, given)[0], X * 3)
+    with pytest.raises(ValueError, match="'gain' was compiled in"):
+        session.run(None, {"x": X, "gain": np.array(4, np.float32)})
 
 
 def test_a_wheel_stands_in_for_litert_with_its_variables(tmp_path, monkeypatch):
@@ -96,7 +111,8 @@ def test_a_wheel_stands_in_for_litert_with_its_variables(tmp_path, monkeypatch):
     graph.sign("serving_default", {"x": x}, {"y": graph.add("QUANTIZE", [total], kind)})
     path = graph.save(tmp_path / "m.tflite")
     built = deploykit.build(path, profile="host", output=tmp_path / "b").bundle
-    ours = installed(built, "lite_net", tmp_path, monkeypatch).Interpreter(model_path=str(path))
+    ours = installed(built, "lite_net", tmp_path, monkeypatch).lite.Interpreter(str(path))
+    assert type(ours) is importlib.import_module("lite_net.interpreter").Interpreter
     theirs = Interpreter(str(path), experimental_op_resolver_type=OpResolverType.BUILTIN_REF)
 
     def program(interpreter):
@@ -117,6 +133,13 @@ def test_a_wheel_stands_in_for_litert_with_its_variables(tmp_path, monkeypatch):
     assert program(ours) == expected
     with pytest.raises(ValueError, match="take an index from the details"):
         ours.get_tensor(0)
+
+    assert ours.get_signature_list() == theirs.get_signature_list()
+    runners = [each.get_signature_runner("serving_default") for each in (ours, theirs)]
+    np.testing.assert_equal(*(runner(x=np.full((1, 5), -9, np.int8)) for runner in runners))
+    assert runners[0].get_output_details()["y"]["quantization"] == (0.25, -7)
+    with pytest.raises(ValueError, match="not 'train'"):
+        ours.get_signature_runner("train")
 
 
 PROGRAM = """

@@ -129,6 +129,7 @@ class _Walk:
             translated.FORMAT: "TFLite",
             translated.ALIASES: json.dumps(aliases),
             translated.TENSOR_NAMES: json.dumps(names),
+            translated.SIGNATURE: json.dumps(signature.key),
             translated.STATE: json.dumps(state),
         }
         onnx.helper.set_model_props(model, metadata)

@@ -51,7 +51,7 @@ def write_wheel(product: Product, output: Path) -> Path:
 def _facts(product: Product) -> dict[str, Any]:
     # Imported here, so that other exports do not wait for ONNX.
     from deploykit.frontend.quantized_ends import quantized_ends
-    from deploykit.frontend.translated import TENSOR_NAMES, metadata_of
+    from deploykit.frontend.translated import SIGNATURE, TENSOR_NAMES, metadata_of
 
     manifest, plan = product.bundle.manifest, product.library.plan
     graph = product.bundle.read_onnx(folder.GRAPH)
@@ -85,6 +85,8 @@ def _facts(product: Product) -> dict[str, Any]:
         "library": product.shared_library.name,
         "model": manifest.model,
         "sha256": manifest.model_sha256,
+        "signature": json.loads(metadata_of(graph).get(SIGNATURE, "null")),
+        "frozen": manifest.frozen_inputs,
         "workspace_bytes": plan.workspace_bytes,
         "thread_bytes": plan.thread_bytes,
         "inputs": [described(port) for port in plan.inputs],

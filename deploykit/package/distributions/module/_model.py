@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import threading
 from typing import Any, Mapping
 
@@ -46,6 +47,8 @@ class Model:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Takes and gives arrays by name. Other threads run meanwhile."""
+        if FACTS["frozen"]:
+            inputs = _without_frozen(inputs)
         if len(inputs) != len(INPUTS) or any(tensor.name not in inputs for tensor in INPUTS):
             raise ValueError(f"the inputs are {[t.name for t in INPUTS]}, not {list(inputs)}")
         arrays = [checked(tensor, inputs[tensor.name]) for tensor in INPUTS]
@@ -93,6 +96,17 @@ def checked(tensor: Tensor, value: Any) -> Any:
     if array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative:
         return array
     return np.array(array, tensor.dtype, order="C")
+
+
+def _without_frozen(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """A program may still give an input that --const made part of the code, with that value."""
+    for name in FACTS["frozen"].keys() & inputs.keys():
+        array = np.asarray(inputs[name])
+        content = array.astype(array.dtype.newbyteorder("<")).tobytes()
+        digest = hashlib.sha256(f"{array.dtype.name}{array.shape}".encode() + content)
+        if digest.hexdigest() != FACTS["frozen"][name]:
+            raise ValueError(f"'{name}' was compiled in by --const, with another value or type")
+    return {name: value for name, value in inputs.items() if name not in FACTS["frozen"]}
 
 
 def _state_type() -> type[ctypes.Structure]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import IntEnum
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -18,10 +19,41 @@ class NodeArg(NamedTuple):
     shape: list[int | str | None]
 
 
+class GraphOptimizationLevel(IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
 class SessionOptions:
     """The other settings of ONNX Runtime may be set, and have nothing to act on."""
 
     intra_op_num_threads = 0
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        """The model is compiled already."""
+
+
+class RunOptions:
+    """Its settings have nothing to act on."""
+
+
+def get_available_providers() -> list[str]:
+    return ["CPUExecutionProvider"]
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+def set_default_logger_severity(level: int) -> None:
+    """Nothing is logged."""
 
 
 class InferenceSession:
@@ -42,7 +74,7 @@ class InferenceSession:
         return [_argument(tensor) for tensor in OUTPUTS]
 
     def get_providers(self) -> list[str]:
-        return ["CPUExecutionProvider"]
+        return get_available_providers()
 
     def run(
         self,

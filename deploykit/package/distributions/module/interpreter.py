@@ -2,16 +2,32 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Sequence
+from enum import Enum
+from typing import Any, Callable, NoReturn, Sequence
 
 import numpy as np
 
-from ._description import INPUTS, OUTPUTS, Tensor, check_is_this_model
+from ._description import FACTS, INPUTS, OUTPUTS, Tensor, check_is_this_model
 from ._model import Model, checked
 
 # Far from the file's own numbers, so that one written into a program is refused.
 _TENSORS = dict(enumerate([*INPUTS, *OUTPUTS], start=1_000_000))
 _INPUTS, _OUTPUTS = list(_TENSORS)[: len(INPUTS)], list(_TENSORS)[len(INPUTS) :]
+_NO_DELEGATE = "the model is compiled for the CPU, and takes no delegate"
+
+
+class OpResolverType(Enum):
+    """Each gives the same compiled kernels."""
+
+    AUTO = 0
+    BUILTIN = 1
+    BUILTIN_REF = 2
+    BUILTIN_WITHOUT_DEFAULT_DELEGATES = 3
+
+
+def load_delegate(library: str, options: Any = None) -> NoReturn:
+    """LiteRT raises the same type for a missing delegate, and programs then go on without it."""
+    raise ValueError(_NO_DELEGATE)
 
 
 class Interpreter:
@@ -21,10 +37,11 @@ class Interpreter:
         model_content: bytes | None = None,
         experimental_delegates: Sequence[Any] | None = None,
         num_threads: int | None = None,
+        experimental_op_resolver_type: OpResolverType = OpResolverType.AUTO,
     ) -> None:
         check_is_this_model(model_content if model_path is None else model_path)
         if experimental_delegates:
-            raise ValueError("the model is compiled for the CPU, and takes no delegate")
+            raise ValueError(_NO_DELEGATE)
         self._model = Model(max(num_threads or 1, 1))
         self._arrays = {
             index: np.zeros([n if isinstance(n, int) else 1 for n in tensor.shape], tensor.dtype)
@@ -65,9 +82,18 @@ class Interpreter:
     def reset_all_variables(self) -> None:
         self._model.reset()
 
-    def get_signature_runner(self) -> Callable[..., dict[str, Any]]:
-        """Of the signature that was compiled."""
-        return lambda **inputs: self._model.run(inputs)
+    def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
+        """It has only the signature that was compiled."""
+        if FACTS["signature"] is None:
+            return {}
+        inputs, outputs = (sorted(tensor.name for tensor in side) for side in (INPUTS, OUTPUTS))
+        return {FACTS["signature"]: {"inputs": inputs, "outputs": outputs}}
+
+    def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
+        if signature_key not in (None, FACTS["signature"]):
+            known = list(self.get_signature_list())
+            raise ValueError(f"the compiled signatures are {known}, not '{signature_key}'")
+        return SignatureRunner(self)
 
     def _keep(self, index: int, array: Any) -> None:
         """In place, for a program that holds a view."""
@@ -98,6 +124,20 @@ class Interpreter:
             },
             "sparsity_parameters": {},
         }
+
+
+class SignatureRunner:
+    def __init__(self, interpreter: Interpreter) -> None:
+        self._interpreter = interpreter
+
+    def __call__(self, **inputs: Any) -> dict[str, Any]:
+        return self._interpreter._model.run(inputs)
+
+    def get_input_details(self) -> dict[str, dict[str, Any]]:
+        return {_TENSORS[index].name: self._interpreter._details(index) for index in _INPUTS}
+
+    def get_output_details(self) -> dict[str, dict[str, Any]]:
+        return {_TENSORS[index].name: self._interpreter._details(index) for index in _OUTPUTS}
 
 
 def _tensor(index: int, allowed: Sequence[int]) -> Tensor:
