@@ -53,6 +53,8 @@ class Routine(ABC):
     """A family into which nothing is fused, and which so needs no definition by stages."""
 
     name: ClassVar[str]
+    has_functions: ClassVar[bool] = False
+    """Whether it calls exp or the like, which are then approximated."""
 
     @abstractmethod
     def write(self, buffers: Sequence[Buffer], cpu: Cpu) -> loops.Stmt:

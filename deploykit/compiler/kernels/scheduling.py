@@ -28,8 +28,11 @@ def schedule_kernel(
     tag = routine_tag(function)
     if isinstance(tag.family, Routine):
         routine, buffers = tag.family.portable() if portable else tag.family, tensors_of(function)
+        body = routine.write(buffers, cpu)
+        if approximates and routine.has_functions:
+            body = approximated(body)
         return Scheduled(
-            function.with_body(without_lets(routine.write(buffers, cpu))),
+            function.with_body(without_lets(body)),
             kind=routine.name,
             tuned=bool(tag.choices),
             needs_target=routine != routine.portable(),
