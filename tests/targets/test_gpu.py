@@ -97,6 +97,38 @@ def test_kernels_are_for_the_profile_s_gpu_and_within_its_limits(
     assert ("gpu-matmul" in {kernel.schedule for kernel in built.kernels}) == (arch == 87)
 
 
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    """Bytes, sizes that are computed, a kernel for one thread, and a size named as no C name is."""
+    body = """
+        q = QuantizeLinear(x, scale, zero)
+        m = QLinearMatMul(q, scale, zero, w, scale, zero, scale, zero)
+        y1 = BitwiseNot(m) c = Concat<axis=0>(x, x) p = Pad(c, pads) y2 = ReduceMax(p, axis)
+        t, y3 = TopK(c, k)
+    """
+    weights = {"scale": np.float32(0.05), "zero": np.int8(-3), "k": np.array([3])}
+    weights |= {"pads": np.array([1, 0, 2, 0]), "axis": np.array([1])}
+    weights["w"] = (normal(16, 8) * 4).astype(np.int8)
+    model = model_of(body, {"x": normal(3, 16)}, symbolic=[("x", 0, "x[0]; #error")], **weights)
+    return saved(model, tmp_path_factory.mktemp("gpu") / "awkward.onnx")
+
+
+def test_bytes_and_computed_sizes_compile(awkward, tmp_path):
+    built = deploykit.build(awkward, profile="x86-64-cuda", output=tmp_path / "b")
+    assert resources(cubin_of(built.bundle), tmp_path)[0] == 80
+    assert {"generic", "plain"} <= {kernel.schedule for kernel in built.kernels}
+
+
+def test_a_narrow_integer_is_cut_to_its_width_in_the_source(tmp_path, monkeypatch):
+    """In C the complement of a byte is a negative `int`."""
+    inputs = {"x": np.arange(5, dtype=np.uint8)}
+    path = saved(model_of("n = BitwiseNot(x) y = Cast<to=1>(n)", inputs), tmp_path / "m.onnx")
+    monkeypatch.setattr(imports, "_compiled", lambda module, _: module)
+    as_source = deploykit.build(path, profile="x86-64-cuda", output=tmp_path / "s").bundle
+    library = (as_source / "model.so").read_bytes()
+    assert library.count(b"(~") == library.count(b"((uchar)((int)(~") > 0
+
+
 @pytest.fixture
 def no_extra(monkeypatch):
     monkeypatch.setattr(compilers, "_PACKAGES", ("absent",))

@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from deploykit.compiler.backends.cuda.c_semantics import mending_c_semantics
 from deploykit.compiler.backends.cuda.compilers import find_compiler
 from deploykit.compiler.backends.cuda.imports import write_imports
 from deploykit.compiler.backends.cuda.schedules import MATMUL, MatmulParameters, schedule_for_gpu
@@ -67,7 +68,8 @@ class CudaBackend:
             if isinstance(function, tirx.PrimFunc):
                 module[name] = _with_numbered_sizes(function)
         # CUDA's vector types have no operators, and TVM spells out only some of them.
-        with tvm.transform.PassContext(opt_level=3, config={"tirx.disable_vectorize": True}):
+        passes = tvm.transform.PassContext(opt_level=3, config={"tirx.disable_vectorize": True})
+        with passes, mending_c_semantics():
             link_library(module, self._profile, self._target(), path, scratch, pack_imports)
 
     def _target(self) -> tvm.target.Target:
