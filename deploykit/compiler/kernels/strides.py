@@ -12,19 +12,23 @@ from deploykit.compiler.tir.stages import Axis, Expr, loads, uses
 
 def strides_of(load: Expr, axes: Sequence[Axis]) -> list[int] | None:
     """Elements from one index of each axis to the next. None unless all are fixed."""
+    strides = _strides(load, axes)
+    return strides if strides is not None and dims.is_static(*strides) else None
+
+
+def _strides(load: Expr, axes: Sequence[Axis]) -> list[dims.Dim] | None:
     place = dims.as_expr(0)
     for size, index in zip(load.source.shape, load.indices, strict=True):
         place = place * size + index
     line = tvm.sym.detect_linear_equation(place, [axis.var for axis in axes])
-    strides = [dims.plain(stride) for stride in line][:-1]
-    return strides if line and dims.is_static(*strides) else None
+    return [dims.plain(stride) for stride in line][:-1] if line else None
 
 
 def runs_on(formula: Expr, axes: Sequence[Axis]) -> bool:
     """Whether an index past the end of one of the axes reads what the next line holds there."""
     axes = [axis for axis in axes if not dims.is_value(axis.extent, 1)]
     for load in loads(formula):
-        strides = None if loads(list(load.indices)) else strides_of(load, axes)
+        strides = None if loads(list(load.indices)) else _strides(load, axes)
         if strides is None:
             return False
         for outer, inner, axis in zip(strides, strides[1:], axes[1:], strict=False):

@@ -61,4 +61,4 @@ class Requantization:
 
 
 NO_REQUANTIZATION = Requantization("down", 0, -(2**31), 2**31 - 1, "int32")
-"""For a multiplier of 1 and a shift of 0."""
+"""The sums stay as they are."""

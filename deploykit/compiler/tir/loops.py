@@ -111,6 +111,17 @@ def tasks(extents: Sequence[dims.Dim], work: dims.Dim, body: Callable[[list[Expr
     return loop(dims.product(extents), lambda i: let(unflatten(i, extents), body), parallel)
 
 
+def serial(statement: Stmt) -> Stmt:
+    """The same on one thread."""
+
+    def visit(old: Any) -> Any:
+        if old.kind != tirx.ForKind.PARALLEL:
+            return old
+        return tirx.For(old.loop_var, old.min, old.extent, tirx.ForKind.SERIAL, old.body)
+
+    return tvm_ffi.structural_map(statement, (tirx.For, visit))
+
+
 def let(values: Sequence[Expr], body: Callable[[list[Expr]], Stmt]) -> Stmt:
     """Computes indices once, and hides them from TVM's simplifier, which would expand each use."""
     if all(isinstance(value, int | tirx.IntImm | tirx.Var) for value in values):

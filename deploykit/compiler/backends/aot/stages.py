@@ -121,13 +121,6 @@ def _tasks(statement: loops.Stmt) -> dims.Dim | None:
     return tirx.Select(statement.condition, *(dims.as_expr(1 if a is None else a) for a in arms))
 
 
-def _serial(statement: loops.Stmt) -> loops.Stmt:
-    def loop(old: Any) -> Any:
-        return with_loop(old, tirx.ForKind.SERIAL) if old.kind == tirx.ForKind.PARALLEL else old
-
-    return tvm_ffi.structural_map(statement, (tirx.For, loop))
-
-
 def with_loop(old: Any, kind: int, body: loops.Stmt | None = None) -> loops.Stmt:
     return tirx.For(old.loop_var, old.min, old.extent, kind, old.body if body is None else body)
 
@@ -135,9 +128,9 @@ def with_loop(old: Any, kind: int, body: loops.Stmt | None = None) -> loops.Stmt
 def _serial_within(statement: loops.Stmt | None) -> loops.Stmt | None:
     """Only the loops that `_tasks` counts stay parallel."""
     if statement is None or _tasks(statement) is None:
-        return statement and _serial(statement)
+        return statement and loops.serial(statement)
     if isinstance(statement, tirx.For):
-        return with_loop(statement, statement.kind, _serial(statement.body))
+        return with_loop(statement, statement.kind, loops.serial(statement.body))
     arms = _serial_within(statement.then_case), _serial_within(statement.else_case)
     return loops.when(statement.condition, *arms)
 
@@ -150,7 +143,7 @@ def _stage(
     is_generic: bool,
 ) -> KernelStage:
     tasks = _tasks(group[0]) if len(group) == 1 else None
-    statements = [_serial(each) if tasks is None else _serial_within(each) for each in group]
+    statements = [loops.serial(each) if tasks is None else _serial_within(each) for each in group]
     body, inner = _without_heap(loops.sequence([*on_stack, *statements]))
     used = set(dims.symbols_in(body))
     given = [var for var in function.params if is_buffer(var) and var in used]

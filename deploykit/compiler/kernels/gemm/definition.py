@@ -19,8 +19,6 @@ from deploykit.compiler.kernels.family import Family, FusedKernel, Work, tagged
 from deploykit.compiler.kernels.gemm.instructions import instructions_for
 from deploykit.compiler.kernels.gemm.parameters import GemmParameters
 from deploykit.compiler.kernels.gemm.schedule import GemmLoops
-from deploykit.compiler.microkernels import words
-from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.inlining import readers_of
@@ -33,15 +31,12 @@ class Gemm(Family):
     row_rank: int
     """How many of the anchor's axes are rows."""
     operations_per_step: int
-    microkernel: MicroKernel | None
     parameters: GemmParameters
     in_assembly: bool
     """Whether the inner loop may be."""
 
     def schedule(self, kernel: FusedKernel, cpu: Cpu) -> loops.Stmt:
-        nest = GemmLoops(
-            kernel.anchor, self.row_rank, self.microkernel, self.parameters, cpu, self.in_assembly
-        )
+        nest = GemmLoops(kernel.anchor, self.row_rank, self.parameters, cpu, self.in_assembly)
         return with_epilogue(kernel, cpu, nest.build)
 
     def work(self, kernel: FusedKernel) -> Work:
@@ -50,7 +45,7 @@ class Gemm(Family):
         return self.operations_per_step, [axis.extent for axis in reader.axes + kernel.anchor.steps]
 
     def portable(self) -> Self:
-        return replace(self, microkernel=None, in_assembly=False)
+        return replace(self, in_assembly=False)
 
 
 def accumulator_type(dtype: str) -> str:
@@ -63,16 +58,8 @@ class Product:
 
     dtype: str
     """Of the products and their sum."""
-    microkernel: MicroKernel | None = None
-    """If there is one, each element is 32 bits that hold `kr` small integers."""
-
-    @property
-    def kr(self) -> int:
-        return self.microkernel.kr if self.microkernel else 1
 
     def __call__(self, lhs: Any, rhs: Any) -> Any:
-        if self.microkernel:
-            return words.dot_product(self.microkernel, lhs, rhs)
         return lhs.astype(self.dtype) * rhs.astype(self.dtype)
 
 
@@ -156,8 +143,7 @@ def panel_reduction(
 
     family = Gemm(
         row_rank=len(rows),
-        operations_per_step=2 * product.kr if product else 1,
-        microkernel=product.microkernel if product else None,
+        operations_per_step=2 if product else 1,
         parameters=GemmParameters.read(context.choices),
         in_assembly=bool(product and instructions_for(context.backend.cpu, product.dtype)),
     )

@@ -17,8 +17,6 @@ from deploykit.compiler.kernels.gemm.parameters import GemmParameters
 from deploykit.compiler.kernels.gemm.pipelined import MOST_OUTER_LOOPS, PipelinedLoop
 from deploykit.compiler.kernels.gemm.register_tile import RegisterTile, prefetch_next
 from deploykit.compiler.kernels.strides import runs_on, strides_of
-from deploykit.compiler.microkernels import words
-from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.stages import Buffer, Expr, Stage, loads, uses
@@ -63,12 +61,11 @@ class GemmLoops:
         self,
         anchor: Stage,
         row_rank: int,
-        microkernel: MicroKernel | None,
         parameters: GemmParameters,
         cpu: Cpu,
         in_assembly: bool,
     ) -> None:
-        self.anchor, self.microkernel = anchor, microkernel
+        self.anchor = anchor
         self.parameters, self.cpu, self.in_assembly = parameters, cpu, in_assembly
         *outer, self.nr = (axis.extent for axis in anchor.axes)
         *self.batch, self.groups, self.panels = outer[:-row_rank]
@@ -150,11 +147,6 @@ class GemmLoops:
         lane = self.anchor.axes[-1].var
         found = (x for x in loads(self.anchor.value) if x.indices and x.indices[-1].same_as(lane))
         return next(found, None)
-
-    def _broadcast_operand(self) -> Expr:
-        """The load that is the same for every lane."""
-        lane = self.anchor.axes[-1].var
-        return next(load for load in loads(self.anchor.value) if not uses(load, lane))
 
     def _has_fixed_panel(self) -> bool:
         extents = (axis.extent for axis in self.anchor.steps)
@@ -369,27 +361,11 @@ class GemmLoops:
     ) -> loops.Stmt:
         """One step of the reduction, for every register of the tile."""
 
-        def at(expression: Expr, row: int, column: Expr) -> Expr:
-            stage = replace(self.anchor, value=expression)
-            return stage.value_at([*outer, *rows[row], column], steps)
-
         def updated(row: int, column: Expr) -> Expr:
-            held = tile.read(registers)(row, column)
-            return self.anchor.combine(held, at(self.anchor.value, row, column))
+            term = self.anchor.value_at([*outer, *rows[row], column], steps)
+            return self.anchor.combine(tile.read(registers)(row, column), term)
 
-        if not self.microkernel:
-            return tile.fill(registers, updated)
-        lhs, rhs = self._broadcast_operand(), self.packed_rhs
-        return loops.sequence(
-            words.accumulate(
-                self.microkernel,
-                registers,
-                row * tile.nr + column,
-                at(lhs, row, column),
-                at(rhs, row, column),
-            )
-            for row, column in tile.slots
-        )
+        return tile.fill(registers, updated)
 
     def _prefetch(
         self,

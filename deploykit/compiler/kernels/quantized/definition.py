@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from deploykit.compiler.building.broadcasting import common_shape, fitted
 from deploykit.compiler.building.context import Context
 from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import (
@@ -26,8 +27,14 @@ from deploykit.compiler.kernels.family import Routine
 from deploykit.compiler.kernels.geometry import WindowAxis
 from deploykit.compiler.kernels.quantized import depthwise
 from deploykit.compiler.kernels.quantized.dead_filters import may_skip_filters, sort_filters
+from deploykit.compiler.kernels.quantized.epilogue import (
+    Blocks,
+    LayerWithEpilogue,
+    emit_with_epilogue,
+)
 from deploykit.compiler.kernels.quantized.fused import emit_layer, unpadded
 from deploykit.compiler.kernels.quantized.layer import Layer, Taps
+from deploykit.compiler.kernels.quantized.packing import FREE_BLOCK_COLUMNS, pack_on_device
 from deploykit.compiler.kernels.quantized.product import QuantizedProduct
 from deploykit.compiler.kernels.quantized.scalar.choice import choose_method, choose_window
 from deploykit.compiler.kernels.quantized.scalar.method import Method
@@ -36,12 +43,14 @@ from deploykit.compiler.kernels.quantized.stacking import by_columns, suits_stac
 from deploykit.compiler.kernels.quantized.staging import shifted_zero_point
 from deploykit.compiler.kernels.quantized.tiles.choice import ProductParameters, choose_tile
 from deploykit.compiler.kernels.quantized.tiles.scheduled import DotTile, ScheduledTile
-from deploykit.compiler.kernels.quantized.tiles.tile import pack_dot_products
+from deploykit.compiler.kernels.quantized.tiles.tile import Tile, pack_dot_products
 from deploykit.compiler.kernels.quantized.winograd.definition import pack_filters, plan_for
 from deploykit.compiler.kernels.quantized.winograd.plan import Plan
 from deploykit.compiler.kernels.quantized.winograd.routine import QuantizedWinograd, input_shift
+from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.microkernels.neon.requantizing import least_shift
 from deploykit.compiler.microkernels.requantization import NO_REQUANTIZATION, Requantization
+from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims
 from deploykit.frontend import transform
 
@@ -63,9 +72,11 @@ class Scaling:
         return [self.bias, self.multiplier, self.shift, *filter(None, [self.offset])]
 
 
-_NO_SCALING = Scaling(
-    scalar(0, "int32"), scalar(1, "int32"), scalar(0, "int32"), None, NO_REQUANTIZATION
+# With a multiplier of 0, no panel is marked as slow.
+NO_SCALING = Scaling(
+    scalar(0, "int32"), scalar(0, "int32"), scalar(0, "int32"), None, NO_REQUANTIZATION
 )
+"""For a layer whose sums stay int32."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +85,7 @@ class Operands:
     """In ONNX's order."""
     zero_point: int
     filters: Value
-    """[window..., input channels of a group, columns]."""
+    """[window..., input channels of a group, columns], or a matmul's [batch..., depth, columns]."""
     filter_zero_points: Value
     """One, or one for each column."""
     window: Sequence[WindowAxis] = ()
@@ -85,19 +96,32 @@ class Operands:
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self.filters.shape[-2:] == (1, self.groups)
 
+    @property
+    def has_stored_filters(self) -> bool:
+        """Whether the weight transform can pack them."""
+        is_stored = isinstance(self.filters, Constant | Weight)
+        return is_stored and len(self.filters.shape) == len(self.window) + 2
+
 
 def suits_kernels(context: Context, operands: Operands, scaling: Scaling) -> bool:
     data, filters, window = operands.data, operands.filters, operands.window
     per_column = [operands.filter_zero_points, *scaling.values]
-    if not all(isinstance(value, Constant | Weight) for value in (filters, *per_column)):
+    if not all(isinstance(value, Constant | Weight) for value in per_column):
         return False
     if not {data.dtype, filters.dtype} <= set(BYTES):
         return False
-    if scaling.requantization.dtype not in BYTES and scaling is not _NO_SCALING:
+    if scaling.requantization.dtype not in BYTES and scaling is not NO_SCALING:
         return False
-    if len(filters.shape) != len(window) + 2 or len(data.shape) < 2 or 0 in filters.shape:
+    if min(len(data.shape), len(filters.shape)) < 2:
         return False
-    if any(value.shape not in ((), (1,), filters.shape[-1:]) for value in per_column):
+    if any(dims.is_value(size, 0) for size in filters.shape):
+        return False
+    shapes: list[dims.Shape] = [(), (1,)]
+    if operands.has_stored_filters:
+        shapes.append(filters.shape[-1:])
+    elif window or not dims.is_static(filters.shape[-2]):
+        return False
+    if any(value.shape not in shapes for value in per_column):
         return False
     if not context.backend.microkernels or any(dims.is_value(n, 0) for n in data.shape):
         return False
@@ -113,6 +137,8 @@ def suits_kernels(context: Context, operands: Operands, scaling: Scaling) -> boo
 
 
 def quantized_layer(context: Context, operands: Operands, scaling: Scaling) -> Value:
+    if not operands.has_stored_filters:
+        return _product_of_activations(context, operands, scaling)
     operands, scaling = _with_filters_settled(context, operands, scaling)
     data, window = operands.data, operands.window
     *_, channels, columns = operands.filters.shape
@@ -122,43 +148,66 @@ def quantized_layer(context: Context, operands: Operands, scaling: Scaling) -> V
     source = context.emit.arranged(context.emit.assume_shape(data, tuple(shape)), order)
     source, window = unpadded(context, source, window, operands.zero_point)
     rows = [data.shape[0], *(axis.outputs for axis in window)] if window else shape[:-1]
-    layer = Layer(
-        Taps.of(window),
-        operands.groups,
-        operands.zero_point,
-        scaling.requantization,
-        has_offset=scaling.offset is not None,
-    )
-    plan = None
-    if scaling is not _NO_SCALING:
-        plan = plan_for(context, layer, rows, operands.filters, operands.filter_zero_points)
+    layer = _layer(operands, window, scaling)
+    plan = plan_for(context, layer, rows, operands.filters, operands.filter_zero_points)
     if plan:
         routine, *packed = _winograd(context, operands, scaling, layer, plan)
     else:
         prepare = _depthwise if operands.is_depthwise else _product
         routine, *packed = prepare(context, operands, scaling, layer, rows)
     kind = "depthwise" if operands.is_depthwise else "conv" if window else "matmul"
-    return emit_layer(
-        context,
-        f"quantized_{kind}",
-        routine,
-        source,
-        packed,
-        [*rows, columns],
-        stages_its_input=not (plan or operands.is_depthwise),
+    name, shape = f"quantized_{kind}", [*rows, columns]
+    if scaling is NO_SCALING:
+        family, depth = LayerWithEpilogue(routine, None), math.prod(operands.filters.shape[:-1])
+        return emit_with_epilogue(context, name, family, source, packed, shape, depth)
+    stages_its_input = not (plan or operands.is_depthwise)
+    return emit_layer(context, name, routine, source, packed, shape, stages_its_input)
+
+
+def _layer(operands: Operands, window: Sequence[WindowAxis], scaling: Scaling) -> Layer:
+    return Layer(
+        Taps.of(window),
+        operands.groups,
+        operands.zero_point,
+        scaling.requantization,
+        has_offset=scaling.offset is not None,
     )
 
 
-def suits_plain_sums(context: Context, operands: Operands) -> bool:
-    """Whether `plain_sums` can take them. It serves NEON without dot products."""
-    rows = context.backend.microkernels
-    is_pairs = bool(rows) and rows[0].tile == "pairs"
-    return is_pairs and suits_kernels(context, operands, _NO_SCALING)
+def _product_of_activations(context: Context, operands: Operands, scaling: Scaling) -> Value:
+    """Or of any whose right side is a batch of matrices."""
+    data, matrices = operands.data, operands.filters
+    depth, columns = matrices.shape[-2:]
+    batch = common_shape(context, [data.shape[:-2], matrices.shape[:-2]])
+    data = context.emit.assume_shape(data, (*data.shape[:-1], depth))
+    data = fitted(context, data, (*batch, *data.shape[-2:]))
+    matrices = fitted(context, matrices, (*batch, depth, columns))
+    # With one matrix for the whole batch, the batch is just more rows.
+    batch_rank = len(batch) if len(matrices.shape) > 2 else 0
+    outer = [*batch, data.shape[-2]]
 
-
-def plain_sums(context: Context, operands: Operands) -> Value:
-    """The same layer, whose sums stay int32."""
-    return quantized_layer(context, operands, _NO_SCALING)
+    # Some tiles depend on the weights' values, which only the weight transform can look into.
+    microkernels = [row for row in context.backend.microkernels if row.tile != "saturating"]
+    cpu = replace(context.backend.cpu, bounds_sums=False)
+    width = columns if dims.is_static(columns) else FREE_BLOCK_COLUMNS
+    tile = _choose(context, microkernels, cpu, [1, *outer[batch_rank:]], depth, width)
+    zero_point = shifted_zero_point(operands.zero_point, data.dtype, tile.microkernel)
+    zero_points = Tensor(context, operands.filter_zero_points).astype("int32")
+    zero_points += _distance(matrices.dtype, tile.microkernel.rhs)
+    bias = zero_points * (zero_point * depth) + scaling.bias
+    layer = _layer(operands, (), scaling)
+    layer, of_zeros = _columns_for(tile, layer, bias, scaling, zero_points, tile.nr)
+    weights, biased, block = pack_on_device(context, matrices, tile, zero_point, of_zeros)
+    routine, *constants = _routine(context, layer, tile)
+    return emit_with_epilogue(
+        context,
+        "quantized_matmul",
+        LayerWithEpilogue(routine, Blocks(batch_rank, block)),
+        context.emit.arranged(data, identity_order(len(data.shape))),
+        [weights, biased, *constants],
+        [*outer, columns],
+        depth,
+    )
 
 
 def _with_filters_settled(
@@ -184,13 +233,11 @@ def _with_filters_settled(
 def _product(
     context: Context, operands: Operands, scaling: Scaling, layer: Layer, rows: Sequence[dims.Dim]
 ) -> tuple[Routine, *tuple[Value, ...]]:
-    parameters, columns = ProductParameters.read(context.choices), operands.filters.shape[-1]
-    microkernels, cpu = context.backend.microkernels, context.backend.cpu
+    columns, backend = operands.filters.shape[-1], context.backend
     sizes = math.prod(operands.filters.shape[:-1]), columns // layer.groups
-    method = choose_method(cpu, microkernels[0], rows, *sizes)
-    tile = method or choose_tile(microkernels, cpu, parameters, dims.product(rows), *sizes)
+    tile = _choose(context, backend.microkernels, backend.cpu, rows, *sizes)
     kernel = tile.microkernel
-    skips = may_skip_filters(layer, *sizes) and scaling is not _NO_SCALING
+    skips = may_skip_filters(layer, *sizes) and scaling is not NO_SCALING
     for_skipping: list[Value] = []
     if skips:
         operands, scaling, for_skipping = _live_filters_first(context, operands, scaling, layer)
@@ -199,13 +246,47 @@ def _product(
     bias = weights.like(scaling.bias)
     if zero_point:
         bias -= (weights - zero_points).reduce("Sum", [0], keep=False) * zero_point
-    if operands.filters.dtype != kernel.rhs:
-        distance = 128 if kernel.rhs == "uint8" else -128
+    if distance := _distance(operands.filters.dtype, kernel.rhs):
         weights, zero_points = weights + distance, zero_points + distance
     # Only beside dot products does staging take much of the time.
     stacks = isinstance(tile, DotTile) and suits_stacking(layer, rows, operands.filters.shape[-2])
     weights = by_columns(weights, layer) if stacks else weights
     packed = tile.packed(weights.astype(kernel.rhs), layer.groups)
+    layer, packed_columns = _columns_for(tile, layer, bias, scaling, zero_points, columns)
+    if packed.surplus:
+        packed_columns = _less_surplus(Tensor(context, packed_columns), packed.surplus)
+    routine, *constants = _routine(context, layer, tile, skips, stacks)
+    lists: list[Value] = [packed.excess] if packed.excess else []
+    return routine, *[packed.weights, packed_columns, *constants, *lists, *for_skipping]
+
+
+def _choose(
+    context: Context,
+    microkernels: list[MicroKernel],
+    cpu: Cpu,
+    rows: Sequence[dims.Dim],
+    depth: int,
+    columns: int,
+) -> Tile | Method:
+    method = choose_method(cpu, microkernels[0], rows, depth, columns)
+    parameters = ProductParameters.read(context.choices)
+    return method or choose_tile(microkernels, cpu, parameters, dims.product(rows), depth, columns)
+
+
+def _distance(dtype: str, wanted: str) -> int:
+    """What is added to bytes of one type, to make them of the other."""
+    return int(np.iinfo(wanted).min - np.iinfo(dtype).min)
+
+
+def _columns_for(
+    tile: Tile | Method,
+    layer: Layer,
+    bias: Tensor,
+    scaling: Scaling,
+    zero_points: Tensor,
+    columns: int,
+) -> tuple[Layer, Value]:
+    """The packed columns, and the layer that says how to read them."""
     is_symmetric = isinstance(zero_points.value, Constant) and not zero_points.value.array.any()
     layer = replace(
         layer,
@@ -213,20 +294,18 @@ def _product(
         has_one_weight_zero_point=_is_uniform(zero_points.value),
         is_for_assembly=isinstance(tile, ScheduledTile),
     )
-    rows_of_columns = [bias.value, *scaling.values[1:], *[zero_points.value] * (not is_symmetric)]
-    packed_columns = _packed_columns(
-        context, rows_of_columns, layer, columns, tile.nr, layer.groups
-    )
+    rows = [bias.value, *scaling.values[1:], *[zero_points.value] * (not is_symmetric)]
+    return layer, _packed_columns(bias.context, rows, layer, columns, tile.nr, layer.groups)
+
+
+def _routine(
+    context: Context, layer: Layer, tile: Tile | Method, skips: bool = False, stacks: bool = False
+) -> tuple[Routine, *tuple[Value, ...]]:
+    """With any constants that it reads."""
+    mc = ProductParameters.read(context.choices).mc
     if isinstance(tile, Method):
-        scalar = ScalarProduct(layer, tile, parameters.mc, skips_dead_filters=skips)
-        return scalar, *[packed.weights, packed_columns, *tile.constants(), *for_skipping]
-    if packed.surplus:
-        packed_columns = _less_surplus(Tensor(context, packed_columns), packed.surplus)
-    routine = QuantizedProduct(
-        layer, tile, parameters.mc, skips_dead_filters=skips, stacks_its_input=stacks
-    )
-    lists: list[Value] = [packed.excess] if packed.excess else []
-    return routine, *[packed.weights, packed_columns, *lists, *for_skipping]
+        return ScalarProduct(layer, tile, mc, skips_dead_filters=skips), *tile.constants()
+    return (QuantizedProduct(layer, tile, mc, skips_dead_filters=skips, stacks_its_input=stacks),)
 
 
 def _less_surplus(columns: Tensor, surplus: Weight) -> Value:

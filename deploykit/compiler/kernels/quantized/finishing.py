@@ -7,6 +7,7 @@ overlaps its neighbour stores the same bytes again, whichever thread comes first
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol
 
 from deploykit.compiler.microkernels.arithmetic import Arithmetic
 from deploykit.compiler.microkernels.lookup import lookup_lanes, table_reader
@@ -64,6 +65,13 @@ class Addition:
 Step = Table | Addition
 
 
+class Finishing(Protocol):
+    def store(
+        self, code: Code, arithmetic: Arithmetic, tile: Destination, rows: int, where: Destination
+    ) -> None:
+        """Takes a tile from the stack to that place in the output."""
+
+
 @dataclass(frozen=True)
 class Finish:
     steps: tuple[tuple[Step, Buffer], ...]
@@ -73,7 +81,6 @@ class Finish:
     def store(
         self, code: Code, arithmetic: Arithmetic, tile: Destination, rows: int, where: Destination
     ) -> None:
-        """Takes a tile through the steps, and to that place in the output."""
         output = Destination(self.output, where.start, where.stride, where.count)
         lanes = lookup_lanes(arithmetic)
         for number, (step, operand) in enumerate(self.steps, 1):

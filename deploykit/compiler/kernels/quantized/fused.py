@@ -67,13 +67,13 @@ class FusedLayer(Routine):
         source, output = buffers[0], buffers[-1]
         if self.spans:
             channels = sum(count for _, count in self.spans)
-            source = _stand_in([*list(source.shape)[:-1], channels], str(source.dtype))
+            source = stand_in([*list(source.shape)[:-1], channels], str(source.dtype))
         if self.steps:
-            output = _stand_in(list(output.shape), self.routine.layer.requantization.dtype)
+            output = stand_in(list(output.shape), self.routine.layer.requantization.dtype)
         return [source, *buffers[max(1, len(self.spans)) : -1 - len(self.steps)], output]
 
 
-def _stand_in(shape: Sequence[dims.Dim], dtype: str) -> Buffer:
+def stand_in(shape: Sequence[dims.Dim], dtype: str) -> Buffer:
     return tirx.decl_buffer([*map(dims.as_expr, shape)], dtype, "stand_in", layout=None)
 
 

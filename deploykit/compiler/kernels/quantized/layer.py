@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from deploykit.compiler.kernels.geometry import WindowAxis
-from deploykit.compiler.kernels.quantized.finishing import Finish
+from deploykit.compiler.kernels.quantized.finishing import Finishing
 from deploykit.compiler.microkernels.requantization import Requantization
 from deploykit.compiler.tir.stages import Buffer
 
@@ -57,8 +57,9 @@ class Layer:
     is_for_assembly: bool = False
     """Whether its columns are packed as NEON's assembly reads them."""
     parts: tuple[Part, ...] = ()
-    """If the input is not one whole buffer. `fused.py` sets this and `finish`."""
-    finish: Finish | None = None
+    """If the input is not one whole buffer. `fused.py` sets it."""
+    finish: Finishing | None = None
+    """If tiles do not go straight to the output."""
 
     @property
     def column_rows(self) -> int:

@@ -17,6 +17,7 @@ from deploykit.compiler.tir.code import (
     Code,
     Register,
     convert,
+    element_type,
     filled,
     index,
     lanes_of,
@@ -36,6 +37,14 @@ def shifted_zero_point(zero_point: int, dtype: str, microkernel: MicroKernel) ->
     if microkernel.lhs in (None, dtype):
         return zero_point
     return zero_point + (128 if dtype == "int8" else -128)
+
+
+def as_type(values: Expr, wanted: str | None) -> Expr:
+    """Bytes, moved by 128 if they are of the other type."""
+    if wanted in (None, element_type(values)):
+        return values
+    same_bits = tirx.reinterpret(vector_type(str(wanted), lanes_of(values)), values)
+    return same_bits ^ filled(-128 if wanted == "int8" else 128, same_bits)
 
 
 def staged_type(dtype: str, microkernel: MicroKernel) -> str:
@@ -213,7 +222,7 @@ class Stager:
         for part, origin in zip(self._parts, origins, strict=True):
             start = origin + distance * int(part.buffer.shape[-1])
             for offset, lanes in self._spans(code, part.count * pixels):
-                values = self._shifted(load(part.buffer, start + offset, lanes))
+                values = as_type(load(part.buffer, start + offset, lanes), self.microkernel.lhs)
                 code.store(target, place + offset, convert(values, self.dtype))
             place = place + part.count
 
@@ -235,10 +244,3 @@ class Stager:
             yield from ((offset, 1) for offset in range(length - rest, length))
         elif rest:
             yield length - lanes, lanes
-
-    def _shifted(self, values: Expr) -> Expr:
-        wanted = self.microkernel.lhs
-        if wanted in (None, str(self.source.dtype)):
-            return values
-        same_bits = tirx.reinterpret(vector_type(wanted, lanes_of(values)), values)
-        return same_bits ^ filled(-128 if wanted == "int8" else 128, same_bits)

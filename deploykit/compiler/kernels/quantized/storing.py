@@ -78,6 +78,13 @@ def store_tile(
     destination: Destination,
 ) -> None:
     """`sums` has the registers of each row. The weights decide between two ways, as they run."""
+    if columns.layer.requantization.keeps_sums:
+        assert columns.layer.finish
+        spilled = code.array(len(sums) * columns.width, "int32")
+        spill(code, sums, spilled)
+        tile = Destination(spilled, 0, columns.width, destination.count)
+        columns.layer.finish.store(code, arithmetic, tile, len(sums), destination)
+        return
     with finishing(code, arithmetic, columns.layer, len(sums), destination) as target:
         with code.when(columns.is_slow < 1):
             _store_in_32_bits(code, arithmetic, sums, columns, target)

@@ -1,7 +1,7 @@
 """A quantized matmul or convolution, from its integers and scales to the integers of its result.
 
-Bytes go to the kernels of `kernels/quantized`. Whatever those do not take is summed by the general
-GEMM, and then requantized by the same formula.
+The kernels of `kernels/quantized` requantize bytes themselves. Other sums are requantized by the
+same formula, in their epilogue.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ from deploykit.compiler.kernels.quantized.definition import (
 )
 from deploykit.compiler.operators import convolution
 from deploykit.compiler.operators.fixed_point import requantized
-from deploykit.compiler.operators.integer_products import integer_sums
+from deploykit.compiler.operators.integer_products import sums_of_layer
 from deploykit.compiler.operators.quantized.fused import NeedsFloats, Operand, Result
 from deploykit.compiler.tir import dims
 from deploykit.frontend import transform
@@ -78,7 +78,7 @@ def layer(
     if codes.dtype not in BYTES or byte_sum >= 2**31:
         sums = _in_64_bits(data, operands)
     elif data.quantization.bits == 8:
-        sums = Tensor(context, integer_sums(context, operands))
+        sums = Tensor(context, sums_of_layer(context, operands))
     else:
         sums = _by_bytes(data, operands)
     if largest_sum > LARGEST_SUM:
@@ -144,7 +144,7 @@ def _by_bytes(data: Operand, operands: Operands) -> Tensor:
 
     def sums(part: Tensor, zero_point: int) -> Tensor:
         narrow = replace(operands, data=part.astype("uint8").value, zero_point=zero_point)
-        return part.like(integer_sums(part.context, narrow)).astype("int64")
+        return part.like(sums_of_layer(part.context, narrow)).astype("int64")
 
     upper, lower = map(sums, parts, zero_points)
     return upper * 256 + lower

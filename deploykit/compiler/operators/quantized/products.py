@@ -8,7 +8,7 @@ from tvm import tirx
 
 from deploykit.compiler.building.context import Context, Node, normalised_axis
 from deploykit.compiler.building.tensor import Tensor
-from deploykit.compiler.building.values import Constant, Value, Weight, channels_last, scalar
+from deploykit.compiler.building.values import Constant, Value, channels_last, scalar
 from deploykit.compiler.graph.integer_only.fusion import BIAS, RHS_SCALE, RHS_ZERO_POINT
 from deploykit.compiler.graph.integer_only.scales import Quantization, quantization
 from deploykit.compiler.kernels.geometry import WindowAxis
@@ -175,7 +175,7 @@ def requantized_product(context: Context, node: Node) -> Value:
         return tensor.transpose(*channels_last(len(result.shape))) if is_convolution else tensor
 
     is_single = isinstance(zero_point, Constant) and zero_point.array.size == 1
-    if isinstance(zero_point, Constant) and is_single and isinstance(node[1], Constant | Weight):
+    if isinstance(zero_point, Constant) and is_single:
         operands = Operands(node[0], zero_point.array.item(), node[1], filter_zero_points)
         if is_convolution:
             filters, window, groups = window_and_groups(context, node, node[1])

@@ -201,7 +201,7 @@ def choose_window(
     cpu: Cpu, row: MicroKernel, layer: Layer, sizes: Sequence[dims.Dim]
 ) -> depthwise.SlidingDepthwise | MsaDepthwise | None:
     """For a depthwise layer whose input has that height and width."""
-    if cpu.architecture in _MIPS32 and _has(cpu, "msa"):
+    if cpu.architecture in _MIPS32 and _has(cpu, "msa") and not layer.requantization.keeps_sums:
         return MsaDepthwise(layer, _is_big_endian(cpu))
     window = _WINDOWS.get(cpu.architecture)
     if window is None or row.nr > 1 or not depthwise.suits_window(window, layer, sizes):

@@ -220,6 +220,9 @@ class _Loops:
             if rest:
                 store(runs, rest, is_usual)
 
+        if self.layer.requantization.keeps_sums:
+            store_all(is_usual=True)
+            return
         # LLVM would leave these tests inside the loops.
         is_dense = [load(self.dead.places, 0) <= DENSE] if self.dead else []
         with code.when(tirx.all(flag < 1, *is_dense)):
