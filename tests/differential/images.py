@@ -130,6 +130,8 @@ def _resize_since_11(g, x, mode, scales):
         options |= {"cubic_coeff_a": g.pick(None, -0.5), "exclude_outside": g.flag()}
     if mode != "nearest" and g.chance(0.2):
         options |= {"antialias": 1, "coordinate_transformation_mode": "half_pixel"}
+    # ONNX Runtime widens a rounded scale here, and so may fall just short of a whole position.
+    options["disputed"] = options["coordinate_transformation_mode"] == "half_pixel_symmetric"
     sizes = [max(1, int(size * scale)) for size, scale in zip(x.shape, scales, strict=True)]
     nothing = g.setting([], "float32", 1) if g.opset < 13 else None
     if g.chance() and not _keeps_a_size(x, scales):
