@@ -83,11 +83,14 @@ def main() -> None:
     print(f"| Model | {' | '.join(f'`{name}`' for name in names)} |")
     print("|---" * (len(names) + 1) + "|")
     for model in options.models:
-        cells = []
+        cells, by_peers = [], {}
         for name in names:
             profile = load_profile(name)
             ours, inputs = our_cycles(model, profile, options.aot, parse_shapes(options.shape))
-            theirs = their_cycles(model.resolve(), inputs, profile, options.peers)
+            twin = LITTLE_ENDIAN_TWINS.get(name, name)
+            if twin not in by_peers:
+                by_peers[twin] = their_cycles(model.resolve(), inputs, profile, options.peers)
+            theirs = by_peers[twin]
             ratios[name].append(ours / min(filter(None, theirs)))
             counts = " / ".join(
                 f"{float(f'{n / 1e6:.3g}'):g}" if n else "-" for n in (ours, *theirs)
