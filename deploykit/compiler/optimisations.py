@@ -14,6 +14,7 @@ LEVELS = {
     "IntegerOnly": 1,
     "FuseOps": 2,
     "PackIntegers": 2,
+    "Attention": 2,
     "Approximate": 3,
     "Winograd": 3,
     "NarrowSums": 3,

@@ -51,6 +51,7 @@ class CpuBackend:
         self._schedules = optimisations.runs("Schedule")
         self._approximates = bool(self.cpu.vector_bits) and optimisations.runs("Approximate")
         self.uses_winograd = self._schedules and optimisations.runs("Winograd")
+        self.fuses_attention = self._schedules and optimisations.runs("Attention")
         self.is_integer_only = optimisations.is_integer_only
         unit = vector_unit(profile)
         self.maximum_keeps_nan = unit is not None and unit.maximum_keeps_nan

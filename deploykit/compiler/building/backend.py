@@ -39,6 +39,7 @@ class Backend(Protocol):
     is_integer_only: bool
     """Whether quantized operators are requantized in integers."""
     uses_winograd: bool
+    fuses_attention: bool
     maximum_keeps_nan: bool
     tunable: Mapping[str, tuple[str, ...]]
     """For each schedule that has parameters, their stored names."""

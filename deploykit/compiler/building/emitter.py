@@ -176,8 +176,12 @@ class Emitter:
         assert isinstance(value, Computed)
         recipe, nodes = self.scope.shared[Recipe, value.expr]
         assert isinstance(recipe, Recipe)
-        self._followed += nodes
+        self.credit(nodes)
         return recipe
+
+    def credit(self, nodes: Sequence[str]) -> None:
+        """Says that the node at hand does the work of those too."""
+        self._followed += nodes
 
     def take_followed(self) -> list[str]:
         """The nodes whose recipes have been followed since the last call."""

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from deploykit.compiler.failures import compiler_step
+from deploykit.compiler.graph.attention import match_attention
 from deploykit.compiler.graph.channels_last import channels_first
 from deploykit.compiler.graph.clamps import drop_bounds_below_relus
 from deploykit.compiler.graph.dequantized_products import match_dequantized_products
@@ -57,6 +58,7 @@ PASSES: tuple[_Pass, ...] = (
     qlinear_to_qdq,
     *INTEGER_ONLY,
     match_dequantized_products,
+    match_attention,
 )
 
 
@@ -109,6 +111,7 @@ def lifted_body(function: onnx.FunctionProto) -> onnx.GraphProto:
     proto = onnx.helper.make_model(graph, opset_imports=function.opset_import)
     model = ir.serde.deserialize_model(proto)
     to_latest_opset(model)
+    match_attention(model)
     return ir.serde.serialize_graph(model.graph)
 
 

@@ -1,14 +1,31 @@
-"""ONNX Runtime's attention operators, as matmuls and a softmax."""
+"""ONNX Runtime's attention operators: as one kernel, or else as matmuls and a softmax."""
 
 import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 from deploykit.compiler.building.checks import sizes_from
 from deploykit.compiler.building.context import Context, Converter, NeedsFixedShape, Node
 from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Value, from_dims
+from deploykit.compiler.kernels.attention.cache import appended
+from deploykit.compiler.kernels.attention.definition import Scores, attend, lanes_for
+from deploykit.compiler.kernels.attention.softmax import Step
 from deploykit.compiler.operators.quantization import scaled_integer_matmul
 from deploykit.compiler.tir import dims
 from deploykit.errors import Unsupported
+
+_Made = TypeVar("_Made")
+
+
+def _shared(context: Context, make: Callable[..., _Made], *arguments: Any) -> _Made:
+    """Made once for all layers. Unlike `Context.once`, it takes dimensions and gives anything."""
+    keys = (each if isinstance(each, Value | None) else dims.key(each) for each in arguments)
+    key, shared = (make, *keys), context.emit.scope.shared
+    if key not in shared:
+        shared[key] = make(context, *arguments)
+    made: _Made = shared[key]
+    return made
 
 
 def _refuse(node: Node, inputs: dict[int, str], *attributes: str) -> None:
@@ -40,9 +57,45 @@ def _parts(data: Tensor, widths: list[int]) -> list[Tensor]:
     return [data.cut(-1, start, start + width) for start, width in zip(starts, widths, strict=True)]
 
 
-def _scores(node: Node, queries: Tensor, keys: Tensor) -> Tensor:
-    scale: float = node.attributes.get("scale") or queries.shape[-1] ** -0.5
-    return queries @ keys.transpose(0, 1, 3, 2) * scale
+def _scaled(node: Node, queries: Tensor) -> Scores:
+    return Scores([Step("Mul", node.attributes.get("scale") or queries.shape[-1] ** -0.5)])
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, scores: Scores) -> Value:
+    context, parts = queries.context, (queries.value, keys.value, values.value)
+    if lanes_for(context, *parts):
+        return _joined_heads(queries.like(attend(context, *parts, scores)))
+    # The heads that share keys become more rows of one matmul.
+    (batch, heads, length, width), (_, groups, count, _) = queries.shape, keys.shape
+    rows = queries.reshape(batch, groups, heads // groups * length, width)
+    products = (rows @ keys.transpose(0, 1, 3, 2)).reshape(batch, heads, length, count)
+    weights = _weights(products, scores).reshape(*rows.shape[:3], count)
+    return _joined_heads((weights @ values).reshape(batch, heads, length, values.shape[3]))
+
+
+def _weights(products: Tensor, scores: Scores) -> Tensor:
+    batch, heads, length, count = products.shape
+    tensors = {name: products.like(value) for name, value in scores.tensors.items()}
+    for step in scores.steps:
+        operands = [] if step.kind == "Tanh" else [tensors.get(step.operand, step.number)]
+        products = products.apply(step.kind, *operands)
+    slots = Tensor.range(products.context, count)
+    if "ends" in tensors:
+        products = products.replaced(slots >= tensors["ends"], -math.inf)
+    if "begins" in tensors:
+        products = products.replaced(slots < tensors["begins"], -math.inf)
+    if "sinks" in tensors:
+        column = tensors["sinks"].apply("Expand", from_dims([batch, heads, length, 1]))
+        weights = products.apply("Concat", column, axis=3).apply("Softmax", axis=-1)
+        return weights.cut(3, 0, count)
+    weights = products.apply("Softmax", axis=-1)
+    return weights.replaced(tensors["zeroed"], 0) if "zeroed" in tensors else weights
+
+
+def _after(past: Value, new: Tensor) -> Tensor:
+    if lanes_for(new.context, new.value) and len(past.shape) == 4:
+        return new.like(appended(new.context, past, new.value))
+    return new.like(past).apply("Concat", new, axis=2)
 
 
 def _attended(
@@ -50,17 +103,21 @@ def _attended(
 ) -> Value:
     """`parts` are the queries, keys and values, of which keys and values start with the past."""
     queries, keys, values = parts
-    context, (batch, _, length, _), total = queries.context, queries.shape, keys.shape[2]
-    scores = _scores(node, queries, keys)
+    context, (batch, heads, length, _), total = queries.context, queries.shape, keys.shape[2]
+    keys, values = (
+        part.like(context.emit.assume_shape(part.value, (batch, heads, *part.shape[2:])))
+        for part in (keys, values)
+    )
+    scores = _scaled(node, queries)
     if bias:
-        scores += bias
+        scores.add_step(Step("Add"), bias)
     if mask:
-        hidden = _hidden_keys(Tensor(context, mask), batch, total).astype(scores.dtype)
-        scores += hidden * node.attributes.get("mask_filter_value", -10000.0)
+        hidden = _hidden_keys(Tensor(context, mask), batch, total).astype(queries.dtype)
+        filler = node.attributes.get("mask_filter_value", -10000.0)
+        scores.add_step(Step("Add"), (hidden * filler).value)
     if node.attributes.get("unidirectional"):
-        is_later = Tensor.range(context, total) > Tensor.range(context, length).along(0, 2) + past
-        scores = scores.replaced(is_later, -math.inf)
-    return _joined_heads(scores.apply("Softmax", axis=-1) @ values)
+        scores.tensors["ends"] = (Tensor.range(context, length).along(0, 2) + (past + 1)).value
+    return _attend(queries, keys, values, scores)
 
 
 def _hidden_keys(mask: Tensor, batch: dims.Dim, length: dims.Dim) -> Tensor:
@@ -83,9 +140,7 @@ def _self_attention(
     parts = [_split_heads(p, node.attributes["num_heads"]) for p in _parts(projected, widths)]
     if past:
         for index in (1, 2):
-            parts[index] = (
-                projected.like(past).take(index - 1).apply("Concat", parts[index], axis=2)
-            )
+            parts[index] = _after(projected.like(past).take(index - 1).value, parts[index])
     result = _attended(node, parts, mask, bias, past.shape[3] if past else 0)
     if not any(node.proto.output[1:]):
         return [result]
@@ -125,7 +180,7 @@ def _multi_head_attention(context: Context, node: Node) -> list[Value]:
     if node.optional(6):
         past = node[6].shape[2]
         for index in (1, 2):
-            parts[index] = Tensor(context, node[index + 5]).apply("Concat", parts[index], axis=2)
+            parts[index] = _after(node[index + 5], parts[index])
     result = _attended(node, parts, node.optional(4), node.optional(5), past)
     return [result, parts[1].value, parts[2].value]
 
@@ -133,10 +188,10 @@ def _multi_head_attention(context: Context, node: Node) -> list[Value]:
 def _rotated(data: Tensor, positions: Tensor, tables: list[Value], interleaved: int) -> Tensor:
     """`data` is [batch, head, token, width], and the tables hold cosines and sines."""
     batch, _, length, _ = data.shape
-    places = positions.apply("Expand", from_dims([batch, length]))
     if not dims.is_static(half := tables[0].shape[1]):
         raise NeedsFixedShape("the width of its tables is symbolic")
-    cosines, sines = (data.like(t).take(places).reshape(batch, 1, length, half) for t in tables)
+    rows = (_shared(data.context, _rows_at, t, positions.value, batch, length) for t in tables)
+    cosines, sines = map(data.like, rows)
     turning = data.cut(3, 0, 2 * half)
     if interleaved:
         pairs = turning.reshape(*data.shape[:3], half, 2)
@@ -150,6 +205,13 @@ def _rotated(data: Tensor, positions: Tensor, tables: list[Value], interleaved: 
     if dims.is_value(data.shape[3], 2 * half):
         return result
     return result.apply("Concat", data.cut(3, 2 * half, data.shape[3]), axis=3)
+
+
+def _rows_at(
+    context: Context, table: Value, positions: Value, batch: dims.Dim, length: dims.Dim
+) -> Value:
+    places = Tensor(context, positions).apply("Expand", from_dims([batch, length]))
+    return Tensor(context, table).take(places).reshape(batch, 1, length, table.shape[1]).value
 
 
 def _rotary_embedding(context: Context, node: Node) -> Value:
@@ -178,34 +240,80 @@ def _group_query_attention(context: Context, node: Node) -> list[Value]:
     if not options.get("causal", 1):
         raise Unsupported("it is supported only where it is causal")
     queries, keys, values = _grouped_heads(context, node)
-    batch, heads, length, width = queries.shape
-    steps, total = (
-        Tensor.range(context, length),
-        Tensor(context, node[6]).astype("int64").reshape(1),
+    batch, heads, length, _ = queries.shape
+    stored = node[3].shape[2] if node.optional(3) else 0
+    places = _shared(context, _places, node[5], node[6], node.optional(9), batch, length)
+    if options.get("do_rotary"):
+        tables, interleaved = [node[7], node[8]], options.get("rotary_interleaved", 0)
+        queries, keys = (_rotated(x, places.turns, tables, interleaved) for x in (queries, keys))
+    capacity = _shared(context, _capacity, places.total.value, stored)
+    keys = _cache(keys, node.optional(3), places.pasts, capacity)
+    values = _cache(values, node.optional(4), places.pasts, capacity)
+
+    scores = _scaled(node, queries)
+    if cap := options.get("softcap"):
+        scores.steps += [Step("Div", cap), Step("Tanh"), Step("Mul", cap)]
+    if node.optional(10):
+        missing = dims.plain(capacity - node[10].shape[3])
+        bias = queries.like(node[10]).apply("Pad", from_dims([0] * 7 + [missing]))
+        scores.add_step(Step("Add"), bias.value)
+    # No token attends to padding, and one that so sees nothing gives zeros.
+    window = options.get("local_window_size", -1)
+    scores.tensors |= _shared(
+        context, _bounds, places.positions.value, places.lengths.value, window
     )
-    lengths = Tensor(context, node[5]).astype("int64").reshape(batch, 1) + 1
+    scores.is_padded = True
+    if node.optional(11) or options.get("smooth_softmax") == 1:
+        sinks = (
+            queries.like(node[11]).reshape(heads, 1, 1) if node.optional(11) else queries.like(0)
+        )
+        scores.tensors["sinks"] = sinks.value
+    return [_attend(queries, keys, values, scores), keys.value, values.value]
+
+
+class _Places(NamedTuple):
+    """Of the new tokens. All but the total have a row for each sequence."""
+
+    total: Tensor
+    lengths: Tensor
+    pasts: Tensor
+    positions: Tensor
+    turns: Tensor
+    """The positions by which they are rotated."""
+
+
+def _places(
+    context: Context,
+    lasts: Value,
+    count: Value,
+    given: Value | None,
+    batch: dims.Dim,
+    length: dims.Dim,
+) -> _Places:
+    steps, total = Tensor.range(context, length), Tensor(context, count).astype("int64").reshape(1)
+    lengths = Tensor(context, lasts).astype("int64").reshape(batch, 1) + 1
     # A first prompt has no past, however it is padded.
     pasts = (lengths - length).apply("Max", 0).replaced(total.equals(length), 0)
-    positions = pasts + steps
-    if options.get("do_rotary"):
-        turns = positions
-        if node.optional(9):
-            given = Tensor(context, node[9])
-            turns = given.replaced(total.equals(length), given.cut(0, 0, 1).cut(1, 0, 1) + steps)
-        tables, interleaved = [node[7], node[8]], options.get("rotary_interleaved", 0)
-        queries, keys = (_rotated(part, turns, tables, interleaved) for part in (queries, keys))
-    stored = node[3].shape[2] if node.optional(3) else 0
-    (capacity,) = sizes_from(context, node.op_type, total.apply("Max", stored).value)
-    keys = _cache(keys, node.optional(3), pasts, capacity)
-    values = _cache(values, node.optional(4), pasts, capacity)
+    turns = positions = pasts + steps
+    if given:
+        ids = Tensor(context, given)
+        turns = ids.replaced(total.equals(length), ids.cut(0, 0, 1).cut(1, 0, 1) + steps)
+    return _Places(total, lengths, pasts, positions, turns)
 
-    # The heads that share keys become more rows of one matmul.
-    groups = keys.shape[1]
-    rows = queries.reshape(batch, groups, heads // groups * length, width)
-    scores = _scores(node, rows, keys).reshape(batch, heads, length, capacity)
-    weights = _causal_weights(node, scores, positions, lengths).reshape(*rows.shape[:3], capacity)
-    result = (weights @ values).reshape(batch, heads, length, values.shape[3])
-    return [_joined_heads(result), keys.value, values.value]
+
+def _capacity(context: Context, total: Value, stored: dims.Dim) -> dims.Dim:
+    larger = Tensor(context, total).apply("Max", stored)
+    return sizes_from(context, "GroupQueryAttention", larger.value)[0]
+
+
+def _bounds(context: Context, positions: Value, lengths: Value, window: int) -> dict[str, Value]:
+    following = Tensor(context, positions) + 1
+    bounds = {"ends": following.apply("Min", lengths)}
+    if window >= 0:
+        bounds["begins"] = (following - window).apply("Max", 0)
+    bounds["zeroed"] = ~(bounds["ends"] > bounds.get("begins", 0))
+    batch, length = positions.shape
+    return {name: each.reshape(batch, 1, length, 1).value for name, each in bounds.items()}
 
 
 def _grouped_heads(context: Context, node: Node) -> list[Tensor]:
@@ -223,6 +331,8 @@ def _grouped_heads(context: Context, node: Node) -> list[Tensor]:
 def _cache(new: Tensor, past: Value | None, pasts: Tensor, capacity: dims.Dim) -> Tensor:
     """Each sequence's past, then the new tokens, then zeros."""
     batch, groups, length, width = new.shape
+    if lanes_for(new.context, new.value):
+        return new.like(appended(new.context, past, new.value, pasts.value, capacity))
     zeros = new.like(0).apply("Expand", from_dims([batch, groups, 1, width]))
     pool = new.apply("Concat", zeros, *([past] if past else []), axis=2)
     slots = Tensor.range(new.context, capacity)
@@ -231,28 +341,6 @@ def _cache(new: Tensor, past: Value | None, pasts: Tensor, capacity: dims.Dim) -
     shape = from_dims([batch, groups, capacity, 1])
     tuples = sources.reshape(batch, 1, capacity, 1).apply("Expand", shape)
     return pool.apply("GatherND", tuples, batch_dims=2)
-
-
-def _causal_weights(node: Node, scores: Tensor, positions: Tensor, lengths: Tensor) -> Tensor:
-    """No token attends to padding, and one that so sees nothing gives zeros."""
-    batch, heads, length, capacity = scores.shape
-    if cap := node.attributes.get("softcap"):
-        scores = (scores / cap).apply("Tanh") * cap
-    if node.optional(10):
-        missing = dims.plain(capacity - node[10].shape[3])
-        scores += scores.like(node[10]).apply("Pad", from_dims([0] * 7 + [missing]))
-    slots = Tensor.range(scores.context, capacity)
-    ages = positions.reshape(batch, 1, length, 1) - slots
-    hidden = (ages < 0) | ~(slots < lengths.reshape(batch, 1, 1, 1))
-    if (window := node.attributes.get("local_window_size", -1)) >= 0:
-        hidden |= ages > window - 1
-    scores = scores.replaced(hidden, -math.inf)
-    if not node.optional(11) and node.attributes.get("smooth_softmax") != 1:
-        return scores.apply("Softmax", axis=-1).replaced(hidden, 0)
-    # A sink is one more score, whose share goes nowhere.
-    sink = scores.like(node[11]).reshape(heads, 1, 1) if node.optional(11) else scores.like(0)
-    column = sink.apply("Expand", from_dims([batch, heads, length, 1]))
-    return scores.apply("Concat", column, axis=3).apply("Softmax", axis=-1).cut(3, 0, capacity)
 
 
 FLOAT32_CONVERTERS: dict[str, Converter] = {

@@ -15,6 +15,7 @@ from deploykit.compiler.building.values import Value
 from deploykit.compiler.graph.editing import DOMAIN, MICROSOFT
 from deploykit.compiler.operators import (
     attention,
+    attention_patterns,
     block_quantized,
     control,
     convolution,
@@ -115,6 +116,7 @@ _CONVERTERS |= _table(
 )
 _CONVERTERS |= _table(
     DOMAIN,
+    attention_patterns.OWN_DOMAIN_CONVERTERS,
     control.OWN_DOMAIN_CONVERTERS,
     fixed_point.OWN_DOMAIN_CONVERTERS,
     frames.OWN_DOMAIN_CONVERTERS,

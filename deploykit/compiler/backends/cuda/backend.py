@@ -35,6 +35,7 @@ class CudaBackend:
         self.cpu = Cpu.of(profile)
         self.is_integer_only = optimisations.is_integer_only
         self.uses_winograd = False
+        self.fuses_attention = False
         self.maximum_keeps_nan = False
         self.tunable: Mapping[str, tuple[str, ...]] = {MATMUL: MatmulParameters.stored_names()}
 

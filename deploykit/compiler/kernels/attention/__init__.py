@@ -1,0 +1,1 @@
+"""Attention in one kernel, and the key-value cache that it reads."""
