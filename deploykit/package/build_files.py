@@ -12,7 +12,7 @@ import jinja2
 from deploykit.support.cache import cache_root
 from deploykit.support.packages import package_folder
 from deploykit.toolchain.base import Toolchain
-from deploykit.toolchain.zig import Zig
+from deploykit.toolchain.zig import Zig, zig_program
 
 _ZIG_LICENCES = {"libc++": "lib/libcxx/LICENSE.TXT", "libc++abi": "lib/libcxxabi/LICENSE.TXT"}
 _ZIG_LICENCES |= {"libunwind": "lib/libunwind/LICENSE.TXT"}
@@ -64,13 +64,33 @@ def write_build_files(
         "toolchain.cmake", folder / "toolchain.cmake", processor=toolchain.profile.architecture.name
     )
     (folder / "bin").mkdir()
-    place = shlex.quote(str(cache_root() / "zig"))
-    cache = f": ${{ZIG_GLOBAL_CACHE_DIR:={place}}}\nexport ZIG_GLOBAL_CACHE_DIR\n"
     for tool, words in toolchain.tools.items():
-        script = f'#!/bin/sh\n{cache * isinstance(toolchain, Zig)}exec {shlex.join(words)} "$@"\n'
-        (folder / "bin" / tool).write_text(script, encoding="utf-8")
+        render("tool.sh", folder / "bin" / tool, **_script_values(words, toolchain))
         (folder / "bin" / tool).chmod(0o755)
     _write_licences(folder / "licences", toolchain, has_runtime)
+
+
+def _script_values(words: list[str], toolchain: Toolchain) -> dict[str, object]:
+    program = str(zig_program()) if isinstance(toolchain, Zig) else words[0]
+    name, cache = Path(program).name, None
+    names, remedy = [name], f"put {name} on the PATH"
+    if isinstance(toolchain, Zig):
+        names, cache = ["python-zig", name], _shell_path(cache_root() / "zig")
+        remedy += f", as by: pip install ziglang=={version('ziglang')}"
+    return {
+        "program": _shell_path(Path(program)),
+        "names": map(shlex.quote, names),
+        "remedy": shlex.quote(remedy),
+        "cache": cache,
+        "command": " ".join('"$program"' if w == program else shlex.quote(w) for w in words),
+    }
+
+
+def _shell_path(path: Path) -> str:
+    """Without the user's name, where it is in their home."""
+    if path.is_relative_to(Path.home()):
+        return f"~/{shlex.quote(str(path.relative_to(Path.home())))}"
+    return shlex.quote(str(path))
 
 
 def model_licences() -> dict[str, bytes]:
