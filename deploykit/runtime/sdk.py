@@ -6,19 +6,22 @@ from pathlib import Path
 
 from deploykit.runtime.objects import build_objects, build_program, product_path
 from deploykit.runtime.patches import PATCHES
-from deploykit.runtime.sources import core_unit, own_unit, runtime_units
-from deploykit.runtime.units import NATIVE, Unit
-from deploykit.support.cache import ensure_cached
+from deploykit.runtime.sources import c_unit, core_unit, own_unit, runtime_units
+from deploykit.runtime.units import NATIVE, OWN_CODE_WARNINGS, Unit
+from deploykit.support.cache import cache_path, content_key, ensure_cached
 from deploykit.support.files import sha256
 from deploykit.support.packages import version
 from deploykit.support.processes import run_commands
 from deploykit.toolchain import archives, powerpc_calls
 from deploykit.toolchain.base import Toolchain
 from deploykit.toolchain.checks import check_artefact
+from deploykit.toolchain.zig import Zig
 
 HEADERS = (NATIVE / "sdk/deploykit.h", NATIVE / "sdk/deploykit.hpp")
 LIBRARY_NAME = "libdeploykit.a"
-SHARED_LIBRARY_NAME = "libdeploykit.so"
+SHARED_LIBRARY_NAME = "libdeploykit.so.1"
+"""Its soname. Raise the number when a program built with the old deploykit.h would break."""
+_ATFORK = NATIVE / "sdk/shared_atfork.c"
 
 
 def build_library(toolchain: Toolchain) -> Path:
@@ -34,24 +37,38 @@ def build_library(toolchain: Toolchain) -> Path:
         return scratch / LIBRARY_NAME
 
     units = _units(toolchain)
+    if _is_for_any_libc(toolchain) and toolchain.profile.architecture.bits == 32:
+        units.append(c_unit("any_libc.c", ["sdk/any_libc.c"]))
     sealing = [sha256(Path(str(module.__file__))) for module in (archives, powerpc_calls)]
     return ensure_cached(product_path(toolchain, units, LIBRARY_NAME, sealing), link)
 
 
 def build_shared_library(toolchain: Toolchain) -> Path:
     def link(scratch: Path) -> Path:
-        library = scratch / SHARED_LIBRARY_NAME
-        run_commands([toolchain.link_archive_as_shared(archive, library)])
+        library, inputs = scratch / SHARED_LIBRARY_NAME, [archive]
+        if _is_for_any_libc(toolchain):
+            inputs.append(scratch / "atfork.o")
+            flags = ["-Os", "-fPIC", "-fvisibility=hidden", "-c", *OWN_CODE_WARNINGS]
+            run_commands(
+                [toolchain.cc(f"compiling {_ATFORK.name}", [*flags, _ATFORK, "-o", inputs[1]])]
+            )
+        run_commands([toolchain.link_archive_as_shared(inputs, library)])
         check_artefact(library, toolchain)
         return library
 
     archive = build_library(toolchain)
-    return ensure_cached(archive.with_name(SHARED_LIBRARY_NAME), link)
+    key = content_key(archive.parent.name, sha256(_ATFORK))
+    return ensure_cached(cache_path("products", key, SHARED_LIBRARY_NAME), link)
 
 
 def build_runner(toolchain: Toolchain) -> Path:
     units = [*_units(toolchain), own_unit("runner", "sdk"), core_unit("release", "comparison")]
     return build_program(toolchain, units, PATCHES, "run", "the release's runner")
+
+
+def _is_for_any_libc(toolchain: Toolchain) -> bool:
+    """It compiles against musl's headers, whatever libc the user's program has."""
+    return isinstance(toolchain, Zig) and toolchain.is_static
 
 
 def _units(toolchain: Toolchain) -> list[Unit]:

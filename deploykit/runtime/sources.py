@@ -100,10 +100,13 @@ def own_unit(folder: str, *folders_used: str) -> Unit:
 
 def core_unit(*names: str) -> Unit:
     """Those files of native/core, which is in C, and which the runner of --aot shares."""
-    files = [f"core/{name}.c" for name in names]
+    return c_unit(f"core_{names[0]}.c", [f"core/{name}.c" for name in names])
+
+
+def c_unit(file_name: str, files: Sequence[str]) -> Unit:
     # g++ would take them for C++.
     flags = ["-xc", *C_DIALECT, *OWN_CODE_WARNINGS, "-Wno-unused-command-line-argument"]
-    return Unit(f"core_{names[0]}.c", including(files), flags, [native_hashes(*files, "core/*.h")])
+    return Unit(file_name, including(files), flags, [native_hashes(*files, "core/*.h")])
 
 
 def _own_unit(

@@ -47,8 +47,8 @@ class Toolchain(Protocol):
 
     def link_library(self, objects: Arguments, output: Path) -> Command: ...
 
-    def link_archive_as_shared(self, archive: Path, output: Path) -> Command:
-        """Makes a shared library of all that a sealed archive holds."""
+    def link_archive_as_shared(self, inputs: Arguments, output: Path) -> Command:
+        """Makes a shared library of all that a sealed archive holds, and of objects beside it."""
 
     def private_libraries(self, scratch: Path) -> list[Path]:
         """Its archives that a sealed library takes inside: GCC's C++ library, or zig's helpers."""

@@ -71,8 +71,8 @@ class Gnu:
     def link_library(self, objects: Arguments, output: Path) -> Command:
         return self._link_shared("linking the model", ["-static-libgcc", *objects], output)
 
-    def link_archive_as_shared(self, archive: Path, output: Path) -> Command:
-        whole: Arguments = ["-Wl,--whole-archive", archive, "-Wl,--no-whole-archive"]
+    def link_archive_as_shared(self, inputs: Arguments, output: Path) -> Command:
+        whole: Arguments = ["-Wl,--whole-archive", *inputs, "-Wl,--no-whole-archive"]
         flags = [f"-Wl,-soname={output.name},-znodelete", "-pthread", "-ldl"]
         return self._link_shared(f"linking {output.name}", [*whole, *flags], output)
 

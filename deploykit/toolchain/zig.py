@@ -94,14 +94,14 @@ class Zig:
             raise ToolError(f"zig did not name its library of helpers:\n{printed[-2000:]}")
         return [cache_folder("zig") / found[1]]
 
-    def link_archive_as_shared(self, archive: Path, output: Path) -> Command:
-        whole: Arguments = ["--whole-archive", archive, "--no-whole-archive"]
+    def link_archive_as_shared(self, inputs: Arguments, output: Path) -> Command:
+        whole: Arguments = ["--whole-archive", *inputs, "--no-whole-archive"]
         flags = [f"-soname={output.name}", "--eh-frame-hdr", "-znodelete"]
         if not self.glibc:
             # It names no libc, and so takes whichever the process has.
             return self._link_bare(f"linking {output.name}", [*flags, *whole], output)
         flags = ["-shared", "-Os", "-s", ",".join(["-Wl", "--gc-sections", *flags])]
-        whole = ["-Wl,--whole-archive", archive, "-Wl,--no-whole-archive"]
+        whole = ["-Wl,--whole-archive", *inputs, "-Wl,--no-whole-archive"]
         return self.link_program(f"linking {output.name}", [*flags, *whole, "-o", output])
 
     def link_library(self, objects: Arguments, output: Path) -> Command:

@@ -2,9 +2,11 @@
 
 import os
 import random
+import re
 import shutil
 import struct
 import subprocess
+import sysconfig
 
 import numpy as np
 import pytest
@@ -121,6 +123,51 @@ def test_it_links_with_debian_s_gcc(exported, target, aot, tmp_path):
         assert_digits(sh(*emulator, program, cwd=root), times=2)
         failed = subprocess.run([*emulator, program, "nowhere"], capture_output=True)
         assert (failed.returncode, b"nowhere/manifest.json" in failed.stderr) == (2, True)
+
+
+def test_a_32_bit_sdk_needs_nothing_that_glibc_lacks_or_misreads(exported, tmp_path):
+    _, needed = symbols(exported("armeb", False).library, tmp_path)
+    # These take a time_t or an off_t, which have other sizes there.
+    with_offsets = {"lseek", "mmap", "pread", "fseeko", "ftello", "fstat", "stat", "ftruncate"}
+    assert "malloc" in needed
+    assert not {name for name in needed if name.endswith("64") or name in with_offsets}
+
+
+@pytest.mark.skipif(
+    "armhf" not in os.environ.get("DEPLOYKIT_TEST_PROFILES", ""), reason="it builds another runtime"
+)
+def test_the_sdk_of_a_default_profile_runs_with_32_bit_glibc(exported, tmp_path):
+    root, program = exported("armhf", False).folder, tmp_path / "program"
+    emulator = ["qemu-arm", "-L", select_toolchain(load_profile("arm-linux-gnueabihf")).sysroot]
+    shared = [f"-L{root}/lib/shared", f"-Wl,-rpath,{root}/lib/shared", "-ldeploykit"]
+    for library in ([root / "lib/libdeploykit.a"], shared):
+        sources = [f"-I{root}/include", root / "example/example.cc", *library]
+        sh("arm-linux-gnueabihf-g++", *sources, "-pthread", "-lm", "-ldl", "-o", program)
+        assert_digits(sh(*emulator, program, cwd=root), times=2)
+        failed = subprocess.run([*emulator, program, "nowhere"], capture_output=True)
+        assert (failed.returncode, b"nowhere/manifest.json" in failed.stderr) == (2, True)
+
+
+def test_a_stripped_export_still_runs(exported, tmp_path):
+    root = shutil.copytree(exported("armeb", False).folder, tmp_path / "sdk")
+    library, archive = root / "bundle/model.so", root / "lib/libdeploykit.a"
+    whole = library.read_bytes()
+    sh("arm-linux-gnueabihf-strip", "--strip-unneeded", "-R", ".comment", library, archive)
+    assert library.read_bytes() != whole
+    sources = ["-Iinclude", "example/example.c", archive]
+    sh(root / "bin/cc", *sources, "-o", "program", cwd=root)
+    assert_digits(sh("qemu-armeb", "program", cwd=root))
+    assert deploykit.verify(root / "bundle").passed
+
+
+def test_the_compilers_are_found_on_another_machine(exported, tmp_path):
+    """Where the paths of this one lead nowhere."""
+    script = (exported("host", False).folder / "bin/cc").read_text()
+    (tmp_path / "cc").write_text(re.sub(r"^(program|cache)=.*", r"\1=/nowhere", script, flags=re.M))
+    command = ["/bin/sh", tmp_path / "cc", "--version"]
+    assert "clang" in sh(*command, env=os.environ | {"PATH": sysconfig.get_path("scripts")})
+    failed = subprocess.run(command, capture_output=True, text=True, env={"PATH": "/nowhere"})
+    assert (failed.returncode, "pip install ziglang==" in failed.stderr) == (127, True)
 
 
 @pytest.mark.parametrize("target", ["powerpc", "mips"])
@@ -243,6 +290,7 @@ def opener(exported, tmp_path_factory):
         done = subprocess.run([program, bundle], capture_output=True, timeout=20)
         return done.returncode, done.stderr.decode(errors="replace")
 
+    run.program = program
     return run
 
 
@@ -251,11 +299,35 @@ def test_a_foreign_bundle_is_an_error(opener, digits_bundle):
     assert (status, "armeb-unknown-linux" in error) == (4, True)
 
 
+def loaded_places(library):
+    """Of its bytes that are not zero, those that are loaded. The first tell its machine."""
+    with library.open("rb") as file:
+        sections = [s for s in ELFFile(file).iter_sections() if s["sh_addr"]]
+        stored = [(s["sh_offset"], s.data()) for s in sections if s["sh_type"] != "SHT_NOBITS"]
+    return [*range(20), *(at + i for at, data in stored for i, byte in enumerate(data) if byte)]
+
+
+def test_damage_to_a_library_s_headers_is_an_error_if_it_matters(opener, host_bundle, tmp_path):
+    bundle = shutil.copytree(host_bundle, tmp_path / "b")
+    whole, statuses = (bundle / "model.so").read_bytes(), []
+    for place in range(0, 64 + 56 * 6, 2):
+        (bundle / "model.so").write_bytes(whole[:place] + b"\x55" + whole[place + 1 :])
+        statuses.append(opener(bundle)[0])
+        if statuses[-1] == 0:
+            assert_digits(sh(opener.program, bundle))
+    assert set(statuses) == {0, 3}
+    (bundle / "model.so").write_bytes(whole[: loaded_places(host_bundle / "model.so")[-1]])
+    with pytest.raises(deploykit.InputError, match="damaged"):
+        open_bundle(bundle)
+
+
 def test_any_damage_is_an_error_and_line_endings_are_none(opener, host_bundle, tmp_path):
     bundle, chance = shutil.copytree(host_bundle, tmp_path / "b"), random.Random(0)
     for name in ("model.params", "model.so", "manifest.json"):
         whole = (bundle / name).read_bytes()
         solid = [i for i, byte in enumerate(whole) if byte not in b" \n"]
+        if name == "model.so":
+            solid = loaded_places(bundle / name)
         for place in (*chance.sample(solid[:300], 15), *chance.sample(solid, 15)):
             for content in (
                 whole[:place],

@@ -127,7 +127,7 @@ def test_the_shared_library_serves_a_program(sdk, host_bundle, tmp_path):
     shared = sdk.folder / "lib/shared"
     linking = [f"-L{shared}", f"-Wl,-rpath,{shared}", "-ldeploykit", *LIBRARIES]
     sh("gcc", *example_of(sdk)[:-1], *linking, "-o", tmp_path / "example")
-    assert "libdeploykit.so" in sh("readelf", "-d", tmp_path / "example")
+    assert "[libdeploykit.so.1]" in sh("readelf", "-d", tmp_path / "example")
     np.testing.assert_allclose(numbers(sh(tmp_path / "example", host_bundle)), [digits()], 1e-4)
     defined = sh("nm", "-D", "--defined-only", "-j", shared / "libdeploykit.so").split()
     assert {name.partition("_")[0] for name in defined} == {"deploykit"}

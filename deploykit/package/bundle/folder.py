@@ -11,6 +11,7 @@ from deploykit.data.legacy import refuse_graph_executor_file
 from deploykit.data.params import read_params
 from deploykit.data.tensors import Tensors
 from deploykit.errors import InputError
+from deploykit.package.bundle.loaded_image import loaded_sha256
 from deploykit.package.bundle.manifest import REBUILD_HINT, Manifest, read_manifest, write_manifest
 from deploykit.package.static_library import StaticLibrary
 from deploykit.support import files
@@ -124,7 +125,8 @@ def drafting(path: Path) -> Iterator[Path]:
 
 def seal(draft: Path, manifest: Manifest) -> Manifest:
     hashes = {name: sha256(draft / name) for name in _FILES if (draft / name).exists()}
-    sealed = manifest.model_copy(update={"files": hashes})
+    loaded = loaded_sha256(draft / LIBRARY) or ""
+    sealed = manifest.model_copy(update={"files": hashes, "loaded_sha256": loaded})
     write_manifest(draft / MANIFEST, sealed)
     return sealed
 
@@ -133,6 +135,8 @@ def _check_file(bundle: Bundle, name: str) -> None:
     path, profile = bundle.path / name, bundle.manifest.profile
     check_readable(path, "bundle's file")
     if sha256(path) == bundle.manifest.files[name]:
+        return
+    if name == LIBRARY and loaded_sha256(path) == bundle.manifest.loaded_sha256:
         return
     found = read_identity(path) if name == LIBRARY else None
     if found and found != expected_identity(profile):

@@ -93,6 +93,8 @@ class Manifest(_Record):
     """As `rounding_noise`, for every step of that stream."""
     files: dict[str, str] = {}
     """SHA-256 by path."""
+    loaded_sha256: str = ""
+    """Of the parts of model.so that are loaded, by which it is known once it has been stripped."""
 
     @property
     def input_names(self) -> list[str]:

@@ -1,5 +1,7 @@
 #include "bundle.h"
 
+#include "loaded_image.h"
+
 namespace deploykit {
 namespace {
 
@@ -21,6 +23,10 @@ Json ParseManifest(HashedFile file) {
     throw Failure(DEPLOYKIT_DAMAGED, file.path() + " is damaged: " + fault.what());
   }
   return manifest;
+}
+
+Failure WrongHash(const HashedFile& file) {
+  return Failure(DEPLOYKIT_DAMAGED, file.path() + " is damaged: its hash is not the manifest's");
 }
 
 }  // namespace
@@ -52,17 +58,21 @@ void Bundle::ReadManifest() {
   require("TVM " + manifest_["versions"]["apache-tvm"].text, deploykit_own_runtime);
 }
 
-std::string Bundle::Read(const std::string& name) const {
+std::string Bundle::ReadLibrary() const {
+  const std::string name = "model.so";
   HashedFile file = OpenFile(name);
   std::string content = file.Text(file.left(), kMaxLibraryBytes);
-  CheckHash(file, name);
+  if (file.Hash() == manifest_["files"][name].text) return content;
+  const std::string stated =
+      manifest_.positions.count("loaded_sha256") ? manifest_["loaded_sha256"].text : "";
+  if (stated.empty() || HashLoadedImage(content) != stated) throw WrongHash(file);
   return content;
 }
 
 NamedTensors Bundle::ReadTensors(const std::string& name) const {
   HashedFile file = OpenFile(name);
   NamedTensors tensors = ReadTensorFile(file);
-  CheckHash(file, name);
+  if (file.Hash() != manifest_["files"][name].text) throw WrongHash(file);
   return tensors;
 }
 
@@ -72,11 +82,6 @@ HashedFile Bundle::OpenFile(const std::string& name) const {
     if (name == file.name) return HashedFile(name, file.data, file.bytes);
   }
   throw FileError(name + " is not among the files that were given");
-}
-
-void Bundle::CheckHash(HashedFile& file, const std::string& name) const {
-  if (file.Hash() != manifest_["files"][name].text)
-    throw Failure(DEPLOYKIT_DAMAGED, file.path() + " is damaged: its hash is not the manifest's");
 }
 
 }  // namespace deploykit

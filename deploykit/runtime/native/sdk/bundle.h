@@ -26,13 +26,13 @@ class Bundle {
   Bundle(const deploykit_file* files, size_t count);
 
   const Json& manifest() const { return manifest_; }
-  std::string Read(const std::string& name) const;
+  // model.so, which may have been stripped.
+  std::string ReadLibrary() const;
   NamedTensors ReadTensors(const std::string& name) const;
 
  private:
   void ReadManifest();
   HashedFile OpenFile(const std::string& name) const;
-  void CheckHash(HashedFile& file, const std::string& name) const;
 
   std::string folder_;  // With a slash at its end, or empty if the files are in memory.
   std::vector<deploykit_file> files_;

@@ -54,7 +54,7 @@ Model::Model(const Bundle& bundle)
   const Json& limits = bundle.manifest()["max_sizes"];
   for (const auto& entry : limits.positions) max_sizes[entry.first] = limits[entry.first].Integer();
   for (const State& state : states) argument_count = std::max(argument_count, state.argument + 1);
-  const std::string code = bundle.Read("model.so");
+  const std::string code = bundle.ReadLibrary();
   const RegistryLock lock;
   library = LoadModule(code);
 }
