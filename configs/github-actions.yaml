@@ -1,9 +1,9 @@
 # Copy this to .github/workflows/big-endian.yaml, with a deploykit-ci.yaml at the repository's root.
 #
 # Install deploykit from its git repository, never by name alone: the package of that name on PyPI
-# is another project. In requirements.txt, with the address that you cloned and a tag or a commit:
+# is another project. In your clone of deploykit, this prints the line for requirements.txt:
 #
-#   deploykit[tflite] @ git+https://HOST/OWNER/deploykit.git@COMMIT
+#   echo "deploykit[tflite] @ git+$(git remote get-url origin)@$(git rev-parse HEAD)"
 name: big-endian
 on: [push, pull_request]
 permissions:

@@ -128,10 +128,22 @@ def test_the_tutorials_programs_find_the_faces(with_detector, tmp_path):
     assert on_mips.count("\n") == on_pi.count("\n") == 3
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
-        for link in re.findall(r"\]\(((?!https:)[^)#]+)", page.read_text()):
-            assert (page.parent / link).exists(), f"{page.name}: {link}"
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (file or page.name)
+            assert target.exists(), f"{page.name}: {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name}: {file}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = re.findall(r"\| \[[^]]+\]\((docs/[^)]+)\) \|", (ROOT / "README.md").read_text())
+    assert sorted(ROOT / name for name in listed) == PAGES[1:]
 
 
 def test_yaml_examples_load(tmp_path):
