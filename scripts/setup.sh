@@ -5,6 +5,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 TOOLS="$PWD/.tools"
 UNPACKED="$TOOLS/packages"
 export PATH="$PWD/.venv/bin:$PATH:/usr/sbin:$TOOLS/uv/bin"
+# Python then keeps the bytecode of what it imports. Compiling all that is installed takes a minute.
+unset PYTHONDONTWRITEBYTECODE
 
 use_unpacked_packages() {
     [[ -d $UNPACKED ]] || return 0
@@ -122,9 +124,7 @@ need_uv() {
 need_deploykit() {
     need_uv
     [[ -x .venv/bin/python ]] || uv venv --quiet .venv
-    uv pip install --quiet --compile-bytecode --python .venv --editable ".${1:-}"
-    # Where Python may not cache it, each command would otherwise compile the checkout again.
-    .venv/bin/python -m compileall -q deploykit
+    uv pip install --quiet --python .venv --editable ".${1:-}"
 }
 
 use_unpacked_packages
