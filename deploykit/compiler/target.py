@@ -1,5 +1,6 @@
 """What the compiler knows about a CPU. All of it comes from the profile."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,7 +59,7 @@ class Cpu:
         return max(1, self.vector_bits // (8 * max(4, np.dtype(dtype).itemsize)))
 
 
-def llvm_target(profile: Profile) -> tvm.target.Target:
+def llvm_target(profile: Profile, others: Mapping[str, object] | None = None) -> tvm.target.Target:
     options = {"kind": "llvm", "mtriple": profile.triple, "mcpu": profile.cpu}
     # TVM's default is the hard-float calling convention, whatever the triple says.
     options["mfloat-abi"] = "hard" if profile.hard_float_abi else "soft"
@@ -71,4 +72,5 @@ def llvm_target(profile: Profile) -> tvm.target.Target:
     if not features and (implied := unit.feature if unit else profile.architecture.fpu_feature):
         # A function that names no feature gets those of zig's command line, which can lack NEON.
         features = [f"+{implied}"]
-    return tvm.target.Target({**options, "mattr": features, "vector-width": width})
+    vectors = {"mattr": features, "vector-width": width}
+    return tvm.target.Target({**options, **vectors, **(others or {})})

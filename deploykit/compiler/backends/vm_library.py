@@ -5,15 +5,22 @@ from pathlib import Path
 
 import tvm
 
+from deploykit.compiler.backends.aot.codegen import FOR_ACCELERATORS, FOR_SPEED
 from deploykit.compiler.backends.aot.for_vm import VmPlan, plan_for_vm
+from deploykit.compiler.backends.cpu import pass_context
+from deploykit.compiler.backends.library import link_library
 from deploykit.compiler.backends.planned import write_planned_library
-from deploykit.compiler.backends.selection import backend_for
 from deploykit.compiler.backends.vm import lower_for_vm
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.optimisations import Optimisations
 from deploykit.compiler.program import LoweredProgram
+from deploykit.compiler.target import llvm_target
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
+
+# Operations in a run, which then takes some tens of milliseconds.
+_MOST_UNOPTIMISED_WORK = 10**7
+_TYPICAL_SIZE = 32
 
 
 def write_vm_libraries(
@@ -39,7 +46,17 @@ def write_vm_libraries(
         twin.write_bytes(library.read_bytes())
     elif twin:
         # With no static plan, so that it checks the device's.
-        backend_for(host, optimisations).write_library(program.for_twin(by_kernel()), twin, scratch)
+        module = program.for_twin(by_kernel())
+        target = llvm_target(host, {"opt-level": _twin_level(program)})
+        with pass_context(without=[*FOR_ACCELERATORS, *FOR_SPEED]):
+            link_library(module, host, target, twin, scratch)
+
+
+def _twin_level(program: LoweredProgram) -> int:
+    """A twin runs only a few times, so LLVM's optimising would take longer than it saves."""
+    terms = (term for kernel in program.description.kernels for term in kernel.work)
+    work = sum(term.factor * _TYPICAL_SIZE ** len(term.sizes) for term in terms)
+    return int(work > _MOST_UNOPTIMISED_WORK)
 
 
 def _plan(program: LoweredProgram, profile: Profile, optimisations: Optimisations) -> VmPlan | None:

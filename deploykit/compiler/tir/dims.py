@@ -37,8 +37,10 @@ def is_value(dim: Dim, value: int) -> bool:
 def same(first: Dim, second: Dim) -> bool:
     if is_static(first, second):
         return bool(first == second)
-    is_one_object = isinstance(first, tvm.ir.Expr) and first.same_as(second)
-    return is_one_object or is_value(plain(first - second), 0)
+    # Simplifying a deep expression can take a second.
+    if isinstance(first, tvm.ir.Expr) and tvm_ffi.structural_equal(first, second):
+        return True
+    return is_value(plain(first - second), 0)
 
 
 def provably(condition: Any) -> bool:

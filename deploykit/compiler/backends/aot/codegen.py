@@ -32,10 +32,18 @@ from deploykit.toolchain.object_fixes import kernel_format
 _VALUE_FIELD = 15
 # The first makes the entry that is replaced here, and the others must follow that.
 _LAST_PASSES = ("MakePackedAPI", "FP8StorageLegalize", "BF16StorageLegalize")
-# A routine names what it shares and places its own tests. These are half of TVM's time on one.
-_NEEDLESS_FOR_ROUTINES = (
+# They change no kernel for a CPU, but each reads all of it.
+_ACCELERATOR_PASSES = """
+    AnnotateIrregularLoop InferFragment InjectDoubleBuffer InjectPermutedLayout
+    InjectSoftwarePipeline InjectVirtualThread LiftThreadBinding LowerAutoCopy
+    LowerCrossThreadReduction LowerThreadAllreduce LowerVtcmAlloc ManifestSharedMemoryLocalStage
+    MergeSharedMemoryAllocations ThreadSync TransformMmaBufferLayout UnifyThreadBinding
+    VerifyVTCMLimit
+"""
+FOR_ACCELERATORS = tuple(f"s_tir.{name}" for name in _ACCELERATOR_PASSES.split())
+# Half of TVM's time. A routine does without: it names what it shares and places its own tests.
+FOR_SPEED = (
     "s_tir.HoistIfThenElse",
-    "s_tir.InjectVirtualThread",
     "s_tir.RenormalizeSplitPattern",
     "tirx.CommonSubexprElim",
     "tirx.RemoveNoOp",
@@ -101,8 +109,8 @@ def _module_of(
     last_passes = [f"tirx.{name}" for name in _LAST_PASSES]
     routines = {name: f for name, f in functions.items() if routine_tag(f).family}
     others = {name: f for name, f in functions.items() if name not in routines}
-    for group, needless in ((routines, _NEEDLESS_FOR_ROUTINES), (others, ())):
-        with pass_context(without=[*last_passes, *needless]):
+    for group, needless in ((routines, FOR_SPEED), (others, ())):
+        with pass_context(without=[*last_passes, *FOR_ACCELERATORS, *needless]):
             module.update(pipeline(bind(tvm.IRModule(group))))
     for name, call in calls.items():
         function = module[name]
