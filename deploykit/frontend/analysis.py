@@ -8,6 +8,7 @@ import onnx
 
 from deploykit.data.tensors import DLPACK_CODES, is_float
 from deploykit.frontend import graphs
+from deploykit.frontend.low_bit import rounds_by_block
 from deploykit.frontend.preparation import Graph
 from deploykit.frontend.traits import READS_ONLY_SHAPE, movers, traits_of
 from deploykit.frontend.translated import ROUNDS, is_marked
@@ -123,4 +124,4 @@ def coarsest(*float_types: str) -> str:
 
 
 def rounds(node: onnx.NodeProto) -> bool:
-    return bool(traits_of(node.op_type).rounds) or is_marked(node, ROUNDS)
+    return bool(traits_of(node.op_type).rounds) or rounds_by_block(node) or is_marked(node, ROUNDS)

@@ -17,6 +17,7 @@ from deploykit.frontend import (
     constant_filters,
     dead_filters,
     graphs,
+    low_bit,
     paired_weights,
     quantized_weights,
 )
@@ -32,6 +33,7 @@ PACK_ROTATED = "PackRotated"
 PACK_PAIRS = "PackPairs"
 PACK_UNSATURATED = "PackUnsaturated"
 PACK_COLUMNS = "PackColumns"
+PACK_CODES = "PackCodes"
 SORT_FILTERS = "SortFilters"
 REQUANTIZE_BIAS = "RequantizeBias"
 BOUND_SUMS = "BoundSums"
@@ -102,6 +104,7 @@ _OWN_STEPS: dict[str, Callable[..., list[Array]]] = {
     PACK_PAIRS: quantized_weights.pack_pairs,
     PACK_UNSATURATED: paired_weights.pack_unsaturated,
     PACK_COLUMNS: quantized_weights.pack_columns,
+    PACK_CODES: low_bit.pack_codes,
     SORT_FILTERS: dead_filters.sort_filters,
     REQUANTIZE_BIAS: dead_filters.requantize_bias,
     BOUND_SUMS: bounded_sums.bound_sums,

@@ -13,6 +13,7 @@ from deploykit.frontend.graphs import all_nodes
 from deploykit.frontend.loading import load_model
 from deploykit.frontend.own_operators import has_own_operators, in_standard_operators
 from deploykit.frontend.runner import ReferenceFailure, import_onnx_runtime
+from deploykit.reference.block_rounding import has_accuracy_levels, with_rounding_spelled_out
 from deploykit.reference.signedness import has_byte_products, without_mixed_signs
 
 __all__ = ["ONNX_REFERENCE", "ONNX_RUNTIME", "Reference", "import_onnx_runtime"]
@@ -81,9 +82,12 @@ def _onnx_runtime(model: Path | onnx.ModelProto, threads: int) -> _Run:
 
 def _source(model: Path | onnx.ModelProto, stored: onnx.ModelProto) -> str | bytes:
     """`stored` may lack the model's external data."""
-    if isinstance(model, Path) and not has_byte_products(stored) and not has_own_operators(stored):
+    tests = has_accuracy_levels, has_byte_products, has_own_operators
+    if isinstance(model, Path) and not any(is_rewritten(stored) for is_rewritten in tests):
         return str(model)
     model = _standard(model)
+    if has_accuracy_levels(model):
+        model = with_rounding_spelled_out(model)
     return (without_mixed_signs(model) if has_byte_products(model) else model).SerializeToString()
 
 

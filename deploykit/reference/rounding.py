@@ -16,6 +16,7 @@ from deploykit.data.noise import ChannelNoise, channel_means
 from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend import graphs
 from deploykit.frontend.half_sums import SumErrors, errors_of
+from deploykit.frontend.low_bit import rounds_by_block
 from deploykit.frontend.runner import ReferenceFailure
 from deploykit.frontend.traits import traits_of
 from deploykit.frontend.translated import ROUNDS, is_marked
@@ -120,11 +121,11 @@ def _nudge(
         if is_marked(node, ROUNDS):
             nudge = emit("CastLike", np.array(1 + sign * _NUDGES["float32"]), node.input[0])
             node.input[0] = emit("Mul", node.input[0], nudge)
+        elif is_top and rounds_by_block(node):
+            dtype = dtypes.get(node.input[2], "float32")
+            node.input[0] = _wobbled(emit, node.input[0], sign, dtype)
         elif is_top and traits_of(node.op_type).rounds == "by the data's scale":
-            # Its scale follows the data, so each value needs a nudge of its own.
-            wobble = emit("Sin", emit("Mul", node.input[0], np.array(1000, np.float32)))
-            share = emit("Mul", wobble, np.array(sign * _NUDGES["float32"], np.float32))
-            node.input[0] = emit("Add", node.input[0], emit("Mul", node.input[0], share))
+            node.input[0] = _wobbled(emit, node.input[0], sign, "float32")
         elif is_top and index is not None and index < len(node.input) and node.input[index]:
             dtype = dtypes.get(node.input[index], "float32")
             factor = np.array(1 + sign * _NUDGES.get(dtype, 0)).astype(dtype)
@@ -132,6 +133,19 @@ def _nudge(
         nodes.append(onnx.NodeProto.FromString(node.SerializeToString()))
     del graph.node[:]
     graph.node.extend(nodes)
+
+
+def _wobbled(emit: Callable[..., str], value: str, sign: int, dtype: str) -> str:
+    """Where the scale follows the data, each value needs a nudge of its own."""
+
+    def cast(name: str, to: str) -> str:
+        like = onnx.helper.make_node("Cast", [], [], to=graphs.element_type(to))
+        return emit("Cast", name, like=like)
+
+    single = cast(value, "float32")
+    wobble = emit("Sin", emit("Mul", single, np.array(1000, np.float32)))
+    share = emit("Mul", wobble, np.array(sign * _NUDGES[dtype], np.float32))
+    return cast(emit("Add", single, emit("Mul", single, share)), dtype)
 
 
 def _with_sum_errors(

@@ -2,8 +2,6 @@
 
 On x86 without VNNI, ONNX Runtime multiplies unsigned by signed bytes with an instruction that
 saturates at 16 bits. Its answer is then wrong, and a right device would fail `verify`.
-
-MatMulNBits may be allowed to round its input to bytes. The device does not, so that is withdrawn.
 """
 
 import itertools
@@ -23,13 +21,7 @@ _SHIFT = 128
 
 def has_byte_products(model: onnx.ModelProto) -> bool:
     bodies = [graph.node for graph in all_graphs(model.graph)] + [f.node for f in model.functions]
-    return any(
-        node.op_type in _BYTE_PRODUCTS or _may_round(node) for body in bodies for node in body
-    )
-
-
-def _may_round(node: onnx.NodeProto) -> bool:
-    return any(item.name == "accuracy_level" and item.i > 1 for item in node.attribute)
+    return any(node.op_type in _BYTE_PRODUCTS for body in bodies for node in body)
 
 
 def without_mixed_signs(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -64,9 +56,6 @@ def _rewritten(
     original: onnx.NodeProto, signed: set[str], names: Iterator[str]
 ) -> list[onnx.NodeProto]:
     node, nodes = onnx.NodeProto.FromString(original.SerializeToString()), list[onnx.NodeProto]()
-    for item in node.attribute:
-        if item.name == "accuracy_level":
-            item.i = 0
     inputs = dict(enumerate(node.input))
     factors = [p for p in _factors(node.op_type) if any(inputs.get(i) in signed for i in p)]
     if len(factors) != 1:

@@ -50,19 +50,6 @@ def test_a_dynamically_quantized_recurrent_model(tmp_path):
     assert deploykit.verify(path, profile="armeb").passed
 
 
-def test_matmul_n_bits_stays_packed_and_exact(tmp_path):
-    """With this accuracy_level, ONNX Runtime would round the input to bytes."""
-    codes = np.random.default_rng(0).integers(0, 256, (96, 8, 16), np.uint8)
-    body = "y = vendor.MatMulNBits<K=256, N=96, bits=4, block_size=32, accuracy_level=4>(x, b, s)"
-    model = model_of(body, {"x": normal(3, 256)}, b=codes, s=normal(96, 8))
-    model.opset_import[1].domain = model.graph.node[0].domain = "com.microsoft"
-    built = deploykit.build(
-        saved(model, tmp_path / "m.onnx"), profile="armeb", output=tmp_path / "b"
-    )
-    assert (built.bundle / "model.params").stat().st_size < 1.1 * (codes.nbytes + 96 * 8 * 4)
-    assert deploykit.verify(built.bundle).passed
-
-
 def test_grouped_attention_on_a_padded_prompt_and_then_on_a_token():
     body = """
         y, y_keys, y_values = vendor.GroupQueryAttention

@@ -140,7 +140,10 @@ def matmul_n_bits(g, op):
         zeros.append(g.plain((columns, blocks), scale=8))
     inputs += [g.pick(*zeros), None, maybe(g, columns)]
     options = {"K": depth, "N": columns, "bits": bits, "block_size": block}
-    g.add(op, *inputs, accuracy_level=g.pick(None, 4), domain=MICROSOFT, **options)
+    if level := g.pick(None, 4):
+        # Shaken, it would round otherwise, and the allowance would be whole steps.
+        g.settings.add(inputs[0])
+    g.add(op, *inputs, accuracy_level=level, domain=MICROSOFT, **options)
 
 
 @recipe(Kind.ROUNDS, "GatherBlockQuantized")

@@ -13,8 +13,10 @@ from deploykit.compiler.building.emitter import Fusion, View
 from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Value, from_dims, scalar
 from deploykit.compiler.kernels.gemm import definition as gemm
+from deploykit.compiler.kernels.low_bit import definition as low_bit
 from deploykit.compiler.tir import dims, scalars
 from deploykit.errors import Unsupported
+from deploykit.frontend.low_bit import LARGEST_STEP, LEAST_MAGNITUDE, rounds_by_block
 
 
 def _bits(node: Node) -> int:
@@ -43,7 +45,7 @@ def _matrix(context: Context, value: Value, name: str, rows: int, columns: int) 
 
 
 def _matmul_n_bits(context: Context, node: Node) -> Value:
-    """It is exact whatever its `accuracy_level`, which only permits less."""
+    """An `accuracy_level` of 4 rounds its input to int8. At any other it computes in float32."""
     depth, columns, block = (node.attributes.get(name, 0) for name in ("K", "N", "block_size"))
     bits = _bits(node)
     if min(depth, columns, block) < 1 or block * bits % 8:
@@ -65,6 +67,28 @@ def _matmul_n_bits(context: Context, node: Node) -> Value:
     data = data.reshape(dims.product(outer), depth)
     if depth % block:
         data = data.apply("Pad", from_dims([0, 0, 0, -depth % block]))
+    weights = low_bit.Blocks(bits, block, *(table.value for table in tables))
+    if not rounds_by_block(node.proto):
+        product = _tiled_product(data, tables, bits, block)
+    elif low_bit.has_kernel(context, weights):
+        product = low_bit.product_of_bytes(context, data.value, weights)
+    else:
+        product = _tiled_product(_rounded_by_block(data, block), tables, bits, block)
+    result = data.like(product) + node[5] if node.optional(5) else data.like(product)
+    return result.reshape(*outer, columns).value
+
+
+def _rounded_by_block(data: Tensor, block: int) -> Tensor:
+    rows, depth = data.shape
+    blocks = data.reshape(rows, depth // block, block)
+    largest = abs(blocks).reduce("Max", [2]) + LEAST_MAGNITUDE
+    integers = (blocks * (LARGEST_STEP / largest)).apply("Round")
+    return (integers * (largest / LARGEST_STEP)).reshape(rows, depth)
+
+
+def _tiled_product(data: Tensor, tables: Sequence[Tensor], bits: int, block: int) -> Value:
+    """By the GEMM of floats, which any back end has, and which takes weights that are inputs."""
+    context, (columns, blocks), per_byte = data.context, tables[1].shape, 8 // bits
     nr = gemm.panel_width(context, "float32", data.shape[:1], columns)
 
     def definition(source: View, codes: View, scales: View, *given_zeros: View) -> Any:
@@ -93,11 +117,9 @@ def _matmul_n_bits(context: Context, node: Node) -> Value:
         )
 
     panels = [gemm.packed(context, table.transpose(1, 0).value, nr) for table in tables]
-    product = context.emit.kernel(
+    return context.emit.kernel(
         "matmul_n_bits", definition, data.value, *panels, fusion=Fusion.TAKES_EPILOGUE
     )
-    result = data.like(product) + node[5] if node.optional(5) else data.like(product)
-    return result.reshape(*outer, columns).value
 
 
 def _gather_block_quantized(context: Context, node: Node) -> Value:

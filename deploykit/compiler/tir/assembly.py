@@ -84,6 +84,13 @@ def pure_assembly(
     return load(result, 0)
 
 
+def keep_rolled(code: Code) -> None:
+    """Keeps LLVM from unrolling the loops around it. It is no instruction, so any CPU takes it."""
+    memory = "memory(inaccessiblemem: readwrite)"
+    call = f'call void asm sideeffect "", ""() noduplicate nounwind {memory}'
+    code.add(_called("\n".join(["() nounwind {", call, "ret i32 0", "}"]), [], tirx.Evaluate))
+
+
 def _called(
     function: str, arguments: Sequence[Expr], use: Callable[[Expr], loops.Stmt]
 ) -> loops.Stmt:

@@ -149,7 +149,7 @@ def splat(value: Expr, lanes: int) -> Expr:
     return value if lanes == 1 else tirx.Broadcast(value, lanes)
 
 
-def filled(number: int, like: Expr) -> Expr:
+def filled(number: float, like: Expr) -> Expr:
     return splat(tirx.const(number, element_type(like)), lanes_of(like))
 
 
