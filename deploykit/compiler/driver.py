@@ -32,6 +32,7 @@ from deploykit.runtime.helpers import build_helpers
 from deploykit.runtime.plan_entry import build_plan_entry
 from deploykit.support import progress
 from deploykit.support.bisection import culprits
+from deploykit.support.packages import generator_versions, source_digest
 from deploykit.toolchain.selection import select_toolchain
 
 BISECTION_SECONDS = 60
@@ -106,9 +107,11 @@ def attempt(job: Job, seconds: float = 0) -> Description:
 
 def prepare_tools(job: Job) -> None:
     """Before forking, so that the forked process has nothing long to build or to leave behind."""
-    # What it imported itself would go with it, and be imported again for each model.
+    # What it imported or read itself would go with it, and be read again for each model.
     for module in _IMPORTED_LATE:
         importlib.import_module(module)
+    source_digest()
+    generator_versions()
     for wanted, profile in ((job.library, job.profile), (job.twin, load_profile("host"))):
         if wanted:
             select_toolchain(profile)

@@ -14,9 +14,9 @@ from deploykit.package.aot import StaticModel, link_library
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
 from deploykit.package.names import default_name
-from deploykit.package.release import generator_versions, source_digest
 from deploykit.package.static_library import StaticLibrary, made_once
 from deploykit.support.cache import cache_folder, cache_root, content_key
+from deploykit.support.packages import generator_versions, source_digest
 
 PLAN = "plan.pickle"
 

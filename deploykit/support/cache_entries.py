@@ -16,7 +16,7 @@ from deploykit.support.files import abandoned_drafts, remove
 DAY_SECONDS = 24 * 3600
 KEPT_DAYS = 30
 SCRATCH = "scratch"
-"""The kind that holds what no later command reads. It is kept for a day."""
+"""The kind that holds what is worth keeping for only a day."""
 _KINDS = ("products", "objects", "models", "llvm", "reproducers", SCRATCH)
 _KEYED_NAME = re.compile(r"(?:(\w+)-)?[0-9a-f]{20}")
 # Each refers to the others, so they stay or go together.

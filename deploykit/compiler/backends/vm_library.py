@@ -8,6 +8,7 @@ import tvm
 from deploykit.compiler.backends.aot.codegen import FOR_ACCELERATORS, FOR_SPEED
 from deploykit.compiler.backends.aot.for_vm import VmPlan, plan_for_vm
 from deploykit.compiler.backends.cpu import pass_context
+from deploykit.compiler.backends.kept_code import compiled_once
 from deploykit.compiler.backends.library import link_library
 from deploykit.compiler.backends.planned import write_planned_library
 from deploykit.compiler.backends.vm import lower_for_vm
@@ -49,7 +50,8 @@ def write_vm_libraries(
         module = program.for_twin(by_kernel())
         target = llvm_target(host, {"opt-level": _twin_level(program)})
         with pass_context(without=[*FOR_ACCELERATORS, *FOR_SPEED]):
-            link_library(module, host, target, twin, scratch)
+            link = functools.partial(link_library, module, host, target, twin, scratch)
+            compiled_once(twin, link, module, target, host)
 
 
 def _twin_level(program: LoweredProgram) -> int:

@@ -32,11 +32,10 @@ from deploykit.package.bundle.folder import Bundle
 from deploykit.package.bundle.manifest import BuildOptions, Manifest
 from deploykit.package.kept_libraries import PLAN, with_static_library
 from deploykit.package.recompiling import job_for, naming
-from deploykit.package.release import source_digest
 from deploykit.profile.schema import Profile
 from deploykit.support import progress
 from deploykit.support.files import sha256
-from deploykit.support.packages import version
+from deploykit.support.packages import source_digest, version
 from deploykit.workflows.bundles.self_tests import needs_twin, with_twins_choices
 from deploykit.workflows.options import CompileOptions
 from deploykit.workflows.shared.cases import Case, Inputs, given_cases

@@ -19,6 +19,7 @@ from tvm.tirx.build import codegen_build
 from deploykit.compiler.backends.aot.plan import Call, Operand, Plan
 from deploykit.compiler.backends.aot.stages import Kernel, KernelStage, is_buffer
 from deploykit.compiler.backends.cpu import pass_context
+from deploykit.compiler.backends.kept_code import compiled_once
 from deploykit.compiler.backends.library import finished_object, with_a_kernel
 from deploykit.compiler.kernels.family import routine_tag
 from deploykit.compiler.parallel import in_parallel
@@ -56,10 +57,8 @@ def compile_stages(
     plan: Plan, kernels: Mapping[str, Kernel], profile: Profile, scratch: Path
 ) -> Path:
     """One object file that needs no runtime."""
-    calls = _name_stages(plan)
-    built = _module_of(calls, plan, kernels, profile, keeps_messages=False)
-    _check_needs_no_runtime(built.inspect_source("ll"), calls)
-    return _written(built, profile, scratch / "kernels")
+    path = scratch / "kernels.o"
+    return _object_of(_name_stages(plan), plan, kernels, profile, path, has_runtime=False)
 
 
 def compile_stages_for_vm(
@@ -70,17 +69,34 @@ def compile_stages_for_vm(
     count = min(math.ceil(len(calls) / _STAGES_IN_AN_OBJECT), _MOST_OBJECTS)
 
     def compile_share(number: int) -> Path:
-        built = _module_of(dict(calls[number::count]), plan, kernels, profile, keeps_messages=True)
-        return _written(built, profile, scratch / f"kernels{number}")
+        share, path = dict(calls[number::count]), scratch / f"kernels{number}.o"
+        return _object_of(share, plan, kernels, profile, path, has_runtime=True)
 
     tasks = [functools.partial(compile_share, number) for number in range(count)]
     return in_parallel(f"generating code for {profile.name}", tasks)
 
 
-def _written(built: tvm.runtime.Module, profile: Profile, stem: Path) -> Path:
-    path = stem.with_suffix(f".{kernel_format(profile)}")
-    built.write_to_file(str(path), kernel_format(profile))
-    return finished_object(path, profile)
+def _object_of(
+    calls: Mapping[str, Call],
+    plan: Plan,
+    kernels: Mapping[str, Kernel],
+    profile: Profile,
+    path: Path,
+    has_runtime: bool,
+) -> Path:
+    functions = {name: _function(call, kernels[call.kernel.name]) for name, call in calls.items()}
+
+    def compile_() -> None:
+        built = _module_of(functions, calls, plan.alignment, profile, keeps_messages=has_runtime)
+        if not has_runtime:
+            _check_needs_no_runtime(built.inspect_source("ll"), calls)
+        written = path.with_suffix(f".{kernel_format(profile)}")
+        built.write_to_file(str(written), kernel_format(profile))
+        finished_object(written, profile)
+
+    entries = [(call.tasks is None, sorted(_unaligned(call))) for call in calls.values()]
+    module, settings = tvm.IRModule(functions), [entries, plan.alignment, has_runtime]
+    return compiled_once(path, compile_, module, llvm_target(profile), profile, settings)
 
 
 def _name_stages(plan: Plan) -> dict[str, Call]:
@@ -95,14 +111,13 @@ def _name_stages(plan: Plan) -> dict[str, Call]:
 
 
 def _module_of(
+    functions: Mapping[str, tirx.PrimFunc],
     calls: Mapping[str, Call],
-    plan: Plan,
-    kernels: Mapping[str, Kernel],
+    alignment: int,
     profile: Profile,
     keeps_messages: bool,
 ) -> tvm.runtime.Module:
     """A module of LLVM's that defines those symbols."""
-    functions = {name: _function(call, kernels[call.kernel.name]) for name, call in calls.items()}
     target = llvm_target(profile)
     pipeline, finish, _ = tirx.get_tir_pipeline("default")
     bind, module = tirx.transform.BindTarget(target.with_host(target)), tvm.IRModule()
@@ -116,7 +131,7 @@ def _module_of(
         function = module[name]
         if not keeps_messages:
             function = function.with_body(_without_messages(function.body))
-        module[name] = _with_entry(function, call, plan.alignment, target)
+        module[name] = _with_entry(function, call, alignment, target)
     with pass_context():
         for name in _LAST_PASSES[1:]:
             module = getattr(tirx.transform, name)()(module)
