@@ -125,7 +125,7 @@ def drafting(path: Path) -> Iterator[Path]:
 
 def seal(draft: Path, manifest: Manifest) -> Manifest:
     hashes = {name: sha256(draft / name) for name in _FILES if (draft / name).exists()}
-    loaded = loaded_sha256(draft / LIBRARY) or ""
+    loaded = (LIBRARY in hashes and loaded_sha256(draft / LIBRARY)) or ""
     sealed = manifest.model_copy(update={"files": hashes, "loaded_sha256": loaded})
     write_manifest(draft / MANIFEST, sealed)
     return sealed
