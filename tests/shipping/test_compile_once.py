@@ -12,6 +12,8 @@ from helpers import model_of, normal, saved
 
 import deploykit
 from deploykit.compiler import driver
+from deploykit.compiler.backends import vm_library
+from deploykit.compiler.backends.aot import codegen
 from deploykit.package import aot, runners
 from deploykit.workflows import build
 
@@ -74,6 +76,23 @@ def test_export_copies_the_library_that_verify_ran(model, steps, monkeypatch):
     after = deploykit.run(bundle, X, aot=True, params="doubled.npz").outputs["y"]
     assert steps() == ["archive", "runner"]
     np.testing.assert_array_equal(after, 2 * before)
+
+
+def test_code_is_generated_again_only_for_other_kernels(tmp_path, monkeypatch):
+    def verifies(slope, weights):
+        model = model_of(f"h = MatMul(x, w) y = LeakyRelu<alpha={slope}>(h)", X, w=weights)
+        return deploykit.verify(saved(model, tmp_path / "m.onnx"), profile="armeb").passed
+
+    def refuse(*_, **__):
+        raise deploykit.InputError("it generated code")
+
+    slope = np.float32(0.25 + secrets.randbelow(10**6) / 10**7)
+    assert verifies(slope, normal(4, 3))
+    monkeypatch.setattr(codegen, "_module_of", refuse)
+    monkeypatch.setattr(vm_library, "link_library", refuse)
+    assert verifies(slope, normal(4, 3, seed=1))
+    with pytest.raises(deploykit.InputError, match="it generated code"):
+        verifies(-slope, normal(4, 3))
 
 
 def test_exporting_again_discards_no_edit(host_bundle, tmp_path, monkeypatch):
