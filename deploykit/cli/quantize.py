@@ -34,11 +34,14 @@ def quantize(
     float16: Annotated[
         bool, options.flag("--float16", "Make it float16, for ARMv8.2, and not int8.")
     ] = False,
+    bits: Annotated[
+        int, options.text("4|8", "With 4, matrices and embeddings become blocks of 4 bits.")
+    ] = 8,
     profile: options.OptionalProfile = None,
     html: options.Html = None,
     **shared: Any,
 ) -> object:
-    """Make a float model int8, as standard ONNX in QDQ form, or float16."""
+    """Make a float model int8, as standard ONNX in QDQ form, or 4 bits or float16."""
     result = deploykit.quantize(
         model,
         dataset=dataset,
@@ -52,6 +55,7 @@ def quantize(
         classes=classes,
         signature=signature,
         float16=float16,
+        bits=bits,
         profile=profile,
         **shared,
     )

@@ -15,6 +15,7 @@ from deploykit.quantization import heads
 from deploykit.quantization.calibration import Range
 from deploykit.quantization.layers import Layers, Precision, Precisions, range_of
 from deploykit.quantization.operators import WEIGHTED
+from deploykit.quantization.writer import Writer
 
 # Other samples, and the sums on the way to a result, may be this much larger before they overflow.
 _HEADROOM = 16
@@ -84,26 +85,21 @@ def in_float16(layers: HalfLayers, precisions: Precisions) -> onnx.ModelProto:
     return writer.finish()
 
 
-class _Writer:
+class _Writer(Writer):
     """A value keeps its name in float32. Each of its forms is made when it is first read."""
 
     def __init__(self, layers: HalfLayers) -> None:
+        super().__init__(layers.model)
         self._layers = layers
-        self._nodes: list[onnx.NodeProto] = []
-        self._stored = list(layers.model.graph.initializer)
         self._halves: dict[str, str] = {}
         self._only_half: set[str] = set()
-        parts = list(graphs.all_graphs(layers.model.graph))
-        self._taken = {value.name for part in parts for value in part.input}
-        self._taken |= {tensor.name for part in parts for tensor in part.initializer}
-        self._taken |= {x for part in parts for n in part.node for x in (n.name, *n.output)}
 
     def add_in_float32(self, node: onnx.NodeProto) -> None:
         copy = onnx.NodeProto.FromString(node.SerializeToString())
         if node.op_type in READS_ONLY_SHAPE and node.input[0] in self._only_half:
             copy.input[0] = self._halves[node.input[0]]
         self._widen(graphs.names_read(copy))
-        self._nodes.append(copy)
+        self.nodes.append(copy)
 
     def add_in_float16(self, node: onnx.NodeProto) -> None:
         copy = onnx.NodeProto.FromString(node.SerializeToString())
@@ -113,52 +109,32 @@ class _Writer:
                 copy.input[position] = self._half(name)
         for position, name in enumerate(node.output):
             if self._layers.is_float(name):
-                copy.output[position] = self._halves[name] = self._new_name(name)
+                copy.output[position] = self._halves[name] = self.new_name(name, "float16")
                 self._only_half.add(name)
         self._widen(graphs.names_read(copy))
-        self._nodes.append(copy)
+        self.nodes.append(copy)
 
     def finish(self) -> onnx.ModelProto:
-        model = onnx.ModelProto.FromString(self._layers.model.SerializeToString())
-        self._widen([*self._layers.outputs, *heads.judged_values(model)])
-        graph = model.graph
-        read = {*self._layers.outputs, *(x for n in self._nodes for x in graphs.names_read(n))}
-        declared = [each for each in graph.value_info if each.name not in self._only_half]
-        parts = onnx.GraphProto(
-            node=self._nodes,
-            initializer=[tensor for tensor in self._stored if tensor.name in read],
-            value_info=declared,
-        )
-        for field in ("node", "initializer", "value_info"):
-            graph.ClearField(field)
-        graph.MergeFrom(parts)
-        return model
+        self._widen([*self._layers.outputs, *heads.judged_values(self._layers.model)])
+        return self.model(gone=self._only_half)
 
     def _half(self, name: str) -> str:
         if name in self._halves:
             return self._halves[name]
         if name in self._layers.constants:
-            self._halves[name] = self._new_name(name)
             # Only the bound of a Clip or the like can be too large, and infinity then does as well.
             with np.errstate(over="ignore"):
                 array = self._layers.constants[name].astype(np.float16)
-            self._stored.append(onnx.numpy_helper.from_array(array, self._halves[name]))
+            self._halves[name] = self.constant(name, "float16", array)
         else:
-            half = self._halves[name] = self._new_name(name)
-            self._nodes.append(make_node("Cast", [name], [half], half, to=onnx.TensorProto.FLOAT16))
+            half = self._halves[name] = self.new_name(name, "float16")
+            self.nodes.append(make_node("Cast", [name], [half], half, to=onnx.TensorProto.FLOAT16))
         return self._halves[name]
 
     def _widen(self, names: Collection[str]) -> None:
         for name in sorted(self._only_half.intersection(names)):
             self._only_half.remove(name)
-            label = self._new_name(name, "float32")
-            self._nodes.append(
+            label = self.new_name(name, "float32")
+            self.nodes.append(
                 make_node("Cast", [self._halves[name]], [name], label, to=onnx.TensorProto.FLOAT)
             )
-
-    def _new_name(self, stem: str, kind: str = "float16") -> str:
-        name = f"{stem}/{kind}"
-        while name in self._taken:
-            name += "_"
-        self._taken.add(name)
-        return name

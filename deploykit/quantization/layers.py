@@ -31,6 +31,8 @@ from deploykit.quantization.operators import (
 
 
 class Precision(IntEnum):
+    INT4 = 4
+    """Of weights in blocks."""
     INT8 = 8
     INT16 = 16
     """Of activations. Weights keep 8 bits."""
@@ -111,7 +113,8 @@ class Layers:
     def choices(self, layer: int) -> list[Precision]:
         node = self.nodes[layer]
         has_weights = node.op_type in PRODUCTS and node.input[1] in self.constants
-        return [each for each in Precision if has_weights or each != Precision.INT16_WEIGHTS]
+        wide_weights = [Precision.INT16_WEIGHTS] if has_weights else []
+        return [Precision.INT8, Precision.INT16, *wide_weights, Precision.FLOAT]
 
     def left_in_float(self) -> list[onnx.NodeProto]:
         """The nodes that compute on data, and have no integer form or feed one that has none."""

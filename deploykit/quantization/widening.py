@@ -1,4 +1,4 @@
-"""Finds the layers that must be wider than int8 for a model to meet a goal, at the least cost."""
+"""Finds the layers that must be widened for a model to meet a goal, at the least cost."""
 
 import math
 from collections.abc import Callable, Hashable, Mapping
@@ -110,11 +110,12 @@ class Search:
 
     def _narrowed(self, attempt: Attempt) -> Attempt:
         """Takes back each widening that later ones made needless, or swaps it for a cheaper one."""
+        narrowest = {layer: self._layers.choices(layer)[0] for layer in attempt.precisions}
 
         def cost_without(layer: int) -> float:
-            return self._cost_of({**attempt.precisions, layer: Precision.INT8})
+            return self._cost_of({**attempt.precisions, layer: narrowest[layer]})
 
-        widened = [layer for layer, found in attempt.precisions.items() if found != Precision.INT8]
+        widened = [n for n, found in attempt.precisions.items() if found != narrowest[n]]
         for layer in sorted(widened, key=cost_without):
             cost, present = self._cost_of(attempt.precisions), attempt.precisions[layer]
             others = [each for each in self._layers.choices(layer) if each != present]

@@ -117,7 +117,7 @@ def _confusion_lines(result: "EvaluateResult") -> list[str]:
 
 
 def quantize_text(result: "QuantizeResult") -> str:
-    count = result.int8_layers + result.float16_layers
+    count = result.narrowest_layers
     layers = [(result.narrowest, f"{count:,} layer{'' if count == 1 else 's'}")]
     layers += [(f"widened to {w.precision}", f"{w.name} ({w.operator})") for w in result.widened]
     if result.left_in_float:

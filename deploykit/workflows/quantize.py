@@ -18,6 +18,7 @@ from deploykit.frontend.state_pairs import likely_pairs, state_flags
 from deploykit.profile.lookup import load_profile
 from deploykit.quantization.halves import LARGEST, HalfLayers
 from deploykit.quantization.layers import Layers, Precision, Precisions
+from deploykit.quantization.low_bit import LEAST_DEPTH, LowBitLayers
 from deploykit.support.files import PathLike
 from deploykit.workflows.evaluation.calibrating import Calibration
 from deploykit.workflows.evaluation.costs import costs_of, dearer_than_float
@@ -40,6 +41,7 @@ from deploykit.workflows.shared.host_model import rules_of
 __all__ = ["QuantizeResult", "quantize"]
 
 _PRECISION_NAMES: dict[Precision, Widening] = {
+    Precision.INT8: "int8",
     Precision.INT16: "int16",
     Precision.INT16_WEIGHTS: "int16 with its weights",
     Precision.FLOAT: "float",
@@ -60,6 +62,7 @@ def quantize(
     classes: ClassesSource | None = None,
     signature: str | None = None,
     float16: bool = False,
+    bits: int = 8,
     profile: PathLike | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     constants: Mapping[str, PathLike] | None = None,
@@ -70,10 +73,12 @@ def quantize(
     Layers are widened, at the least cost for `profile`, until a goal is met: `max_drop` in points
     of accuracy or mAP, `min_snr` in decibels, `min_metric`, or else the default one. If it cannot
     be, nothing is written and `passed` is false. A pipeline's steps are kept in the file.
-    With `float16` its layers compute in that, and are widened to float32.
+    With `float16` its layers compute in that, and are widened to float32. With `bits` of 4 its
+    matrices and embeddings are in blocks of 4 bits, and are widened to 8 or to float.
     """
     path, destination = Path(model), Path(output).absolute()
     wishes = Wishes(max_drop, min_snr, min_metric)
+    narrowest = _narrowest(bits, float16)
     check_min_metric(min_metric, metric is not None)
     check_destination(path, destination)
     function = None if metric is None else UserMetric(metric)
@@ -108,7 +113,7 @@ def quantize(
     )
     trials = Trials(plain, bare_samples, scoring, scored, decoder)
     source.check_translation(trials.float_values((), [0]))
-    calibration = Calibration(plain, trials, float16)
+    calibration = Calibration(plain, trials, narrowest)
     _check_has_layers(path, calibration.layers)
     before, card = trials.float_tally(), trials.float_card()
     undecoded = trials.compared
@@ -156,6 +161,7 @@ def quantize(
         source.write(best.model, destination)
     parts = {name: distance.worst_part for name, distance in distances.items()}
     errors = {name: distance.score_error for name, distance in distances.items()}
+    unwidened_layers = Counter({narrowest: len(best.precisions) - len(widened)})
     return QuantizeResult(
         passed=not best.shortfall,
         output=None if best.shortfall else destination,
@@ -176,12 +182,22 @@ def quantize(
         min_metric=min_metric,
         metric_function=function.name if function else None,
         differences=scorer.differences if scorer else (),
-        int8_layers=0 if float16 else len(best.precisions) - len(widened),
-        float16_layers=len(best.precisions) - len(widened) if float16 else 0,
+        narrowest="float16" if float16 else f"int{bits}",
+        int4_layers=unwidened_layers[Precision.INT4],
+        int8_layers=unwidened_layers[Precision.INT8],
+        float16_layers=unwidened_layers[Precision.FLOAT16],
         widened=widened,
         left_in_float=dict(Counter(node.op_type for node in best.layers.left_in_float())),
         notes=tuple(dict.fromkeys(notes)),
     )
+
+
+def _narrowest(bits: int, float16: bool) -> Precision:
+    if bits not in (4, 8):
+        raise InputError(f"--bits must be 4 or 8, not {bits}")
+    if float16 and bits == 4:
+        raise InputError("give --bits 4 or --float16, and not both")
+    return Precision.FLOAT16 if float16 else Precision(bits)
 
 
 def _drop(before: Tally, after: Tally) -> float:
@@ -195,6 +211,11 @@ def _check_has_layers(path: Path, layers: Layers) -> None:
     if isinstance(layers, HalfLayers):
         hint = (
             f"Convolutions and matrix products can be, if their values are within {LARGEST:,.0f}."
+        )
+    if isinstance(layers, LowBitLayers):
+        hint = (
+            f"Embeddings, and products by a constant matrix of {LEAST_DEPTH} rows or more, can be. "
+            "For convolutions, leave out --bits."
         )
     if any(node.op_type == "If" for node in layers.nodes):
         hint = "Layers inside an If stay in float. Fix its condition with --const or --shape."

@@ -14,7 +14,8 @@ from deploykit.quantization.compensation import compensated_weights
 from deploykit.quantization.cross_layer import with_even_channels
 from deploykit.quantization.equalization import equalized
 from deploykit.quantization.halves import HalfLayers
-from deploykit.quantization.layers import LOGITS, Layers
+from deploykit.quantization.layers import LOGITS, Layers, Precision
+from deploykit.quantization.low_bit import LowBitLayers
 from deploykit.support import progress
 from deploykit.workflows.evaluation.trials import Trials, spread
 
@@ -24,18 +25,27 @@ _REAL_DATA = "Calibrate on a few hundred real inputs, prepared as they will be o
 
 
 class Calibration:
-    def __init__(self, model: onnx.ModelProto, trials: Trials, float16: bool = False) -> None:
-        self._trials, self._model, self._float16 = trials, model, float16
+    def __init__(self, model: onnx.ModelProto, trials: Trials, narrowest: Precision) -> None:
+        self._trials, self._model, self._clips = trials, model, narrowest == Precision.INT8
         _check_are_finite(trials.samples)
         self.survey = self._surveyed()
-        # float16 would not clip a stray but overflow, so every sample must fit it.
-        self.strays = [] if float16 else self.survey.strays(model)
+        # Only int8 clips a stray. float16 would overflow, so every sample must fit it.
+        self.strays = self.survey.strays(model) if self._clips else []
         trials.set_aside(self.strays)
         self.added: list[int] = []
         """The judged samples that calibrate too."""
         self._check_says_something()
-        if float16:
+        if narrowest == Precision.FLOAT16:
             self.layers: Layers = self._half_layers()
+            return
+        if narrowest == Precision.INT4:
+            ranges = self.survey.ranges(trials.calibrated)
+            self.layers = LowBitLayers(
+                model,
+                ranges,
+                trials.samples.rules.states,
+                lambda names: trials.float_values(names, trials.calibrated),
+            )
             return
         self._model, self._unequal = equalized(
             model,
@@ -52,7 +62,7 @@ class Calibration:
 
     def with_rare_values(self) -> Layers | None:
         """Layers whose ranges hold the few judged samples that go far beyond the others."""
-        if self._float16:
+        if not self._clips:
             return None
         beyond = self.survey.beyond(self._trials.judged, self._trials.calibrated)
         self.added = beyond

@@ -1,5 +1,6 @@
 """Looks for the cheapest quantized model that meets a goal."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import onnx
@@ -9,6 +10,7 @@ from deploykit.profile.schema import Profile
 from deploykit.quantization.effort import Effort
 from deploykit.quantization.halves import HalfLayers, in_float16
 from deploykit.quantization.layers import Layers, Precisions
+from deploykit.quantization.low_bit import LowBitLayers, in_blocks
 from deploykit.quantization.qdq import in_qdq_form
 from deploykit.quantization.widening import Attempt, Noises, Search
 from deploykit.reference.rounding import nudged
@@ -62,7 +64,10 @@ def meet(
         return {each.key: each.noise for each in goal.criteria(judgement)}
 
     shapes = calibration.survey.shapes
-    effort = layers.cost if isinstance(layers, HalfLayers) else Effort(layers, shapes, profile)
+    if isinstance(layers, HalfLayers | LowBitLayers):
+        effort: Callable[[Precisions], float] = layers.cost
+    else:
+        effort = Effort(layers, shapes, profile)
     search = Search(layers, effort, probe, lambda each: judged(layers, each).attempt)
     return int8, judged(layers, search.widen(int8.attempt).precisions)
 
@@ -71,4 +76,6 @@ def _as_run(layers: Layers, precisions: Precisions) -> onnx.ModelProto:
     """A model that rounds in ONNX Runtime as the written one does on a device."""
     if isinstance(layers, HalfLayers):
         return nudged(with_half_sums_marked(in_float16(layers, precisions)), 1)
+    if isinstance(layers, LowBitLayers):
+        return in_blocks(layers, precisions)
     return in_qdq_form(layers, precisions)

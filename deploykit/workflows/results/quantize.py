@@ -6,7 +6,7 @@ from typing import Literal
 
 from deploykit.workflows.results.measures import Difference
 
-Widening = Literal["int16", "int16 with its weights", "float"]
+Widening = Literal["int8", "int16", "int16 with its weights", "float"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class QuantizeResult:
     stray_samples: tuple[str, ...]
     before: Figures
     unwidened: Figures | None
-    """Of int8 or float16 throughout, if any layer was widened."""
+    """Of the narrowest type throughout, if any layer was widened."""
     after: Figures
     drop: float | None
     """In points of accuracy."""
@@ -62,6 +62,9 @@ class QuantizeResult:
     metric_function: str | None
     differences: tuple[Difference, ...]
     """The judged samples whose boxes differ most from the float model's."""
+    narrowest: str
+    """The type of the layers that were not widened, which one of the next three counts."""
+    int4_layers: int
     int8_layers: int
     float16_layers: int
     widened: tuple[WidenedLayer, ...]
@@ -70,6 +73,5 @@ class QuantizeResult:
     notes: tuple[str, ...]
 
     @property
-    def narrowest(self) -> str:
-        """The type of the layers that were not widened."""
-        return "float16" if self.float16_layers else "int8"
+    def narrowest_layers(self) -> int:
+        return self.int4_layers + self.int8_layers + self.float16_layers

@@ -1,0 +1,142 @@
+"""Writes a float32 model whose matrices and embeddings are in blocks of 4 bits, or else of 8."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx
+from onnx.helper import make_node
+
+from deploykit.data.state import State
+from deploykit.data.tensors import Array
+from deploykit.frontend import graphs
+from deploykit.frontend.low_bit import BYTES_LEVEL
+from deploykit.quantization.block_weights import BLOCK, BlockWeights, Moments, rounded
+from deploykit.quantization.calibration import Range, Watch
+from deploykit.quantization.layers import Layers, Precision, Precisions
+from deploykit.quantization.writer import Writer
+
+_VENDOR = "com.microsoft"
+# A shorter sum would be mostly padding.
+LEAST_DEPTH = BLOCK // 2
+
+
+class LowBitLayers(Layers):
+    """The products by a constant matrix, and the embeddings. All else stays in float32."""
+
+    def __init__(
+        self,
+        model: onnx.ModelProto,
+        ranges: Mapping[str, Range],
+        states: Sequence[State],
+        watch: Watch,
+    ) -> None:
+        super().__init__(model, ranges, states)
+        matrices = {position: self._matrix_of(node) for position, node in enumerate(self.nodes)}
+        self._matrices = {layer: each for layer, each in matrices.items() if each is not None}
+        self.layers = list(self._matrices)
+        self._moments = {
+            self.nodes[layer].input[0]: Moments(len(matrix))
+            for layer, matrix in self._matrices.items()
+            if self.nodes[layer].op_type != "Gather"
+        }
+        for values in watch(list(self._moments)) if self._moments else ():
+            for name, moments in self._moments.items():
+                moments.add(values[name])
+        self._rounded: dict[tuple[int, Precision], BlockWeights] = {}
+
+    def choices(self, layer: int) -> list[Precision]:
+        return [Precision.INT4, Precision.INT8, Precision.FLOAT]
+
+    def cost(self, precisions: Precisions) -> float:
+        """The size of the weights beside that in float32. A token's time is that to read them."""
+        sizes = {layer: self._matrices[layer].size for layer in precisions}
+        bits = sum(size * precisions[layer] for layer, size in sizes.items())
+        return bits / (Precision.FLOAT * sum(sizes.values()) or 1)
+
+    def weights_at(self, layer: int, precision: Precision) -> BlockWeights:
+        if (layer, precision) not in self._rounded:
+            moments = self._moments.get(self.nodes[layer].input[0])
+            self._rounded[layer, precision] = rounded(self._matrices[layer], precision, moments)
+        return self._rounded[layer, precision]
+
+    def depth_of(self, layer: int) -> int:
+        return len(self._matrices[layer])
+
+    def _matrix_of(self, node: onnx.NodeProto) -> Array | None:
+        """[depth, column]. An embedding's rows are its columns."""
+        if node.domain or node.op_type not in ("Gather", "Gemm", "MatMul"):
+            return None
+        attributes, is_table = graphs.attributes(node), node.op_type == "Gather"
+        data, stored = reversed(node.input[:2]) if is_table else node.input[:2]
+        matrix = self.constants.get(stored)
+        if matrix is None or data in self.constants or attributes.get("transA"):
+            return None
+        if matrix.ndim != 2 or matrix.dtype != np.float32 or not np.isfinite(matrix).all():
+            return None
+        if is_table and (attributes.get("axis", 0) % 2 or matrix.shape[1] % BLOCK):
+            return None
+        if is_table or attributes.get("transB"):
+            matrix = matrix.T
+        if "alpha" in attributes:
+            matrix = matrix * np.float32(attributes["alpha"])
+        return matrix if len(matrix) >= LEAST_DEPTH and matrix.size else None
+
+
+def in_blocks(layers: LowBitLayers, precisions: Precisions) -> onnx.ModelProto:
+    writer = _Writer(layers)
+    for position, node in enumerate(layers.nodes):
+        precision = precisions.get(position, Precision.FLOAT)
+        if precision == Precision.FLOAT:
+            writer.nodes.append(node)
+        elif node.op_type == "Gather":
+            writer.add_embedding(position, precision)
+        else:
+            writer.add_product(position, precision)
+    model = writer.model()
+    if _VENDOR not in graphs.opsets(model):
+        model.opset_import.append(onnx.helper.make_opsetid(_VENDOR, 1))
+    return model
+
+
+class _Writer(Writer):
+    def __init__(self, layers: LowBitLayers) -> None:
+        super().__init__(layers.model)
+        self._layers = layers
+
+    def add_embedding(self, layer: int, precision: Precision) -> None:
+        node, weights = self._layers.nodes[layer], self._layers.weights_at(layer, precision)
+        codes = self.constant(node.name, "codes", weights.codes.reshape(len(weights.codes), -1))
+        inputs = [codes, node.input[1], self.constant(node.name, "scales", weights.scales)]
+        options = {"bits": int(precision), "block_size": BLOCK, "domain": _VENDOR}
+        self.nodes.append(
+            make_node("GatherBlockQuantized", inputs, node.output, node.name, **options)
+        )
+
+    def add_product(self, layer: int, precision: Precision) -> None:
+        node, weights = self._layers.nodes[layer], self._layers.weights_at(layer, precision)
+        codes = self.constant(node.name, "codes", weights.codes)
+        inputs = [node.input[0], codes, self.constant(node.name, "scales", weights.scales)]
+        bias = node.input[2] if len(node.input) > 2 else ""
+        result = self.new_name(node.name, "product") if bias else node.output[0]
+        self.nodes.append(
+            make_node(
+                "MatMulNBits",
+                inputs,
+                [result],
+                node.name,
+                domain=_VENDOR,
+                K=self._layers.depth_of(layer),
+                N=len(weights.codes),
+                bits=int(precision),
+                block_size=BLOCK,
+                accuracy_level=BYTES_LEVEL,
+            )
+        )
+        if not bias:
+            return
+        if (beta := graphs.attributes(node).get("beta", 1)) != 1:
+            factors = [bias, self.constant(node.name, "beta", np.array(beta, np.float32))]
+            bias = self.new_name(node.name, "scaled_bias")
+            self.nodes.append(make_node("Mul", factors, [bias], bias))
+        name = self.new_name(node.name, "add_bias")
+        self.nodes.append(make_node("Add", [result, bias], node.output, name))
