@@ -3,8 +3,8 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -72,12 +72,33 @@ class _Cell(ABC):
         return row.cut(-1, start, start + self.size)
 
     def over(self, x: Value, is_backward: bool = False) -> Value:
-        rows = self.call.builder.concat([self.from_input(x, gate) for gate in self.gates], -1)
+        rows = self.from_input(x)
         return recurrent.over_time(self.call, self.step, rows, self.layout.states, is_backward)
 
+    def stacked(self, index_of: Callable[[int], int]) -> tuple[Value, Tensor]:
+        """Every gate's weights as one matrix, with a scale for each row. One product does all."""
+        call, indices = self.call, [index_of(gate) for gate in self.gates]
+        tensors = [call.tensor(index) for index in indices]
+        if any(call[index].fixed(0) != self.size for index in indices):
+            raise Unsupported("the weights of its gates differ in size")
+        weights = call.builder.concat([call[index] for index in indices], 0)
+        if weights.dtype == "float32":
+            return weights, tensors[0]
+        each = (products.channel_scales(tensor, self.size) for tensor in tensors)
+        scales = np.concatenate([np.broadcast_to(scale, self.size) for scale in each])
+        return weights, replace(tensors[0], scales=scales)
+
+    def with_biases(self, sums: Value) -> Value:
+        """A gate that is normalised takes its bias after that."""
+        if all(map(self.norm, self.gates)):
+            return sums
+        nothing = sums.like(np.zeros(self.size))
+        biases = [nothing if self.norm(g) else self.call[self.layout.bias(g)] for g in self.gates]
+        return sums + self.call.builder.concat(biases, 0)
+
     @abstractmethod
-    def from_input(self, x: Value, gate: int) -> Value:
-        """What the input gives a gate, for all times at once."""
+    def from_input(self, x: Value) -> Value:
+        """What the input gives the gates, for all times at once."""
 
     @abstractmethod
     def step(self, row: Value, states: Sequence[Value]) -> list[Value]:
@@ -85,36 +106,35 @@ class _Cell(ABC):
 
 
 class _FloatCell(_Cell):
-    def from_input(self, x: Value, gate: int) -> Value:
-        sums = recurrent.linear(self.call, x, self.layout.weights(gate))
-        return sums if self.norm(gate) else sums + self.call[self.layout.bias(gate)]
+    def from_input(self, x: Value) -> Value:
+        return self.with_biases(self._linear(x, self.layout.weights))
+
+    def _linear(self, x: Value, index_of: Callable[[int], int]) -> Value:
+        weights, tensor = self.stacked(index_of)
+        if weights.rank == 1:
+            # Each matrix is given by its diagonal.
+            return self.call.builder.concat([x] * len(self.gates), -1) * weights
+        return products.linear(x, weights, tensor, self.options.asymmetricQuantizeInputs)
 
     def step(self, row: Value, states: Sequence[Value]) -> list[Value]:
         call, (hidden, cell) = self.call, states
-        forget = self._gate(_FORGET, row, hidden, cell).apply("Sigmoid")
+        row = row + self._linear(hidden, self.layout.recurrent_weights)
+        forget = self._gate(_FORGET, row, cell).apply("Sigmoid")
         if _INPUT in self.gates:
-            admit = self._gate(_INPUT, row, hidden, cell).apply("Sigmoid")
+            admit = self._gate(_INPUT, row, cell).apply("Sigmoid")
         else:
             admit = 1 - forget
-        cell = forget * cell + admit * activated(
-            self._gate(_CELL, row, hidden, cell), call.activation
-        )
+        cell = forget * cell + admit * activated(self._gate(_CELL, row, cell), call.activation)
         cell = _clipped(cell, self.options.cellClip)
-        hidden = self._gate(_OUTPUT, row, hidden, cell).apply("Sigmoid") * activated(
-            cell, call.activation
-        )
+        hidden = self._gate(_OUTPUT, row, cell).apply("Sigmoid") * activated(cell, call.activation)
         if call.has(projection := self.layout.projection):
             hidden = recurrent.linear(call, hidden, projection)
             hidden = hidden + call[projection + 1] if call.has(projection + 1) else hidden
             hidden = _clipped(hidden, self.options.projClip)
         return [hidden, cell]
 
-    def _gate(self, gate: int, row: Value, hidden: Value, cell: Value) -> Value:
-        call, layout = self.call, self.layout
-        if call[index := layout.recurrent_weights(gate)].rank == 1:
-            sums = self.part(row, gate) + hidden * call[index]
-        else:
-            sums = self.part(row, gate) + recurrent.linear(call, hidden, index)
+    def _gate(self, gate: int, row: Value, cell: Value) -> Value:
+        call, layout, sums = self.call, self.layout, self.part(row, gate)
         if self.has_peephole(gate):
             peephole = call[index := layout.peephole(gate)]
             if peephole.dtype != "float32":
@@ -146,30 +166,28 @@ class _IntegerCell(_Cell):
             # It takes the length of the peepholes to be that of the projected state.
             raise Unsupported("LiteRT miscomputes integer LSTMs with peepholes and a projection")
 
-    def from_input(self, x: Value, gate: int) -> Value:
-        sums = self._product(x, self.call.tensor(0), self.layout.weights(gate))
-        if not self.norm(gate):
-            sums = sums + self.call[self.layout.bias(gate)]
-        return self._rescaled(
-            sums, self.call.tensor(0).scale, self.layout.weights(gate), gate
-        ).clip(*_INT16)
+    def from_input(self, x: Value) -> Value:
+        source, index_of = self.call.tensor(0), self.layout.weights
+        sums = self.with_biases(products.integer_linear(x, source, *self.stacked(index_of)))
+        return rescale(sums, self._ratios(source.scale, index_of)).clip(*_INT16)
 
     def step(self, row: Value, states: Sequence[Value]) -> list[Value]:
         hidden, cell = states[0], states[1].cast("int32")
-        forget = _logistic(self._gate(_FORGET, row, hidden, cell))
+        index_of = self.layout.recurrent_weights
+        sums = products.integer_linear(hidden, self._hidden, *self.stacked(index_of))
+        row = (row + rescale(sums, self._ratios(self._hidden.scale, index_of))).clip(*_INT16)
+        forget = _logistic(self._gate(_FORGET, row, cell))
         if _INPUT in self.gates:
-            admit = _logistic(self._gate(_INPUT, row, hidden, cell))
+            admit = _logistic(self._gate(_INPUT, row, cell))
         else:
             admit = _INT16[1] - forget
-        update = _tanh(self._gate(_CELL, row, hidden, cell), _GATE_INTEGER_BITS)
+        update = _tanh(self._gate(_CELL, row, cell), _GATE_INTEGER_BITS)
         cell = shift_right(forget * cell, 15) + shift_right(
             admit * update, 30 + self._cell_exponent
         )
         limit = int(np.minimum(np.float32(self.options.cellClip) / self._cell.scale, _INT16[1]))
         cell = cell.clip(-limit, limit) if limit > 0 else cell.clip(*_INT16)
-        product = _logistic(self._gate(_OUTPUT, row, hidden, cell)) * _tanh(
-            cell, 15 + self._cell_exponent
-        )
+        product = _logistic(self._gate(_OUTPUT, row, cell)) * _tanh(cell, 15 + self._cell_exponent)
         return [self._projected(product), cell.cast("int16")]
 
     def _projected(self, product: Value) -> Value:
@@ -180,7 +198,7 @@ class _IntegerCell(_Cell):
         )
         if not call.has(index):
             return hidden
-        sums = self._product(hidden, inner, index)
+        sums = products.integer_linear(hidden, inner, call[index], call.tensor(index))
         sums = sums + call[index + 1] if call.has(index + 1) else sums
         ratio = call.tensor(index).scale * inner.scale / self._hidden.scale
         hidden = fixed_point.rescale_to(sums, ratio, self._hidden)
@@ -188,30 +206,27 @@ class _IntegerCell(_Cell):
             hidden, int(np.minimum(np.float32(self.options.projClip) / call.result.scale, 127))
         )
 
-    def _gate(self, gate: int, row: Value, hidden: Value, cell: Value) -> Value:
-        index = self.layout.recurrent_weights(gate)
-        sums = self._rescaled(
-            self._product(hidden, self._hidden, index), self._hidden.scale, index, gate
-        )
-        total = (self.part(row, gate) + sums).clip(*_INT16)
+    def _gate(self, gate: int, row: Value, cell: Value) -> Value:
+        total = self.part(row, gate)
         if self.has_peephole(gate):
             index = self.layout.peephole(gate)
-            seen = self._rescaled(
-                cell * self.call[index].cast("int32"), self._cell.scale, index, gate
-            )
+            ratio = self._ratio(self._cell.scale, index, gate)
+            seen = rescale(cell * self.call[index].cast("int32"), ratio)
             total = (total + seen).clip(*_INT16)
         norm = self.norm(gate)
         return self._normalised(total, norm, self.call[self.layout.bias(gate)]) if norm else total
 
-    def _product(self, x: Value, source: Tensor, index: int) -> Value:
-        return products.integer_linear(x, source, self.call[index], self.call.tensor(index))
+    def _ratios(self, scale: np.float32, index_of: Callable[[int], int]) -> Array:
+        """For each column of a product with the stacked weights."""
+        return np.repeat([self._ratio(scale, index_of(g), g) for g in self.gates], self.size)
 
-    def _rescaled(self, sums: Value, scale: np.float32, index: int, gate: int) -> Value:
+    def _ratio(self, scale: np.float32, index: int, gate: int) -> np.float32:
+        """From the scale of a product with those weights, to the gate's."""
         gate_scale = np.float32(2.0 ** (_GATE_INTEGER_BITS - 15))
         if self.norm(gate):
             gate_scale = self.call.operator.intermediates[gate].scale
         # Unlike most of LiteRT, this divides in float32.
-        return rescale(sums, self.call.tensor(index).scale * scale / gate_scale)
+        return self.call.tensor(index).scale * scale / gate_scale
 
     def _normalised(self, x: Value, index: int, bias: Value) -> Value:
         """With 10 more bits for the mean and the deviations."""
