@@ -129,7 +129,11 @@ SIGNATURES = {
     "lstm": ("tokens", "logits", torch.zeros(1, 8, dtype=torch.int64), {1: "length"}),
 }
 QUANTIZED = {"mobilenetv2-qdq": "QDQ", "resnet18-qdq": "QDQ", "resnet18-qoperator": "QOperator"}
-DOWNLOADS = {"minilm": "onnx/model.onnx", "minilm-int8": "onnx/model_quantized.onnx"}
+DOWNLOADS = {
+    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm-int8": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+}
 
 
 def export(name: str, path: Path) -> None:
@@ -166,7 +170,7 @@ def main(folder: Path, names: list[str]) -> None:
     for name in names:
         draft = folder / f"{name}.part"
         if name in DOWNLOADS:
-            shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", DOWNLOADS[name]), draft)
+            shutil.copyfile(hf_hub_download(*DOWNLOADS[name]), draft)
         elif name in QUANTIZED:
             source = folder / f"{name.partition('-')[0]}.onnx"
             if not source.exists():

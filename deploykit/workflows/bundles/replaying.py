@@ -47,10 +47,7 @@ def replay_recorded_cases(
             model = session.load(program_of(runnable))
             with progress.step(f"Checking {bundle.path.name}, which another release built"):
                 for case, outputs in _outputs(model, bundle, cases):
-                    case = without_swamped(case, tolerance, manifest.precisions)
-                    checks += choices.rule(case, outputs, {}).checks
-                    others = choices.others(outputs)
-                    checks += check_case(case, others, {}, tolerance, manifest.precisions)
+                    checks += _checks(bundle, choices, case, outputs, tolerance)
     except RemoteError as error:
         message = f"{origin}, and it fails on its own recorded case: {error.message}"
         raise InputError(message, error.hint or bundle.upgrade_hint) from error
@@ -62,6 +59,21 @@ def replay_recorded_cases(
         ) from error
     if fault := _fault_in(checks):
         raise InputError(f"{origin}, and {fault}", bundle.upgrade_hint)
+
+
+def fault_in_case(bundle: Bundle, case: Case, outputs: Tensors) -> str | None:
+    """What is wrong with the outputs that a recorded case gave, however it was run."""
+    choices = ChoiceJudge.of(bundle, None, Tolerance())
+    return _fault_in(_checks(bundle, choices, case, outputs, Tolerance()))
+
+
+def _checks(
+    bundle: Bundle, choices: ChoiceJudge, case: Case, outputs: Tensors, tolerance: Tolerance
+) -> list[OutputCheck]:
+    precisions = bundle.manifest.precisions
+    case = without_swamped(case, tolerance, precisions)
+    chosen = choices.rule(case, outputs, {}).checks
+    return [*chosen, *check_case(case, choices.others(outputs), {}, tolerance, precisions)]
 
 
 def refuse_unscaled_state(bundle: Bundle) -> None:
