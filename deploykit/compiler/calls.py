@@ -4,6 +4,8 @@ import pydantic
 
 OBSERVED_MAIN = "observed_main"
 """Beside `main`, in a library that runs a static plan. It shows each kernel to an observer."""
+STREAMED_MAIN = "streamed_main"
+"""In a library whose key-value caches can grow in place, as native/plan/cache.h describes."""
 
 
 class Term(pydantic.BaseModel, frozen=True):

@@ -19,7 +19,7 @@ from deploykit.errors import InputError
 from deploykit.package.build_files import render, write_build_files
 from deploykit.package.bundle.manifest import Manifest
 from deploykit.package.c_names import argument_names
-from deploykit.package.examples import takes_only_frames, write_frame_example
+from deploykit.package.examples import decoder_of, takes_only_frames, write_frame_example
 from deploykit.package.shared_library import shared_library_of
 from deploykit.package.static_library import StaticLibrary
 from deploykit.profile.schema import Profile
@@ -116,6 +116,9 @@ def write_package(
         outputs, names = [port.name for port in plan.outputs], argument_names(plan, name)
         values = {"name": name, "plan": plan, "names": names}
         write_frame_example("static_frame_example.c", folder, manifest, outputs, **values)
+    elif decoder := decoder_of(plan, manifest):
+        example = folder / "example/example.c"
+        render("static_decoder_example.c", example, name=name, plan=plan, decoder=decoder)
     else:
         render("static_example.c", folder / "example/example.c", name=name, plan=plan)
     render("values.h", folder / "example/values.h")

@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 import onnx
 
+from deploykit.data.generation import is_mask
 from deploykit.data.input_rules import InputRules
 from deploykit.data.state import Initial, State, carried
 from deploykit.data.tensors import Array, Tensors
@@ -172,7 +173,28 @@ def varied_stream(first: Tensors, rules: InputRules, steps: int) -> ListedStream
         return np.roll(array, 7 * step) if _is_signal(array) and array.size > 1 else array
 
     names = [spec.name for spec in rules.streamed]
-    return ListedStream(({n: shifted(first[n], k) for n in names} for k in range(steps)), rules)
+    samples = [{n: shifted(first[n], k) for n in names} for k in range(steps)]
+    for name, symbol in _masks_of_caches(first, rules).items():
+        *rows, length = first[name].shape
+        if symbol in rules.max_sizes:
+            samples = samples[: rules.max_sizes[symbol] // length]
+        for count, sample in enumerate(samples, 1):
+            sample[name] = np.ones((*rows, count * length), first[name].dtype)
+    return ListedStream(samples, rules)
+
+
+def _masks_of_caches(first: Tensors, rules: InputRules) -> dict[str, str]:
+    """The masks that cover a decoder's cache as well as its new tokens, and each one's length."""
+    if not any(state.grows for state in rules.states):
+        return {}
+    sizes = [size for spec in rules.specs for size in spec.shape]
+    others = [first[spec.name].shape[:2] for spec in rules.streamed if not is_mask(spec)]
+    masks = {}
+    for spec in filter(is_mask, rules.streamed):
+        length, given = spec.shape[-1], first[spec.name]
+        if isinstance(length, str) and sizes.count(length) == 1 and given.shape in others:
+            masks[spec.name] = length
+    return {name: length for name, length in masks.items() if first[name].size}
 
 
 def with_fresh_rows(stream: ListedStream, pools: Tensors) -> ListedStream:

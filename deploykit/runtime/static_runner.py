@@ -60,4 +60,4 @@ def _unit(names: Sequence[str], path: Path) -> Path:
 
 
 def _hashes() -> dict[str, str]:
-    return native_hashes("aot/*", "core/*")
+    return native_hashes("aot/*", "core/*", "plan/cache.h")

@@ -10,7 +10,7 @@ from deploykit.compiler.backends.aot.codegen import compile_stages_for_vm
 from deploykit.compiler.backends.aot.for_vm import VmPlan
 from deploykit.compiler.backends.aot.vm_source import vm_source
 from deploykit.compiler.backends.library import link_executable, with_a_kernel
-from deploykit.compiler.calls import OBSERVED_MAIN
+from deploykit.compiler.calls import OBSERVED_MAIN, STREAMED_MAIN
 from deploykit.compiler.failures import compiler_step
 from deploykit.compiler.target import llvm_target
 from deploykit.profile.schema import Profile
@@ -19,6 +19,7 @@ from deploykit.runtime.plan_entry import build_plan_entry
 from deploykit.runtime.units import NATIVE
 
 # In the order in which native/plan/vm_entry.c takes them.
+_OPTIONS = ("observer", "reads_inputs", "feeds")
 _BUILT_INS = ("alloc_shape_heap", "make_shape", "alloc_storage", "alloc_tensor", "make_tuple")
 
 
@@ -28,8 +29,10 @@ def write_planned_library(made: VmPlan, profile: Profile, path: Path, scratch: P
         builder = relax.ExecBuilder()
         for name in _BUILT_INS:
             builder.declare_function(f"vm.builtin.{name}")
-        _emit_main(builder, made, is_observed=False)
-        _emit_main(builder, made, is_observed=True)
+        _emit_main(builder, made, "main", [])
+        _emit_main(builder, made, OBSERVED_MAIN, ["observer", "reads_inputs"])
+        if made.caches:
+            _emit_main(builder, made, STREAMED_MAIN, ["feeds"])
         executable = builder.get()
         stages = compile_stages_for_vm(made.plan, made.kernels, profile, scratch)
         # TVM packs the bytecode for the target of a module of code, so it needs one.
@@ -42,16 +45,16 @@ def write_planned_library(made: VmPlan, profile: Profile, path: Path, scratch: P
     link_executable(executable, "o", profile, path, scratch, objects)
 
 
-def _emit_main(builder: relax.ExecBuilder, made: VmPlan, is_observed: bool) -> None:
-    """The observed one first takes the observer, and whether that reads the kernels' inputs."""
-    first = 2 if is_observed else 0
+def _emit_main(builder: relax.ExecBuilder, made: VmPlan, name: str, options: list[str]) -> None:
+    """The function takes those `options` before the model's inputs."""
+    first = len(options)
     count = first + made.parameter_count
-    with builder.function(OBSERVED_MAIN if is_observed else "main", count):
+    with builder.function(name, count):
         *given, result = map(builder.r, range(count + 1))
-        observing = given[:first] or [builder.void_arg(), builder.imm(0)]
-        built_ins = [builder.f(f"vm.builtin.{name}") for name in _BUILT_INS]
+        chosen = dict.fromkeys(_OPTIONS, builder.imm(0)) | dict(zip(options, given, strict=False))
+        built_ins = [builder.f(f"vm.builtin.{each}") for each in _BUILT_INS]
         tensors = [*given[first:], *map(tvm.runtime.tensor, made.plan.constants)]
         builder.emit_call(
-            "run_plan", [*observing, builder.vm_state(), *built_ins, *tensors], result
+            "run_plan", [*chosen.values(), builder.vm_state(), *built_ins, *tensors], result
         )
         builder.emit_ret(result)

@@ -142,10 +142,11 @@ class RunnerModel(LoadedModel):
         for name, array in inputs.items():
             index, port = self._inputs[name]
             _check_fits(port, array)
-            requests += self._memory.writing(("write", index, _DATA), array)
+            # First, since the shape of a key-value cache says where its elements go.
             if port.varies:
                 shape = np.array(array.shape, np.int64)
                 requests += self._memory.writing(("write", index, _SHAPE), shape)
+            requests += self._memory.writing(("write", index, _DATA), array)
         return requests
 
     def _outputs_after(self, before: Sequence[Request], names: Sequence[str]) -> dict[str, Array]:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from deploykit.compiler.backends.aot.frame import Frame
 from deploykit.compiler.backends.aot.plan import Call, Operand
 from deploykit.data.tensors import Array
@@ -32,8 +34,10 @@ class PausedKernel:
         return self._fetched(self._operand(position))
 
     def replace(self, position: int, array: Array) -> None:
-        word, offset = self._frame.place(self._operand(position))
-        self._client.exchange(list(self._memory.writing(("write_paused", word), array, offset)))
+        operand = self._operand(position)
+        word, offsets = self._frame.place(operand)[0], self._offsets(operand)
+        for offset, part in zip(offsets, np.split(array.ravel(), len(offsets)), strict=True):
+            self._client.exchange(list(self._memory.writing(("write_paused", word), part, offset)))
 
     def read_all(self) -> list[Array | int]:
         return [
@@ -47,8 +51,20 @@ class PausedKernel:
         return operand
 
     def _fetched(self, operand: Operand) -> Array:
-        shape = [self._frame.size_in(self._words, size) for size in operand.shape]
-        word, offset = self._frame.place(operand)
-        size = math.prod(shape) * operand.itemsize
-        pieces = self._client.exchange(self._memory.reading(("read_paused", word), size, offset))
-        return self._memory.array(pieces, operand.dtype, shape)
+        shape, offsets = self._shape(operand), self._offsets(operand)
+        place = "read_paused", self._frame.place(operand)[0]
+        size = math.prod(shape) * operand.itemsize // len(offsets)
+        requests = [each for start in offsets for each in self._memory.reading(place, size, start)]
+        return self._memory.array(self._client.exchange(requests), operand.dtype, shape)
+
+    def _shape(self, operand: Operand) -> list[int]:
+        return [self._frame.size_in(self._words, size) for size in operand.shape]
+
+    def _offsets(self, operand: Operand) -> list[int]:
+        """Where each of its dense parts starts. A key-value cache has one for each head."""
+        offset, pitch = self._frame.place(operand)[1], operand.block.pitch
+        if not isinstance(pitch, int):
+            return [offset]
+        batch, heads, _, width = self._shape(operand)
+        stride = pitch * width * operand.itemsize
+        return [offset + head * stride for head in range(max(1, batch * heads))]

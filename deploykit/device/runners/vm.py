@@ -4,16 +4,16 @@ import functools
 import math
 import struct
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from deploykit.compiler.calls import OBSERVED_MAIN
+from deploykit.compiler.calls import OBSERVED_MAIN, STREAMED_MAIN
 from deploykit.data.params import read_params
 from deploykit.data.tensors import Array, Tensors
 from deploykit.device.call_order import is_kernel
 from deploykit.device.connection import Connection
-from deploykit.device.rpc.client import RpcClient
+from deploykit.device.rpc.client import Request, RpcClient
 from deploykit.device.rpc.values import CPU, DLDevice, RemoteObject, RemoteTensor, TensorView
 from deploykit.device.rpc.weights import bind_weights
 from deploykit.device.runners.base import LoadedModel, PausedCall, Program
@@ -67,12 +67,28 @@ class VmModel(LoadedModel):
         start = time.perf_counter()
         self._send_weights(weights)
         self.weight_seconds = time.perf_counter() - start
-        calls = VmCalls(
-            lambda tensors: client.calling(self._set_arguments, _ENTRY, *tensors, *self._weights),
-            client.calling(self._invoke, _ENTRY),
-            lambda index: client.calling(self._get_output, _ENTRY, index),
+        self._stream = VmStream(session, program, dl_device, self._calls_of_stream())
+
+    def _calls_of_stream(self) -> VmCalls:
+        """A key-value cache that no step fetches grows in place, if the library can do that."""
+        client, program = self._client, self._program
+        feeds, fetched = np.full(len(program.input_names), -1, np.int64), program.step_outputs
+        for state in program.states:
+            if state.output not in fetched:
+                feeds[state.input_index] = state.output_index
+        entry, options = _ENTRY, []
+        if any(state.grows for state in program.states) and self._has(self._machine, STREAMED_MAIN):
+            entry, options = STREAMED_MAIN, [client.put(feeds)]
+            self._held += options
+
+        def set_arguments(tensors: Iterable[RemoteTensor]) -> Request:
+            return client.calling(self._set_arguments, entry, *options, *tensors, *self._weights)
+
+        return VmCalls(
+            set_arguments,
+            client.calling(self._invoke, entry),
+            lambda index: client.calling(self._get_output, entry, index),
         )
-        self._stream = VmStream(session, program, dl_device, calls)
 
     def _send_weights(self, weights: Sequence[Array]) -> None:
         """As one block if the server can keep one, else as a tensor each."""
@@ -210,7 +226,10 @@ class VmModel(LoadedModel):
 
     @functools.cached_property
     def _is_planned(self) -> bool:
-        found = self._client.call("tvm.rpc.server.ModuleGetFunction", self.library, _REPLAY, True)
+        return self._has(self.library, _REPLAY)
+
+    def _has(self, module: RemoteObject, function: str) -> bool:
+        found = self._client.call("tvm.rpc.server.ModuleGetFunction", module, function, True)
         if found:
             self._client.release(found)
         return bool(found)

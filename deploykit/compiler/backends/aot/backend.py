@@ -10,6 +10,7 @@ import tvm
 from tvm import relax
 
 from deploykit.compiler.backends.aot.bounds import Bounds, NeedsBound, missing_bounds
+from deploykit.compiler.backends.aot.caches import TOKEN_AXIS, Cache, find_caches
 from deploykit.compiler.backends.aot.codegen import compile_stages
 from deploykit.compiler.backends.aot.control import assign
 from deploykit.compiler.backends.aot.placement import place_blocks
@@ -95,7 +96,7 @@ def _bounded_plan(
         bounds = Bounds(program.size_limits, max_shapes, signature.inputs)
         tracer = Tracer(program, kernels, bounds, plan)
         try:
-            _Interface(tracer, plan, signature, max_sizes).trace(program.module["main"])
+            _Interface(tracer, plan, signature, max_sizes).trace(program.module["main"], kernels)
         except InputError as error:
             wanted = error.values if isinstance(error, NeedsBound) else ()
             if spec := next((each for each in wanted if each.name not in max_shapes), None):
@@ -121,7 +122,7 @@ class _Interface:
         self._max_sizes = max_sizes
         self._sizes: dict[str, Variable] = {}
 
-    def trace(self, main: relax.Function) -> None:
+    def trace(self, main: relax.Function, kernels: Mapping[str, Kernel]) -> None:
         specs, states = self._signature.inputs, self._signature.states
         carried = {state.input_index for state in states}
         given = {i: self._input(spec) for i, spec in enumerate(specs) if i not in carried}
@@ -135,6 +136,14 @@ class _Interface:
             self._next_state(number, given[state.input_index], results[state.output_index])
             for number, state in enumerate(states)
         ]
+        caches = find_caches(self._plan.steps, kernels, list(given.values()), results)
+        feeding = [state.output_index for state in states]
+        for cache in caches:
+            number = cache.past.block.index
+            is_fed = cache.past.block.kind == "state" and feeding[number] == cache.output
+            if is_fed and feeding.count(cache.output) == 1:
+                self._grow_in_place(number, cache)
+                results[cache.output] = targets[number]
         outputs = [
             (self._signature.output_names[index], result)
             for index, result in enumerate(results)
@@ -200,6 +209,17 @@ class _Interface:
         count = self._tracer.most_bytes(new.shape, new.dtype) // new.itemsize
         self._plan.states[number] = replace(port, count=max(port.count, count))
         return replace(old, shape=new.shape)
+
+    def _grow_in_place(self, number: int, cache: Cache) -> None:
+        """New tokens go after the old ones, where a run that fails leaves them unseen."""
+        port, block = self._plan.states[number], cache.present.block
+        batch, heads, stored, width = port.max_shape
+        pitch = max(stored, int(self._tracer.sizes.range_of(cache.present.shape[TOKEN_AXIS]).high))
+        cache.set_pitches(pitch, pitch)
+        block.kind, block.index = "state", number
+        self._plan.states[number] = replace(port, count=batch * heads * pitch * width, pitch=pitch)
+        self._plan.steps.remove(cache.copying)
+        cache.appending.is_last = True
 
     def _output(self, role: Literal["output", "state"], name: str, result: Operand) -> None:
         tracer = self._tracer

@@ -16,6 +16,7 @@ import tvm_ffi
 from tvm import tirx
 from tvm.tirx.build import codegen_build
 
+from deploykit.compiler.backends.aot.caches import TOKEN_AXIS
 from deploykit.compiler.backends.aot.plan import Call, Operand, Plan
 from deploykit.compiler.backends.aot.stages import Kernel, KernelStage, is_buffer
 from deploykit.compiler.backends.cpu import pass_context
@@ -103,7 +104,8 @@ def _name_stages(plan: Plan) -> dict[str, Call]:
     """Gives each call its symbol, and returns the first call of each symbol."""
     first_calls: dict[object, Call] = {}
     for call in plan.calls:
-        key = call.kernel.name, call.stage, tuple(call.in_place), _unaligned(call)
+        variant = tuple(call.in_place), tuple(call.pitched), _unaligned(call)
+        key = call.kernel.name, call.stage, variant
         if key not in first_calls:
             call.symbol = f"stage{len(first_calls)}_{call.kernel.name[:48]}"
         call.symbol = first_calls.setdefault(key, call).symbol
@@ -148,6 +150,12 @@ def _function(call: Call, kernel: Kernel) -> tirx.PrimFunc:
     parameters = stage.parameters
     # LLVM is told that no two arrays overlap, so one that is overwritten must be the result itself.
     merged = {parameters[source]: parameters[target] for source, target in call.in_place}
+    for position in call.pitched:
+        cache, pitch = parameters[position], tirx.Var("pitch", "int64")
+        shape = [pitch if axis == TOKEN_AXIS else size for axis, size in enumerate(cache.shape)]
+        parameters[position] = tirx.decl_buffer(shape, cache.dtype, "cache", layout=None)
+        parameters.insert(len(parameters) - stage.private, pitch)
+        merged[cache] = parameters[position]
     body = tvm_ffi.structural_map(stage.body, (tvm.ir.Var, lambda var: merged.get(var, var)))
     function = tirx.PrimFunc(parameters, body, attrs=kernel.function.attrs)
     return function.with_attr("global_symbol", call.symbol)

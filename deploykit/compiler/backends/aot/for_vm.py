@@ -15,6 +15,7 @@ from tvm import relax, tirx
 
 from deploykit.compiler.backends.aot.backend import plan_alignment
 from deploykit.compiler.backends.aot.bounds import Bounds
+from deploykit.compiler.backends.aot.caches import TOKEN_AXIS, Cache, find_caches
 from deploykit.compiler.backends.aot.placement import place_blocks, shared_buffers
 from deploykit.compiler.backends.aot.plan import (
     Block,
@@ -46,6 +47,17 @@ Bytes = tuple[Size, ...]
 """The factors of a number of bytes."""
 
 
+@dataclass(frozen=True)
+class VmCache:
+    """A key-value cache. In a stream, native/plan/vm_entry.c sets its variables anew."""
+
+    input: int
+    output: int
+    past_pitch: Variable
+    pitch: Variable
+    is_in_place: Variable
+
+
 @dataclass
 class VmPlan:
     plan: Plan
@@ -59,6 +71,7 @@ class VmPlan:
     """If sizes vary, the workspace is these in a row, each as large as the most that it holds."""
     private_count: int = 0
     """The last so many buffers are scratch, of which each thread needs its own."""
+    caches: list[VmCache] = field(default_factory=list)
 
     @property
     def outputs(self) -> list[Operand]:
@@ -85,7 +98,6 @@ def plan_for_vm(program: LoweredProgram, profile: Profile) -> VmPlan | None:
         results = tracer.run(main, _parameters(made, tracer, main.params))
     except InputError:
         return None
-    plan.variable_count = tracer.sizes.count
     known = _hoist_sizes(made)
     _pass_constants(plan, results)
     needs = _needs_of_blocks(plan.steps)
@@ -94,8 +106,13 @@ def plan_for_vm(program: LoweredProgram, profile: Profile) -> VmPlan | None:
     used += [size for call in plan.calls for size in _sizes_of(call)]
     if not known.issuperset(size for size in used if isinstance(size, Variable)):
         return None
+    caches = find_caches(plan.steps, made.kernels, plan.tensors[: made.input_count], results)
     for result in results:
         _pass_output(plan, result, needs)
+    for cache in caches:
+        if cache.present.block.kind == "tensor":
+            _pass_cache(made, tracer, cache)
+    plan.variable_count = tracer.sizes.count
     if made.input_count:
         _place_in_buffers(made, needs)
     else:
@@ -218,6 +235,16 @@ def _pass_output(plan: Plan, result: Operand, needs: dict[Block, list[Bytes]]) -
         block.kind, block.index = output.block.kind, output.block.index
     else:
         plan.steps.append(Copy(result, output))
+
+
+def _pass_cache(made: VmPlan, tracer: Tracer, cache: Cache) -> None:
+    """Outside a stream both ends are dense, and the past is copied."""
+    values = cache.past.shape[TOKEN_AXIS], cache.present.shape[TOKEN_AXIS], 0
+    variables = [tracer.sizes.new(Range(0, dims.LARGEST_DIM)) for _ in values]
+    made.sizing += map(SetSize, variables, map(str, values))
+    past_pitch, pitch, cache.copying.unless = variables
+    cache.set_pitches(past_pitch, pitch)
+    made.caches.append(VmCache(cache.past.block.index, cache.output, *variables))
 
 
 def _place_in_buffers(made: VmPlan, needs: dict[Block, list[Bytes]]) -> None:

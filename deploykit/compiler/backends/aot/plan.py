@@ -52,6 +52,8 @@ class Block:
     """In the workspace."""
     rows: int = 1
     """If a loop collects rows in it, the most that there can be."""
+    pitch: Size | None = None
+    """Of a key-value cache, the tokens that each head has room for."""
 
     @property
     def is_callers(self) -> bool:
@@ -115,6 +117,10 @@ class Call:
     """Positions of arrays that it reads in wider units than their elements."""
     in_place: list[tuple[int, int]] = field(default_factory=list)
     """Those of `may_overwrite` that are."""
+    pitched: list[int] = field(default_factory=list)
+    """Positions of key-value caches. Their pitches are the last arguments before the scratch."""
+    unless: Variable | None = None
+    """A run in which this is set skips it."""
     symbol: str = ""
 
     @property
@@ -210,6 +216,8 @@ class Port:
     """Of a state."""
     initial_shape: tuple[int, ...] = ()
     """Of a state. With -1, the first run takes that size from the inputs."""
+    pitch: int = 0
+    """Of a key-value cache that grows in place, the tokens that each head has room for."""
 
     @property
     def identifier(self) -> str:

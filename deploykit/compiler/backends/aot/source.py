@@ -83,7 +83,10 @@ def _lines(step: Step, frame: Frame, numbers: dict[Call, int]) -> Iterator[str]:
 
     match step:
         case Call():
-            yield f"if (call(run, {step.symbol}, {numbers[step]})) return {Status.BAD_DATA};"
+            fails = f"call(run, {step.symbol}, {numbers[step]})"
+            if step.unless:
+                fails = f"!{step.unless} && {fails}"
+            yield f"if ({fails}) return {Status.BAD_DATA};"
         case Copy(source, target, start):
             place = f"{address(target)} + {start} * {target.itemsize}"
             size = f"{source.count} * {source.itemsize}"

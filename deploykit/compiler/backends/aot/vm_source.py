@@ -33,6 +33,10 @@ def vm_source(made: VmPlan) -> str:
         overwritten = stages[-1].overwritten_inputs
         for position, argument in enumerate(use.arguments):
             operands.add(argument, position in overwritten)
+    caches = []
+    for cache in made.caches:
+        words = (frame.place(v)[0] for v in (cache.past_pitch, cache.pitch, cache.is_in_place))
+        caches.append(c_struct(cache.input, cache.output, *words))
     model = {
         "lay_out": "lay_out",
         "steps": "steps",
@@ -43,6 +47,8 @@ def vm_source(made: VmPlan) -> str:
         "dims": "kDims",
         "kernels": "kKernels",
         "operands": "kOperands",
+        "caches": "kCaches",
+        "cache_count": len(caches),
         "kernel_count": len(kernels),
         "input_count": made.input_count,
         "input_dim_count": sum(len(tensor.shape) for tensor in plan.tensors[: made.input_count]),
@@ -61,6 +67,7 @@ def vm_source(made: VmPlan) -> str:
         c_array("const uint32_t kKernelIds", kernel_ids),
         c_array("const Kernel kKernels", kernels),
         c_array("const Operand kOperands", operands.rows),
+        c_array("const Cache kCaches", caches),
         c_array("const Place kDims", operands.dims),
         f"static int lay_out(Run* run, const int64_t* dims) {{\n  (void)dims;\n{layout}\n}}",
         f"static int steps(Run* run) {{\n{steps_of(frame, plan.steps)}\n}}",

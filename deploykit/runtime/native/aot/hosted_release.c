@@ -15,9 +15,20 @@ static void set_tensor(const Tensor* tensor, const NamedTensor* given) {
   NamedTensor wanted = view_of(tensor);
   if (tensor->varies) wanted.shape = given->shape;
   if (!has_type_and_shape(given, &wanted)) fail(tensor->name, "its type or shape is wrong");
-  if (given->size > tensor->capacity) fail(tensor->name, "it is larger than --max-shape allows");
   if (tensor->varies) memcpy(tensor->shape, given->shape, given->rank * sizeof(int64_t));
-  memcpy(tensor->data, given->data, given->size);
+  if (!has_room(tensor, given->size)) fail(tensor->name, "it is larger than --max-shape allows");
+  write_dense(tensor, 0, given->data, given->size);
+}
+
+// A key-value cache has gaps, so it is copied, to memory that `output` keeps from run to run.
+static void show_output(const Tensor* tensor, NamedTensor* output) {
+  void* dense = output->data;
+  *output = view_of(tensor);
+  if (!tensor->pitch) return;
+  if (!dense && !(dense = take_pages(tensor->capacity)))
+    fail(tensor->name, "there is not enough memory");
+  read_dense(tensor, 0, dense, output->size);
+  output->data = dense;
 }
 
 void reset_model(void) { hosted_reset(); }
@@ -43,7 +54,7 @@ TensorList run_model(TensorList inputs) {
   if (status != 0) fail("the model", "a size is larger than --max-shape allows");
   outputs.count = 0;
   for (const Tensor* tensor = kTensors; tensor < kTensors + kTensorCount; ++tensor) {
-    if (*tensor->output_name) outputs.items[outputs.count++] = view_of(tensor);
+    if (*tensor->output_name) show_output(tensor, &outputs.items[outputs.count++]);
   }
   return outputs;
 }

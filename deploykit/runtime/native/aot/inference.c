@@ -44,30 +44,43 @@ static void reset(const Value* given, int count) {
 }
 
 // Takes a tensor's number, whether its shape is meant and not its data, and an offset.
-static char* place_in_tensor(const Value* given, uint64_t size) {
+static bool find_part(const Value* given, uint64_t size, Tensor* part) {
   const uint64_t offset = given[2].number;
   if ((uint64_t)given[0].number < kTensorCount) {
-    const Tensor* tensor = &kTensors[given[0].number];
-    const size_t capacity = given[1].number ? tensor->rank * sizeof(int64_t) : tensor->capacity;
-    char* start = given[1].number ? (char*)tensor->shape : tensor->data;
-    if (offset <= capacity && size <= capacity - offset) return start + offset;
+    *part = kTensors[given[0].number];
+    if (given[1].number)
+      *part = (Tensor){.data = part->shape, .capacity = part->rank * sizeof(int64_t)};
+    if (size <= UINT64_MAX - offset && has_room(part, offset + size)) return true;
   }
   reply_error("a tensor", "it is larger than the room for it");
-  return NULL;
+  return false;
 }
 
 static void write_tensor(const Value* given, int count) {
   (void)count;
-  char* place = place_in_tensor(given, given[3].size);
-  if (!place) return;
-  memcpy(place, given[3].bytes, given[3].size);
+  Tensor part;
+  if (!find_part(given, given[3].size, &part)) return;
+  write_dense(&part, given[2].number, given[3].bytes, given[3].size);
   reply_number(0);
 }
 
 static void read_tensor(const Value* given, int count) {
   (void)count;
-  const char* place = place_in_tensor(given, given[3].number);
-  if (place) reply_bytes(place, given[3].number);
+  Tensor part;
+  if (!find_part(given, given[3].number, &part)) return;
+  const size_t offset = given[2].number, size = given[3].number;
+  if (!part.pitch || size == 0) {
+    reply_bytes((char*)part.data + offset, size);
+    return;
+  }
+  Buffer dense = {take_pages(size), size, size};
+  if (!dense.bytes) {
+    reply_error("a tensor", "there is not enough memory");
+    return;
+  }
+  read_dense(&part, offset, dense.bytes, size);
+  reply_bytes(dense.bytes, size);
+  release(&dense);
 }
 
 // Takes a number of runs, and replies with the status of the last. A failure is the last.

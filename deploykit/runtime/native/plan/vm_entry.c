@@ -4,6 +4,8 @@
 
 #include <tvm/runtime/c_backend_api.h>
 
+#include "cache.h"
+
 #define EXPORTED __attribute__((visibility("default")))
 
 /* Whoever loads the library fills these in. */
@@ -229,6 +231,7 @@ int call(Run* run, Stage* stage, uint32_t number) {
 enum {
   kObserver,
   kKeepsInputs,
+  kFeeds,
   kMachine,
   kAllocateVector,
   kMakeShape,
@@ -269,6 +272,90 @@ static int make_output(const Run* run, const TVMFFIAny* given, const Operand* ou
   return status;
 }
 
+static int make_vector(const TVMFFIAny* given, int64_t bytes, TVMFFIAny* vector) {
+  TVMFFIAny length[] = {given[kMachine], integer(bytes / sizeof(int64_t) + 1)};
+  return TVMFFIFunctionCall(given[kAllocateVector].v_obj, length, 2, vector);
+}
+
+/* NULL if it is anything else, such as a dense tensor. */
+static GrowingCache* growing_cache_in(const TVMFFIAny* given) {
+  const DLTensor* const tensor = given->type_index == kTVMFFITensor ? tensor_in(given) : NULL;
+  if (!is_usable(tensor, 1, kDLInt, 64)) return NULL;
+  return tensor->shape[0] > (int64_t)(sizeof(GrowingCache) / sizeof(int64_t)) ? tensor->data : NULL;
+}
+
+/* Puts in place of each growing cache a view with its shape, which is checked as any input is. */
+static void view_caches(TVMFFIAny* inputs, DLTensor* views) {
+  for (uint32_t i = 0; i < model->cache_count; ++i) {
+    TVMFFIAny* const input = &inputs[model->caches[i].input];
+    GrowingCache* const cache = growing_cache_in(input);
+    if (!cache) continue;
+    views[i] = (DLTensor){.data = cache + 1,
+                          .device = {kDLCPU, 0},
+                          .ndim = kCacheRank,
+                          .dtype = {kDLFloat, 32, 1},
+                          .shape = cache->shape};
+    *input = (TVMFFIAny){.type_index = kTVMFFIDLTensorPtr, .v_ptr = &views[i]};
+  }
+}
+
+/* Whether its output will feed its own input, and no other. */
+static bool is_fed_back(const DLTensor* feeds, const Cache* cache) {
+  const int64_t* const outputs = feeds->data;
+  for (uint32_t input = 0; input < feeds->shape[0]; ++input) {
+    if ((outputs[input] == cache->output) != (input == cache->input)) return false;
+  }
+  return cache->input < feeds->shape[0];
+}
+
+/* The past itself if it has room for the new tokens, and else one with room for twice as many. */
+static int make_cache(Run* run, const TVMFFIAny* given, const Cache* cache, TVMFFIAny* made) {
+  const TVMFFIAny* const input = &given[kFirstTensor + cache->input];
+  const Operand* const output = &model->operands[model->first_output + cache->output];
+  const GrowingCache* const past = growing_cache_in(input);
+  const int64_t tokens = size_of(run, output, kTokenAxis);
+  if (past && tokens <= past->pitch) {
+    *made = *input;
+    TVMFFIObjectIncRef(made->v_obj);
+    run->frame[cache->is_in_place] = 1;
+  } else {
+    int64_t token_bytes = sizeof(float), pitch = 2 * tokens + 64;
+    for (int axis = 0; axis < kCacheRank; ++axis) {
+      if (axis != kTokenAxis) token_bytes = times(token_bytes, size_of(run, output, axis));
+    }
+    if (pitch > INT32_MAX || times(token_bytes, pitch) > INT32_MAX) pitch = tokens;
+    if (make_vector(given, sizeof(GrowingCache) + token_bytes * pitch, made)) return -1;
+    growing_cache_in(made)->pitch = pitch;
+  }
+  GrowingCache* const present = growing_cache_in(made);
+  run->frame[cache->pitch] = present->pitch;
+  run->frame[output->place.word] = (intptr_t)(present + 1);
+  return 0;
+}
+
+static int make_caches(Run* run, const TVMFFIAny* given, TVMFFIAny* made) {
+  const DLTensor* const feeds = tensor_in(&given[kFeeds]);
+  if (!is_usable(feeds, 1, kDLInt, 64)) return misfit();
+  for (const Cache* cache = model->caches; cache < model->caches + model->cache_count; ++cache) {
+    const GrowingCache* const past = growing_cache_in(&given[kFirstTensor + cache->input]);
+    if (past) run->frame[cache->past_pitch] = past->pitch;
+    if (is_fed_back(feeds, cache) && make_cache(run, given, cache, &made[cache->output])) return -1;
+  }
+  return 0;
+}
+
+/* Only now do the new tokens count, so a run that fails leaves each cache as long as it was. */
+static void finish_caches(const Run* run, const TVMFFIAny* made) {
+  for (const Cache* cache = model->caches; cache < model->caches + model->cache_count; ++cache) {
+    const Operand* const output = &model->operands[model->first_output + cache->output];
+    GrowingCache* const present = growing_cache_in(&made[cache->output]);
+    for (int axis = 0; present && axis < kCacheRank; ++axis)
+      present->shape[axis] = size_of(run, output, axis);
+  }
+}
+
+static bool is_streamed(const TVMFFIAny* given) { return given[kFeeds].type_index != kTVMFFIInt; }
+
 /* `made` gets the outputs, and then the workspace. */
 static int allocate_and_run(Run* run, const TVMFFIAny* given, TVMFFIAny* made) {
   const uint32_t output_count = model->tensor_count - model->first_output;
@@ -276,13 +363,14 @@ static int allocate_and_run(Run* run, const TVMFFIAny* given, TVMFFIAny* made) {
   _Alignas(64) char small[2048];
   void* workspace = small;
   if (run->workspace_bytes > (int64_t)sizeof(small)) {
-    TVMFFIAny length[] = {given[kMachine], integer(run->workspace_bytes / sizeof(int64_t) + 1)};
-    if (TVMFFIFunctionCall(given[kAllocateVector].v_obj, length, 2, &made[output_count])) return -1;
+    if (make_vector(given, run->workspace_bytes, &made[output_count])) return -1;
     workspace = tensor_in(&made[output_count])->data;
   }
   use_workspace(run, workspace);
+  if (is_streamed(given) && make_caches(run, given, made)) return -1;
   for (uint32_t i = 0; i < output_count; ++i) {
     const Operand* const output = &model->operands[model->first_output + i];
+    if (made[i].type_index == kTVMFFITensor) continue;
     if (make_output(run, given, output, &made[i])) return -1;
     run->frame[output->place.word] = (intptr_t)tensor_in(&made[i])->data;
   }
@@ -301,9 +389,14 @@ EXPORTED int __tvm_ffi_run_plan(void* handle, const TVMFFIAny* given, int32_t co
     run.keeps_inputs = given[kKeepsInputs].v_int64;
   }
   const TVMFFIAny* const tensors = given + kFirstTensor;
-  if (lay_out_for(&run, tensors)) return -1;
+  TVMFFIAny inputs[model->input_count + 1];
+  DLTensor views[model->cache_count + 1];
+  for (uint32_t i = 0; i < model->input_count; ++i) inputs[i] = tensors[i];
+  if (is_streamed(given)) view_caches(inputs, views);
+  if (lay_out_for(&run, inputs)) return -1;
   for (uint32_t i = 0; i < model->first_output; ++i) {
-    const DLTensor* const tensor = checked(frame, &tensors[i], &model->operands[i]);
+    const TVMFFIAny* const argument = i < model->input_count ? &inputs[i] : &tensors[i];
+    const DLTensor* const tensor = checked(frame, argument, &model->operands[i]);
     if (!tensor) return misfit();
     frame[model->operands[i].place.word] = (intptr_t)tensor->data;
   }
@@ -312,6 +405,7 @@ EXPORTED int __tvm_ffi_run_plan(void* handle, const TVMFFIAny* given, int32_t co
   for (uint32_t i = 0; i <= output_count; ++i) made[i] = integer(0);
   const bool failed = allocate_and_run(&run, given, made) ||
                       TVMFFIFunctionCall(given[kMakeTuple].v_obj, made, output_count, result);
+  if (!failed) finish_caches(&run, made);
   for (uint32_t i = 0; i <= output_count; ++i) drop(&made[i]);
   release(run.kept);
   return failed ? -1 : 0;

@@ -20,6 +20,11 @@ typedef struct {
   uint16_t operand_count, result_count;
 } Kernel;
 
+/* A key-value cache: its place among the inputs and the outputs, and three words of the frame. */
+typedef struct {
+  uint32_t input, output, past_pitch, pitch, is_in_place;
+} Cache;
+
 typedef struct {
   intptr_t* frame;
   int64_t workspace_bytes;
@@ -40,7 +45,8 @@ typedef struct {
   const Kernel* kernels;
   /* First the tensors: the inputs that tell sizes, the other arguments, and the outputs. */
   const Operand* operands;
-  uint32_t kernel_count, input_count, input_dim_count, first_output, tensor_count;
+  const Cache* caches;
+  uint32_t cache_count, kernel_count, input_count, input_dim_count, first_output, tensor_count;
   uint32_t first_buffer, first_size, frame_length, alignment;
 } Model;
 

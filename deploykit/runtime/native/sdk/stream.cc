@@ -3,6 +3,7 @@
 #include <tvm/ffi/dtype.h>
 #include <tvm/runtime/vm/vm.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 
@@ -24,6 +25,19 @@ size_t PositionOf(const char* name, const std::vector<Port>& ports, const std::s
                 "the model has no " + role + " '" + (name ? name : "") + "'");
 }
 
+ffi::Tensor DenseCopy(const GrowingCache& cache) {
+  const ffi::Tensor dense = NewTensor({cache.shape, cache.shape + kCacheRank}, {kDLFloat, 32, 1});
+  const char* const elements = reinterpret_cast<const char*>(&cache + 1);
+  const size_t bytes = ffi::GetDataSize(dense);
+  for (size_t offset = 0; offset < bytes;) {
+    size_t run = bytes - offset;
+    const size_t place = place_in_cache(cache.shape, cache.pitch, offset, &run);
+    std::memcpy(static_cast<char*>(dense.data_ptr()) + offset, elements + place, run);
+    offset += run;
+  }
+  return dense;
+}
+
 }  // namespace
 
 Stream::Stream(std::shared_ptr<const Model> model)
@@ -34,7 +48,9 @@ Stream::Stream(std::shared_ptr<const Model> model)
   (*machine_)->GetFunction("vm_initialization").value()(int{kDLCPU}, 0, allocator);
   // A pool of its own: closing frees it all, and no other thread can hold its lock at a fork.
   static_cast<tvm::runtime::vm::VirtualMachine*>(machine_->operator->())->allocators[0] = &pool_;
-  main_ = (*machine_)->GetFunction("main").value();
+  const auto streamed = (*machine_)->GetFunction("streamed_main");
+  if (streamed && !model_->states.empty()) feeds_ = Feeds();
+  main_ = feeds_ ? streamed.value() : (*machine_)->GetFunction("main").value();
   Reset();
   ++open_streams;
 }
@@ -69,6 +85,7 @@ void Stream::SetInput(const deploykit_tensor& input) {
 
 void Stream::Run() {
   results_.reset();
+  dense_caches_.clear();
   std::vector<ffi::Tensor> values;
   for (size_t i = 0; i < arguments_.size(); ++i) {
     if (!arguments_[i].value && !arguments_[i].initial)
@@ -77,10 +94,15 @@ void Stream::Run() {
   }
   for (const State& state : model_->states) {
     // One that grows may have outgrown the model.
-    if (state.argument < model_->inputs.size())
-      model_->CheckShape(model_->inputs[state.argument], values[state.argument].shape());
+    if (state.argument >= model_->inputs.size()) continue;
+    const Port& port = model_->inputs[state.argument];
+    const ffi::Tensor& value = values[state.argument];
+    const GrowingCache* const cache = CacheIn(value, port);
+    model_->CheckShape(port, cache ? ffi::ShapeView(cache->shape, kCacheRank) : value.shape());
   }
-  std::vector<ffi::AnyView> views(values.begin(), values.end());
+  std::vector<ffi::AnyView> views;
+  if (feeds_) views.emplace_back(*feeds_);
+  views.insert(views.end(), values.begin(), values.end());
   for (const auto& weight : model_->weights) views.emplace_back(weight.second);
   ffi::Any returned;
   {
@@ -97,10 +119,29 @@ deploykit_tensor Stream::Output(const char* name) const {
   if (!results_)
     throw Failure(DEPLOYKIT_BAD_ARGUMENT, "the model has not run, or its last run failed");
   const Port& port = model_->outputs[position];
-  const DLTensor& tensor = *(*results_)[position].GetDLTensorPtr();
+  ffi::Tensor value = (*results_)[position];
+  if (const GrowingCache* const cache = CacheIn(value, port)) {
+    if (!dense_caches_.count(position)) dense_caches_.emplace(position, DenseCopy(*cache));
+    value = dense_caches_.at(position);
+  }
+  const DLTensor& tensor = *value.GetDLTensorPtr();
   const char* data = static_cast<const char*>(tensor.data) + tensor.byte_offset;
   return {port.name.c_str(),       port.dtype.c_str(), tensor.ndim, tensor.shape, data,
           ffi::GetDataSize(tensor)};
+}
+
+ffi::Tensor Stream::Feeds() const {
+  const int64_t count = model_->argument_count;
+  const ffi::Tensor feeds = NewTensor({count}, {kDLInt, 64, 1});
+  int64_t* const outputs = static_cast<int64_t*>(feeds.data_ptr());
+  std::fill_n(outputs, count, -1);
+  for (const State& state : model_->states) outputs[state.argument] = state.result;
+  return feeds;
+}
+
+const GrowingCache* Stream::CacheIn(const ffi::Tensor& value, const Port& port) const {
+  const bool is_cache = feeds_ && port.dtype == "float32" && value.dtype().code == kDLInt;
+  return is_cache ? static_cast<const GrowingCache*>(value.data_ptr()) : nullptr;
 }
 
 void Stream::Reset() {

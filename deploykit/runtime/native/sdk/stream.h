@@ -4,11 +4,13 @@
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/function.h>
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "model.h"
+#include "plan/cache.h"
 #include "system/buffer_pool.h"
 
 namespace deploykit {
@@ -34,14 +36,19 @@ class Stream {
   };
 
   tvm::ffi::Tensor InitialValue(size_t position) const;
+  tvm::ffi::Tensor Feeds() const;
+  // Null unless the value is a key-value cache that grows in place.
+  const GrowingCache* CacheIn(const tvm::ffi::Tensor& value, const Port& port) const;
 
   // In this order, since tensors go back to the pool, and functions are in the model's code.
   std::shared_ptr<const Model> model_;
   BufferPool pool_;
   std::optional<tvm::ffi::Module> machine_;
   std::optional<tvm::ffi::Function> main_;
+  std::optional<tvm::ffi::Tensor> feeds_;  // Only for `streamed_main`.
   std::vector<Argument> arguments_;
   std::optional<tvm::ffi::Array<tvm::ffi::Tensor>> results_;
+  mutable std::map<size_t, tvm::ffi::Tensor> dense_caches_;  // Those asked for since the last run.
 };
 
 }  // namespace deploykit
