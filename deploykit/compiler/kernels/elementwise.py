@@ -132,7 +132,8 @@ def widest_lanes(stage: Stage, axis: Axis, cpu: Cpu) -> int:
         return lanes
     computed = [str(cast.ty) for cast in find(stage.value, tirx.Cast) if uses(cast, axis.var)]
     types = [stage.dtype, *data, *computed]
-    if not all("int" in dtype for dtype in types):
+    is_quantized = "int" in stage.dtype and set(data) == {"float32"}
+    if not is_quantized and not all("int" in dtype for dtype in types):
         return lanes
     bits = [tvm.DataType(dtype).bits for dtype in types]
     fitting = cpu.vector_bits * _MOST_REGISTERS // max(bits)

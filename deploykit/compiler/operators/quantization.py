@@ -1,10 +1,12 @@
 """Quantized graphs in their three forms: QDQ, QOperator and dynamic."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from tvm import relax
 
+from deploykit.compiler.building.broadcasting import mapped
 from deploykit.compiler.building.context import (
     Context,
     Converter,
@@ -24,7 +26,7 @@ from deploykit.compiler.operators.integer_products import (
     integer_matmul,
 )
 from deploykit.compiler.operators.reduction import reduction_kernel
-from deploykit.compiler.tir import dims
+from deploykit.compiler.tir import dims, scalars
 from deploykit.errors import Unsupported
 from deploykit.frontend.graphs import dtype_name
 
@@ -58,9 +60,11 @@ def quantized(context: Context, steps: Value, zero: Value | None, dtype: str) ->
     """`steps` has been divided by the scale."""
     if dtype not in _TYPES:
         raise Unsupported(f"quantizing to {dtype} is not supported")
-    rounded = Tensor(context, steps).astype("float32").apply("Round")
-    if zero is not None:
-        rounded += cast(context, zero, "float32")
+    steps, zero = cast(context, steps, "float32"), zero or scalar(0, dtype)
+    if isinstance(steps, Computed):
+        return mapped(context, "quantize", partial(scalars.quantize, dtype=dtype), steps, zero)
+    # The weight transform has only ONNX's operators.
+    rounded = Tensor(context, steps).apply("Round") + cast(context, zero, "float32")
     # Unlike Max, this makes a number of NaN.
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     clamped = rounded.like(low).replaced(rounded > low, rounded).apply("Min", high)

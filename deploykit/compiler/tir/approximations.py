@@ -1,7 +1,7 @@
 """exp, erf, tanh and others in plain arithmetic, because a call to libm cannot be vectorised.
 
-Each is within a few units in the last place of float32. The polynomials interpolate their
-functions at Chebyshev nodes, and are listed from the constant term up.
+Each is within a few units in the last place of float32. The polynomials are close to minimax, and
+are listed from the constant term up.
 """
 
 import functools
@@ -12,26 +12,25 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from deploykit.compiler.tir.scalars import ROUNDER
 from deploykit.compiler.tir.stages import Expr, named
 
 # (exp(r) - 1 - r) / r^2, for |r| <= ln(2) / 2.
 _EXP = (0.5, 0.16666578, 0.041666556, 0.008363173, 0.0013926176)
 # (tanh(x) / x - 1) / x^2, in x^2, for |x| <= 0.625.
 _TANH = (-0.33333328, 0.1333277, -0.053850908, 0.02099718, -0.006096714)
-# erf(x) / x, in x^2, for |x| <= 1.
-_ERF = (1.1283791, -0.37612626, 0.11283594, -0.026854211, 0.0051890872, -0.00080168643, 7.875875e-5)
-# ln(erfc(x)), in x - 1, for x from 1 to 4.
-_LOG_ERFC = (
-    *(-1.8496056, -2.6389678, -0.8431047, -0.04157574, 0.010077808, -0.0020543009),
-    *(0.00032023957, -3.296083e-5, 1.6371514e-6),
+# log2(erfc(x)) / x, for x from 0 to 4, fitted for the least relative error of erf.
+_LOG2_ERFC = (
+    *(-1.627907, -0.9184471, -0.14828515, 0.027672285, 0.0001392231, -0.002295884),
+    *(0.0008443213, -0.00014803173, 1.06627795e-5),
 )
+# (2^r - 1) / r, for |r| <= 1 / 2.
+_EXP2 = (0.6931472, 0.24022649, 0.055503674, 0.009618311, 0.0013387386, 0.00015382042)
 # 2 atanh(s) / s, in s^2, for |s| <= 0.172: the start of its series.
 _ATANH = (2, 2 / 3, 2 / 5, 2 / 7, 2 / 9)
 _BITS_OF_ROOT_HALF = 0x3F3504F3
 # In two parts, the first so short that its product with an exponent is exact.
 _LN_2 = (0.693359375, -2.12194440e-4)
-# Adding this rounds a float32 to an integer, and leaves that integer in its low bits.
-_ROUNDER = 1.5 * 2**23
 # Below this, exp gives zero: x86 takes a hundred cycles to make a denormal number.
 _EXP_LOWEST, _EXP_HIGHEST = -86.6, 89.0
 
@@ -60,10 +59,10 @@ def _exp_in_range(x: Expr) -> Expr:
     def scaled(rounded: Expr) -> Expr:
         # Half the power of two, since the whole may overflow where the result does not.
         half_scale = tirx.reinterpret("float32", (tirx.reinterpret("int32", rounded) + 126) << 23)
-        rest = named(rounded - _ROUNDER, lambda n: n * -_LN_2[1] + (n * -_LN_2[0] + x))
+        rest = named(rounded - ROUNDER, lambda n: n * -_LN_2[1] + (n * -_LN_2[0] + x))
         return _polynomial([2, 2, *(2 * c for c in _EXP)], rest) * half_scale
 
-    return named(x * 1.44269504 + _ROUNDER, scaled)
+    return named(x * 1.44269504 + ROUNDER, scaled)
 
 
 def _at_most(x: Expr, limit: float) -> Expr:
@@ -102,26 +101,32 @@ def _log1p(x: Expr) -> Expr:
     return named(x + 1.0, of_sum)
 
 
-def _odd(x: Expr, limit: float, small: Expr, large: Callable[[Expr], Expr]) -> Expr:
+def _tanh(x: Expr) -> Expr:
     def choose(size: Expr) -> Expr:
-        signed = named(large(size), lambda y: tirx.Select(x < 0.0, _number(0) - y, y))
-        return tirx.Select(size < limit, small, signed)
+        large = 1.0 - 2.0 / (named(_at_most(size, 10) * 2.0, _exp_in_range) + 1.0)
+        signed = named(large, lambda y: tirx.Select(x < 0.0, _number(0) - y, y))
+        return tirx.Select(size < 0.625, _polynomial([1, *_TANH], x * x) * x, signed)
 
     return named(tirx.abs(x), choose)
 
 
-def _tanh(x: Expr) -> Expr:
-    def large(size: Expr) -> Expr:
-        return 1.0 - 2.0 / (named(_at_most(size, 10) * 2.0, _exp_in_range) + 1.0)
+def _one_minus_exp2(t: Expr) -> Expr:
+    """As (1 - 2^n) - 2^n (2^r - 1) with n the nearest integer, which keeps its precision near 0."""
 
-    return _odd(x, 0.625, _polynomial([1, *_TANH], x * x) * x, large)
+    def scaled(rounded: Expr) -> Expr:
+        power = tirx.reinterpret("float32", (tirx.reinterpret("int32", rounded) + 127) << 23)
+        rest = named(rounded - ROUNDER, lambda n: t - n)
+        gain = named(rest, lambda r: _polynomial([-c for c in _EXP2], r) * r)
+        return named(power, lambda p: gain * p + named(1.0 - p, lambda whole: whole))
+
+    return named(t + ROUNDER, scaled)
 
 
 def _erf(x: Expr) -> Expr:
-    def large(size: Expr) -> Expr:
-        return 1.0 - named(_polynomial(_LOG_ERFC, _at_most(size, 4) - 1.0), _exp_in_range)
-
-    return _odd(x, 1.0, _polynomial(_ERF, x * x) * x, large)
+    exponent = named(_at_most(tirx.abs(x), 4), lambda size: _polynomial(_LOG2_ERFC, size) * size)
+    magnitude = tirx.reinterpret("uint32", named(exponent, _one_minus_exp2))
+    sign = tirx.reinterpret("uint32", x) & tirx.const(2**31, "uint32")
+    return tirx.reinterpret("float32", magnitude | sign)
 
 
 def _round(x: Expr) -> Expr:

@@ -12,9 +12,13 @@ from typing import Any
 import numpy as np
 from tvm import tirx
 
+from deploykit.compiler.tir.stages import named
 from deploykit.data.tensors import is_float
 
 Expr = Any
+
+ROUNDER = 1.5 * 2**23
+"""Adding it rounds a float32 to an integer, and leaves that integer in the low bits."""
 
 
 def dtype_of(x: Expr) -> str:
@@ -221,6 +225,18 @@ def cast(x: Expr, dtype: str) -> Expr:
         return tirx.Cast(dtype, x)
     # A float that is out of range then wraps around, as it does in ONNX Runtime.
     return cast(cast(x, "int64" if dtype == "uint32" else "int32"), dtype)
+
+
+def quantize(x: Expr, zero_point: Expr, dtype: str) -> Expr:
+    """The nearest integer to a float32, plus the zero point, saturated. NaN gives the lowest."""
+    limits, zero = np.iinfo(dtype), zero_point.astype("int32")
+    low, high = ((int(limit) - zero).astype("float32") for limit in (limits.min, limits.max))
+
+    def at_most(value: Expr) -> Expr:
+        return tirx.Select(less(value, high), value, high)
+
+    clamped = named(named(x, lambda value: tirx.Select(less(low, value), value, low)), at_most)
+    return cast(tirx.reinterpret("int32", clamped + ROUNDER) + zero, dtype)
 
 
 def libm(name: str, *arguments: Expr) -> Expr:
