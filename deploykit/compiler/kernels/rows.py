@@ -1,12 +1,16 @@
-"""A loop over the rows of a batch, for kernels that are most often given one."""
+"""For kernels whose number of rows is free, and which are often given one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from tvm import tirx
 
 from deploykit.compiler.tir import dims, loops
 
 # Below this many operations, waking the other threads costs more than they save.
 _LEAST_PARALLEL_WORK = 2**15
+TYPICAL_ROWS = 128
+"""To plan for, where they are often one: the tokens of a prompt, or a batch."""
 
 
 def each_row(count: dims.Dim, work_per_row: int, body: Callable[[Any], loops.Stmt]) -> loops.Stmt:
@@ -16,3 +20,14 @@ def each_row(count: dims.Dim, work_per_row: int, body: Callable[[Any], loops.Stm
         return shared
     is_small = count <= max(1, _LEAST_PARALLEL_WORK // work_per_row)
     return loops.when(is_small, loops.loop(count, body), shared)
+
+
+def is_often_one_row(extents: Sequence[dims.Dim], has_window: bool) -> bool:
+    """Whether a product's free sizes may well leave one row: a token, or a batch of one."""
+    if dims.is_static(*extents) or dims.product(filter(dims.is_static, extents)) != 1:
+        return False
+    return not has_window or dims.is_static(*extents[1:])
+
+
+def if_one_row(extents: Sequence[dims.Dim], then: loops.Stmt, otherwise: loops.Stmt) -> loops.Stmt:
+    return loops.when(tirx.EQ(dims.product(extents), dims.as_expr(1)), then, otherwise)

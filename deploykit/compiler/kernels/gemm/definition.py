@@ -14,11 +14,12 @@ from deploykit.compiler.building.backend import WHOLE
 from deploykit.compiler.building.context import Context, reshaped
 from deploykit.compiler.building.emitter import View, define
 from deploykit.compiler.building.values import Constant, Value, Weight
-from deploykit.compiler.kernels.epilogue import with_epilogue
+from deploykit.compiler.kernels.epilogue import Epilogue, with_epilogue
 from deploykit.compiler.kernels.family import Family, FusedKernel, Work, tagged
 from deploykit.compiler.kernels.gemm.instructions import instructions_for
 from deploykit.compiler.kernels.gemm.parameters import GemmParameters
 from deploykit.compiler.kernels.gemm.schedule import GemmLoops
+from deploykit.compiler.kernels.rows import if_one_row, is_often_one_row
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.inlining import readers_of
@@ -30,19 +31,31 @@ class Gemm(Family):
     name: ClassVar[str] = "tiled"
     row_rank: int
     """How many of the anchor's axes are rows."""
-    operations_per_step: int
+    is_product: bool
     parameters: GemmParameters
     in_assembly: bool
     """Whether the inner loop may be."""
 
     def schedule(self, kernel: FusedKernel, cpu: Cpu) -> loops.Stmt:
-        nest = GemmLoops(kernel.anchor, self.row_rank, self.parameters, cpu, self.in_assembly)
-        return with_epilogue(kernel, cpu, nest.build)
+        anchor, options = kernel.anchor, (self.row_rank, self.parameters, cpu, self.in_assembly)
+        rows = anchor.axes[-self.row_rank - 1 : -1]
+        extents = [axis.extent for axis in rows]
+
+        def write(epilogue: Epilogue) -> loops.Stmt:
+            for_many = GemmLoops(anchor, *options).build(epilogue)
+            if not self.is_product or not is_often_one_row(extents, len(anchor.steps) > 1):
+                return for_many
+            axes = [replace(axis, extent=1) if axis in rows else axis for axis in anchor.axes]
+            for_one = GemmLoops(replace(anchor, axes=axes), *options, joins_panels=True)
+            return if_one_row(extents, for_one.build(epilogue), for_many)
+
+        return with_epilogue(kernel, cpu, write)
 
     def work(self, kernel: FusedKernel) -> Work:
         """Lanes past the last column do not count."""
         (reader,) = readers_of(kernel.anchor, kernel.stages)
-        return self.operations_per_step, [axis.extent for axis in reader.axes + kernel.anchor.steps]
+        extents = [axis.extent for axis in reader.axes + kernel.anchor.steps]
+        return (2 if self.is_product else 1), extents
 
     def portable(self) -> Self:
         return replace(self, in_assembly=False)
@@ -143,7 +156,7 @@ def panel_reduction(
 
     family = Gemm(
         row_rank=len(rows),
-        operations_per_step=2 if product else 1,
+        is_product=product is not None,
         parameters=GemmParameters.read(context.choices),
         in_assembly=bool(product and instructions_for(context.backend.cpu, product.dtype)),
     )

@@ -31,7 +31,7 @@ _STEPS_PER_ITERATION = 4
 # In bytes. The least covers memory's latency, and the most leaves room in the first-level cache.
 _LEAST_AHEAD, _MOST_AHEAD = 768, 2048
 _ALONG_A_ROW = 128
-_WEIGHTS, _NEXT = "%[weights]", "%[next]"
+_NEXT = "%[next]"
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class PipelinedLoop:
     instructions: Instructions
     mr: int
     vectors: int
+    """More than a panel has are taken from several."""
     nr: int
     """From one step's weights to the next's."""
     run: int
@@ -53,12 +54,15 @@ class PipelinedLoop:
     tiles: int = 1
     """How many use these weights in turn. They fetch the next as many from memory, evenly."""
 
-    def sum_into(self, tile: Buffer, rows: Sequence[Expr], weights: Expr, turn: Expr) -> loops.Stmt:
-        """`rows` and `weights` are the loads of the first step. `turn` counts the `tiles`."""
+    def sum_into(
+        self, tile: Buffer, rows: Sequence[Expr], panels: Sequence[Expr], turn: Expr
+    ) -> loops.Stmt:
+        """`rows` and `panels` are the loads of the first step. `turn` counts the `tiles`."""
         name, code, depths = self.instructions.name, Code(), range(len(self.outer) + 1)
         operands = {f"row{i}": tirx.address_of(row) for i, row in enumerate(rows)}
-        operands["weights"] = tirx.address_of(weights)
+        operands |= {f"weights{i}": tirx.address_of(panel) for i, panel in enumerate(panels)}
         if self._shares_fetching:
+            (weights,) = panels
             *panel, lane = weights.indices
             size = self._steps * self.nr
             share = lane + size + turn * (size // self.tiles)
@@ -100,6 +104,12 @@ class PipelinedLoop:
     def _rows(self) -> list[str]:
         return [f"%[row{row}]" for row in range(self.mr)]
 
+    @property
+    def _panels(self) -> list[str]:
+        """For each vector, the pointer to its weights."""
+        per_panel = self.nr * self.instructions.itemsize // VECTOR_BYTES
+        return [f"%[weights{vector // per_panel}]" for vector in range(self.vectors)]
+
     def _moved(self, pointers: Sequence[str], elements: int) -> list[str]:
         temporary, operation = self.instructions.temporary, "add" if elements > 0 else "sub"
         lines = self.instructions.set(temporary, abs(elements) * self.instructions.itemsize)
@@ -123,10 +133,11 @@ class PipelinedLoop:
     def _with_gaps_skipped(self, slots: Sequence[Slot]) -> Sequence[Slot]:
         """A tile that is narrower than its panel passes over the rest of each step's weights."""
         gap = self.nr * self.instructions.itemsize - self.vectors * VECTOR_BYTES
-        if not gap:
+        if gap <= 0:
             return slots
-        readers = [i for i, slot in enumerate(slots) if any(_WEIGHTS in x for x in slot.lines)]
-        per_step, skip = len(readers) // self.run, f"add {_WEIGHTS}, {_WEIGHTS}, #{gap}"
+        weights = self._panels[0]
+        readers = [i for i, slot in enumerate(slots) if any(weights in x for x in slot.lines)]
+        per_step, skip = len(readers) // self.run, f"add {weights}, {weights}, #{gap}"
         lasts = set(readers[per_step - 1 :: per_step])
         return [
             slot._replace(lines=[*slot.lines, skip]) if position in lasts else slot
@@ -159,10 +170,11 @@ class PipelinedLoop:
                 register, pointers, size, last + 1, max(last + 1, first - self.instructions.lead)
             )
 
+        panels = self._panels
         for chunk in self._chunks():
             for step, vector in itertools.product(chunk, range(self.vectors)):
                 uses = time(step - 2, self.mr - 1, vector), time(step, 0, vector)
-                yield load(self._weights(step % 2, vector), [_WEIGHTS], VECTOR_BYTES, *uses)
+                yield load(self._weights(step % 2, vector), [panels[vector]], VECTOR_BYTES, *uses)
             for register, row in enumerate(range(0, self.mr, together)):
                 pointers = self._rows[row : row + together]
                 last = time(chunk.start - 1, row + len(pointers) - 1, self.vectors - 1)
@@ -177,7 +189,8 @@ class PipelinedLoop:
             ahead = max(self._steps * self.nr * instructions.itemsize, _LEAST_AHEAD)
             ahead = min(ahead, _MOST_AHEAD, instructions.furthest_prefetch - used)
             for offset in range(0, used, instructions.line_bytes):
-                yield instructions.prefetch(_WEIGHTS, ahead + offset)
+                for panel in dict.fromkeys(self._panels):
+                    yield instructions.prefetch(panel, ahead + offset)
             if self._shares_fetching:
                 share = 4 * -(-used // (4 * self.tiles))
                 for offset in range(0, share, instructions.line_bytes):

@@ -2,8 +2,12 @@
 
 No tile has a row predicate. The last one moves back to overlap its neighbour or, where the number
 of rows is symbolic, repeats the last row. Either way it only stores the same values again.
+
+A free number of rows that proves to be 1 gets loops of its own. Its weights are packed for many
+rows, in narrow panels, so its tile takes several of those side by side.
 """
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 
@@ -64,6 +68,7 @@ class GemmLoops:
         parameters: GemmParameters,
         cpu: Cpu,
         in_assembly: bool,
+        joins_panels: bool = False,
     ) -> None:
         self.anchor = anchor
         self.parameters, self.cpu, self.in_assembly = parameters, cpu, in_assembly
@@ -79,10 +84,23 @@ class GemmLoops:
         self.sizes = tile_size.tile_sizes(cpu, parameters, anchor.dtype)
         if self.runs is None:
             self.sizes = replace(self.sizes, instructions=None)
+        self.panels_per_tile = self._choose_panels_per_tile() if joins_panels else 1
+        self.tile_columns = self.panels_per_tile * self.nr
+
+    def _choose_panels_per_tile(self) -> int:
+        if not dims.is_static(self.panels):
+            return 1
+        depth = tile_size.typical(dims.product(axis.extent for axis in self.anchor.steps))
+        is_from_memory = self.itemsize * depth * self.panels * self.nr > self.cpu.l2_bytes
+        instructions = self.sizes.instructions
+        if is_from_memory and instructions and not instructions.follows_rows:
+            # Such a core waits at the start of each stream of weights.
+            return 1
+        return self.sizes.panels_for_one_row(self.nr // self.lanes, self.panels)
 
     def _choose_rows(self) -> None:
         """Tiles run along the last row axis, or along all as one where that wastes less."""
-        vectors, axes = self.nr // self.lanes, self.anchor.axes[self.row_axes]
+        vectors, axes = self.tile_columns // self.lanes, self.anchor.axes[self.row_axes]
         rows = [axis.extent for axis in axes]
         long = [i for i, extent in enumerate(rows) if not dims.is_value(extent, 1)]
         self.along = long[-1] if long else len(rows) - 1
@@ -120,26 +138,27 @@ class GemmLoops:
         tiles = dims.product(self.tile_grid)
         self.tiles_per_block = self._choose_tiles_per_block(tiles)
         blocks = dims.ceil_div(tiles, self.tiles_per_block)
-        panels_outside = self.parameters.panels_outside
+        panels_outside, width = self.parameters.panels_outside, self.tile_columns
 
         def task(index: list[Expr]) -> loops.Stmt:
             *batch, group, outer, inner = index
-            block, panel = (inner, outer) if panels_outside else (outer, inner)
+            block, strip = (inner, outer) if panels_outside else (outer, inner)
             first = block * self.tiles_per_block
             count = tirx.min(dims.as_expr(self.tiles_per_block), tiles - first)
 
-            def run(panel: Expr, columns: dims.Dim) -> loops.Stmt:
+            def run(strip: Expr, columns: dims.Dim) -> loops.Stmt:
+                panel = strip * self.panels_per_tile
                 return self._block([*batch, group, panel], first, count, columns)
 
-            whole = dims.plain(self.per_group // self.nr)
-            rest = dims.plain(self.per_group % self.nr)
+            whole, rest = dims.plain(self.per_group // width), dims.plain(self.per_group % width)
             if dims.is_value(rest, 0):
-                return run(panel, self.nr)
+                return run(strip, width)
             if dims.is_value(whole, 0):
                 return run(dims.as_expr(0), rest)
-            return loops.when(panel < whole, run(panel, self.nr), run(dims.as_expr(whole), rest))
+            return loops.when(strip < whole, run(strip, width), run(dims.as_expr(whole), rest))
 
-        nest = [self.panels, blocks] if panels_outside else [blocks, self.panels]
+        strips = dims.ceil_div(self.panels, self.panels_per_tile)
+        nest = [strips, blocks] if panels_outside else [blocks, strips]
         return loops.tasks([*self.batch, self.groups, *nest], self.anchor.work, task)
 
     def _packed_operand(self) -> Expr | None:
@@ -237,7 +256,10 @@ class GemmLoops:
     def _block(self, outer: list[Expr], first: Expr, count: Expr, columns: dims.Dim) -> loops.Stmt:
         """`count` tiles from the `first`. `outer` is the batch, the group and the panel."""
         lanes, dtype, slices = self.lanes, self.anchor.dtype, self.slices
-        nr = dims.ceil_div(columns, lanes) * lanes if dims.is_static(columns) else self.nr
+        nr = self.nr
+        if dims.is_static(columns):
+            unit = lanes if columns <= self.nr else self.nr
+            nr = dims.ceil_div(columns, unit) * unit
         tile = RegisterTile(self.mr, nr, lanes, dtype, self.unroll)
 
         def run(partial_sums: Buffer, slice_number: Expr, tile_number: Expr) -> loops.Stmt:
@@ -313,8 +335,8 @@ class GemmLoops:
         extent, *after = (axis.extent for axis in self.anchor.steps[slices.axis :])
         origin = [*before, part * slices.length] + [0] * len(after)
 
-        def at(load: Expr, row: list[Expr]) -> Expr:
-            return replace(self.anchor, value=load).value_at([*outer, *row, 0], origin)
+        def at(load: Expr, row: list[Expr], panel: list[Expr]) -> Expr:
+            return replace(self.anchor, value=load).value_at([*panel, *row, 0], origin)
 
         prefetches = self.parameters.prefetch != NO
         depth = dims.product(axis.extent for axis in self.anchor.steps)
@@ -335,8 +357,9 @@ class GemmLoops:
                 rows_ahead=prefetches * self._rows_ahead * stride,
                 tiles=self.tiles_per_block,
             )
-            inputs = [at(product.a, row) for row in rows]
-            return loop.sum_into(registers, inputs, at(product.b, rows[0]), tile_number)
+            inputs = [at(product.a, row, outer) for row in rows]
+            weights = [at(product.b, rows[0], panel) for panel in self._panels_of(tile, outer)]
+            return loop.sum_into(registers, inputs, weights, tile_number)
 
         whole, rest = divmod(extent, slices.length)
         if not rest:
@@ -360,12 +383,21 @@ class GemmLoops:
         steps: list[Expr],
     ) -> loops.Stmt:
         """One step of the reduction, for every register of the tile."""
+        part = replace(tile, nr=min(tile.nr, self.nr))
 
-        def updated(row: int, column: Expr) -> Expr:
-            term = self.anchor.value_at([*outer, *rows[row], column], steps)
-            return self.anchor.combine(tile.read(registers)(row, column), term)
+        def update(number: int, panel: list[Expr]) -> loops.Stmt:
+            def updated(row: int, column: Expr) -> Expr:
+                term = self.anchor.value_at([*panel, *rows[row], column], steps)
+                return self.anchor.combine(part.read(registers, offset)(row, column), term)
 
-        return tile.fill(registers, updated)
+            offset = number * self.nr
+            return part.fill(registers, updated, offset)
+
+        return loops.sequence(itertools.starmap(update, enumerate(self._panels_of(tile, outer))))
+
+    def _panels_of(self, tile: RegisterTile, outer: list[Expr]) -> list[list[Expr]]:
+        """The index of each panel that the tile reads. Only a tile of one row has several."""
+        return [[*outer[:-1], outer[-1] + n] for n in range(dims.ceil_div(tile.nr, self.nr))]
 
     def _prefetch(
         self,

@@ -42,6 +42,14 @@ class TileSizes:
 
         return min(range(1, min(_MOST_VECTORS, most) + 1), key=cost)
 
+    def panels_for_one_row(self, vectors: int, panels: int) -> int:
+        """How many panels of so many vectors a tile of one row takes, to keep the pipeline full."""
+        fitting = (self.cpu.registers - 1) // 2 // vectors
+        count = max(1, min(dims.ceil_div(_MOST_VECTORS, vectors), fitting, panels))
+        while self.is_pipelined(1, vectors) and not self.is_pipelined(1, count * vectors):
+            count -= 1
+        return int(count)
+
     def choose_mr(self, vectors: int, rows: dims.Dim) -> int:
         candidates = self.mr_candidates(vectors, rows)
         return min(candidates, key=lambda mr: self.rows_cost(rows, mr, vectors))

@@ -47,6 +47,7 @@ from deploykit.compiler.kernels.quantized.tiles.tile import Tile, pack_dot_produ
 from deploykit.compiler.kernels.quantized.winograd.definition import pack_filters, plan_for
 from deploykit.compiler.kernels.quantized.winograd.plan import Plan
 from deploykit.compiler.kernels.quantized.winograd.routine import QuantizedWinograd, input_shift
+from deploykit.compiler.kernels.rows import TYPICAL_ROWS, is_often_one_row
 from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.microkernels.neon.requantizing import least_shift
 from deploykit.compiler.microkernels.requantization import NO_REQUANTIZATION, Requantization
@@ -235,7 +236,7 @@ def _product(
 ) -> tuple[Routine, *tuple[Value, ...]]:
     columns, backend = operands.filters.shape[-1], context.backend
     sizes = math.prod(operands.filters.shape[:-1]), columns // layer.groups
-    tile = _choose(context, backend.microkernels, backend.cpu, rows, *sizes)
+    tile = _choose(context, backend.microkernels, backend.cpu, rows, *sizes, bool(layer.window))
     kernel = tile.microkernel
     skips = may_skip_filters(layer, *sizes) and scaling is not NO_SCALING
     for_skipping: list[Value] = []
@@ -267,10 +268,12 @@ def _choose(
     rows: Sequence[dims.Dim],
     depth: int,
     columns: int,
+    has_window: bool = False,
 ) -> Tile | Method:
     method = choose_method(cpu, microkernels[0], rows, depth, columns)
     parameters = ProductParameters.read(context.choices)
-    return method or choose_tile(microkernels, cpu, parameters, dims.product(rows), depth, columns)
+    count = TYPICAL_ROWS if is_often_one_row(rows, has_window) else dims.product(rows)
+    return method or choose_tile(microkernels, cpu, parameters, count, depth, columns)
 
 
 def _distance(dtype: str, wanted: str) -> int:

@@ -2,7 +2,8 @@
 
 A block of rows is staged, and then multiplied by each panel of weights, a tile at a time. The last
 panel moves back to overlap its neighbour. So does the last tile, unless the rows may be too few
-for that: then those that are left, as all are in a batch of one, are multiplied one by one.
+for that: then those that are left are multiplied one by one. A free number of rows that proves to
+be 1 gets the loops of a fixed one.
 """
 
 import math
@@ -24,6 +25,7 @@ from deploykit.compiler.kernels.quantized.staging import Stager
 from deploykit.compiler.kernels.quantized.storing import Columns, Destination, store_tile
 from deploykit.compiler.kernels.quantized.tiles.scheduled import ScheduledTile
 from deploykit.compiler.kernels.quantized.tiles.tile import Operand, Sums, Tile
+from deploykit.compiler.kernels.rows import TYPICAL_ROWS, if_one_row, is_often_one_row
 from deploykit.compiler.microkernels.neon.product import Product
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
@@ -60,7 +62,13 @@ class QuantizedProduct(Routine):
     stacks_its_input: bool = False
 
     def write(self, buffers: Sequence[Buffer], cpu: Cpu) -> loops.Stmt:
-        return _Loops(self, buffers, cpu).build()
+        extents = [dims.plain(extent) for extent in buffers[-1].shape][:-1]
+        for_many = _Loops(self, buffers, cpu, dims.product(extents)).build()
+        lowest = self.tile.for_one_row()
+        if lowest.mr > 1 or not is_often_one_row(extents, bool(self.layer.window)):
+            return for_many
+        for_one = _Loops(replace(self, tile=lowest), buffers, cpu, rows=1).build()
+        return if_one_row(extents, for_one, for_many)
 
     def work(self, buffers: Sequence[Buffer]) -> Work:
         source, *_, output = buffers
@@ -106,8 +114,10 @@ class _Rows:
 
 
 class _Loops:
-    def __init__(self, product: QuantizedProduct, buffers: Sequence[Buffer], cpu: Cpu) -> None:
-        self.layer, self.tile, self.cpu = product.layer, product.tile, cpu
+    def __init__(
+        self, product: QuantizedProduct, buffers: Sequence[Buffer], cpu: Cpu, rows: dims.Dim
+    ) -> None:
+        self.layer, self.tile, self.cpu, self.rows = product.layer, product.tile, cpu, rows
         source, self.weights, self.columns, *lists, self.output = buffers
         self.dead: DeadFilters | None = None
         if product.skips_dead_filters:
@@ -120,7 +130,6 @@ class _Loops:
         copy_lanes = cpu.vector_bits // 8 if kernel.arithmetic.lanes > 1 else 1
         self.stager = Stager(self.layer, kernel, source, row_extents, copy_lanes)
         self.stacker = Stacker(self.stager) if product.stacks_its_input else None
-        self.rows = dims.product(row_extents)
         self.per_group = self.all_columns // self.layer.groups
         self.panels = dims.ceil_div(self.per_group, self.tile.nr)
         self.depth = dims.ceil_div(self.stager.depth, kernel.kr) * kernel.kr
@@ -135,6 +144,7 @@ class _Loops:
             or fixed_rows % self.tile.mr == 0
             or fixed_rows >= _LEAST_OVERLAPPED_TILES * self.tile.mr
         )
+        self.is_often_one_row = is_often_one_row(row_extents, bool(self.layer.window))
         self.overlaps = self.has_whole_tiles and fixed_rows % self.tile.mr != 0
         self.has_small_weights = self.depth * self.per_group <= cpu.l1_bytes // 2
         has_vectors = kernel.arithmetic.lanes > 1
@@ -162,6 +172,8 @@ class _Loops:
     def _choose_split(self, most_tiles: int, is_tuned: bool) -> Split:
         """For a symbolic number of rows, the blocks are those of a typical one."""
         tiles, (mr, nr) = typical(self.tiles), (self.tile.mr, self.tile.nr)
+        if self.is_often_one_row and not dims.is_static(self.tiles):
+            tiles = dims.ceil_div(TYPICAL_ROWS, mr)
         fewest = dims.ceil_div(tiles, most_tiles)
         if not loops.is_worth_sharing(self.work):
             return Split(fewest, 1)
@@ -179,7 +191,8 @@ class _Loops:
         top, blocks, prepared = Code(), self.split.blocks, None
         if not dims.is_static(self.tiles):
             blocks = dims.ceil_div(self.tiles, self.tiles_per_block)
-        elif blocks == self.layer.groups == 1:
+        elif blocks == self.layer.groups == 1 and not self.is_often_one_row:
+            # Under a test of the rows, a plan shares only a loop that stands alone.
             prepared = self._prepared(top, 0, 0, self.rows)
 
         def task(place: list[Expr]) -> loops.Stmt:

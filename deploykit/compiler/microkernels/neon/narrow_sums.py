@@ -16,7 +16,7 @@ from deploykit.frontend.bounded_sums import LANE_SHIFT, STEP_SHIFT
 
 MOST_ROWS = 4
 _EXCESS = "%[excess]"
-_UNBOUNDED, _SUMMED = FIRST_FREE_LABEL + 1, FIRST_FREE_LABEL + 2
+_UNBOUNDED, _SUMMED, _LISTED, _UNLISTED, _LAST = range(FIRST_FREE_LABEL + 1, FIRST_FREE_LABEL + 6)
 _FIRST_ROW, _ENTRY = "x13", "x14"
 _DECODED = (("x15", "x16", "x17"), ("x19", "x20", "x21"))
 _TERMS = (("x22", "x23"), ("x24", "x25"))
@@ -86,6 +86,24 @@ class NarrowSums(Pairs):
         self.is_bounded = False
         self._rounds()
         asm.label(_SUMMED)
+
+    def _loop(self) -> None:
+        """One row leaves the integer pipeline no idle slots, so it stops at the list's end."""
+        if not self.is_bounded or self.run.mr > 1:
+            super()._loop()
+            return
+        asm, one_round, entry = self.asm, self._stages(ROUND), _DECODED[0][0]
+        next_list = 4 + 4 * room_for(self.product.depth, self.run.nr)
+        asm.prefetch(_EXCESS, min(next_list, _LARGEST_OFFSET))
+        with asm.loop(_LISTED, asm.scratch):
+            asm.prefetch(_ENTRY, min(next_list + asm.line_bytes, _LARGEST_OFFSET))
+            asm.load_word(entry, _ENTRY, 0)
+            asm.jump_if(entry, "eq", f"{_UNLISTED}f")
+            self._multiply_all(one_round, then=one_round)
+        asm.jump(f"{_LAST}f")
+        with asm.loop(_UNLISTED, asm.scratch):
+            super()._multiply_all(one_round, then=one_round)
+        asm.label(_LAST)
 
     def _multiply_all(self, stages: Sequence[Stage], then: Sequence[Stage]) -> None:
         if self.is_bounded:

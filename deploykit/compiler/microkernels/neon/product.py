@@ -123,12 +123,16 @@ class ProductTemplate(Template):
                 self._prepare(row, stage, register, self.rows[0][row])
 
     def _rounds(self) -> None:
-        asm, one_round = self.asm, self._stages(ROUND)
         if self._looped_rounds:
-            asm.set(asm.scratch, self._looped_rounds)
-            with asm.loop(_DEPTH, asm.scratch):
-                self._multiply_all(one_round, then=one_round)
+            self.asm.set(self.asm.scratch, self._looped_rounds)
+            self._loop()
         self._multiply_all(self._stages(self.product.depth - self._looped_rounds * ROUND), then=[])
+
+    def _loop(self) -> None:
+        """As many rounds as `scratch` says."""
+        one_round = self._stages(ROUND)
+        with self.asm.loop(_DEPTH, self.asm.scratch):
+            self._multiply_all(one_round, then=one_round)
 
     def _start_sums(self) -> None:
         asm, product, terms = self.asm, self.product, self.rows[-1]
