@@ -25,9 +25,11 @@ class Layers:
     def size(self, low, high):
         return int(self.random.integers(low, high))
 
-    def add_sums(self, op, shapes, dtype, attributes=""):
+    def add_sums(self, op, shapes, dtype, attributes="", is_stored=True):
         """A product that stays int32."""
         n = self._operands(op, shapes, dtype, "int8", self.size(-128, 128))
+        if not is_stored:
+            self.inputs[f"w{n}"] = self.stored.pop(f"w{n}")
         text = f"y{n} = {op}Integer{attributes}(x{n}, w{n}, xz{n}, wz{n})"
         self._body.append(text)
         self._definition.append(text)
@@ -130,10 +132,10 @@ def quantized_layers(seed):
 
 
 def add_plain_sums(layers):
-    """One is long enough to be cut in slices."""
     size = layers.size
-    depth, short, channels = size(3000, 5000), size(1, 9), size(1, 12)
-    layers.add_sums("MatMul", [(size(3, 12), depth), (depth, size(3, 40))], "uint8")
+    depth, short, channels = size(30, 500), size(1, 9), size(1, 12)
+    shapes = [(size(3, 12), depth), (depth, size(3, 40))]
+    layers.add_sums("MatMul", shapes, "uint8", is_stored=False)
     layers.add_sums("MatMul", [(size(3, 12), short), (short, size(3, 40))], "int8")
     shapes = [(3, channels, 5, 7), (size(3, 40), channels, 3, 3)]
     layers.add_sums("Conv", shapes, "uint8", "<pads=[1, 1, 1, 1]>")

@@ -58,7 +58,7 @@ def assert_equal(actual, expected):
         np.testing.assert_array_equal(actual[name], wanted, name, strict=True)
 
 
-@pytest.mark.parametrize("name", ["aarch64_be", "mips"])
+@pytest.mark.parametrize("name", ["armeb", "mips"])
 def test_they_are_exact_on_a_board(name):
     random = np.random.default_rng(0)
     inputs = inputs_of(random, batch=2, length=7, keys=83)
@@ -72,3 +72,17 @@ def test_they_are_exact_at_any_size():
     cases = [inputs_of(random, *sizes) for sizes in [(3, 50, 130), (1, 1, 1), (1, 5, 64)]]
     for actual, expected in run_model("host", model_for(random, cases[0]), *cases, threads=2):
         assert_equal(actual, expected)
+
+
+def test_floats_are_quantized_to_even_and_saturate(profile):
+    ties = np.arange(-300, 300) + 0.5
+    x = np.float32([*ties, np.nan, np.inf, -np.inf, 1e30, -1e30, 2**22 + 1, 40000.5, -40001.5])
+    zero_points = {"y_byte": np.uint8(121), "y_signed": np.int8(-7), "y_wide": np.uint16(40001)}
+    body = " ".join(f"{name} = QuantizeLinear(x, one, of_{name})" for name in zero_points)
+    stored = {f"of_{name}": zero for name, zero in zero_points.items()}
+    model = model_of(body, {"x": x}, 21, one=np.float32(1), **stored)
+    ((actual, _),) = run_model(profile, model, {"x": x})
+    for name, zero in zero_points.items():
+        limits = np.iinfo(zero.dtype)
+        codes = np.rint(np.nan_to_num(x, nan=-1e30)) + int(zero)
+        np.testing.assert_array_equal(actual[name], codes.clip(limits.min, limits.max), name)

@@ -8,17 +8,19 @@ from aot import outputs_ahead_of_time
 from integer_layers import Layers, add_plain_sums, quantized_layers
 
 from deploykit.compiler.building.backend import Scheduled
-from deploykit.compiler.microkernels.table import (
-    MICROKERNELS,
-    microkernels_for,
-    word_microkernel_for,
-)
+from deploykit.compiler.microkernels.table import MICROKERNELS, microkernels_for
 from deploykit.profile.host import why_host_cannot_run
 from deploykit.profile.lookup import load_profile, shipped_profiles
 
 # QEMU has none of these, so they run only on a host that has them.
 NOT_EMULATED = ("avx512bw", "avx512vnni", "avxvnni")
 EXAMPLES = int(os.environ.get("DEPLOYKIT_TEST_EXAMPLES", "6")) // 6 or 1
+
+
+def first_choices(profile):
+    """For stored weights, and for a product of two activations."""
+    rows = microkernels_for(profile)
+    return rows[0], next(row for row in rows if row.tile != "saturating")
 
 
 def profile_for(row, folder):
@@ -34,7 +36,7 @@ def profile_for(row, folder):
         )
         found.append(load_profile(folder / "board.yaml"))
     found = [p for p in found if p.has_own_runtime]
-    suiting = [p for p in found if row in (microkernels_for(p)[0], word_microkernel_for(p))]
+    suiting = [p for p in found if row in first_choices(p)]
     return min(suiting, key=lambda p: (p.toolchain.kind != "zig", p.architecture.byte_order))
 
 
@@ -52,7 +54,7 @@ def test_the_instructions_are_exact(row, example, tmp_path):
     if not emulated and (obstacle := why_host_cannot_run(profile)):
         pytest.skip(f"neither QEMU nor this machine has the instruction: {obstacle}")
     layers = quantized_layers([MICROKERNELS.index(row), example])
-    if word_microkernel_for(profile) == row or row.tile == "pairs":
+    if "x86_64" in row.architectures or row.tile in ("dot", "pairs"):
         add_plain_sums(layers)
     assert_exact(layers, profile, emulated)
 

@@ -208,7 +208,6 @@ def random_bytes(data, dtype, *shape):
 
 
 byte_types = st.sampled_from(["uint8", "int8"])
-# Words of four with VNNI where the host has it, words of two, and single bytes.
 integer_profiles = pytest.mark.parametrize("target", ["host", "x86-64-v2", "armeb"])
 
 

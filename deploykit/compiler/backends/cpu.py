@@ -19,7 +19,7 @@ from deploykit.compiler.kernels.scheduling import schedule_kernel
 from deploykit.compiler.kernels.window import Window, WindowParameters
 from deploykit.compiler.kernels.winograd.definition import Winograd
 from deploykit.compiler.microkernels.microkernel import MicroKernel
-from deploykit.compiler.microkernels.table import microkernels_for, word_microkernel_for
+from deploykit.compiler.microkernels.table import microkernels_for
 from deploykit.compiler.optimisations import Optimisations
 from deploykit.compiler.target import Cpu, llvm_target
 from deploykit.compiler.tir import dims, loops
@@ -55,11 +55,9 @@ class CpuBackend:
         self.is_integer_only = optimisations.is_integer_only
         unit = vector_unit(profile)
         self.maximum_keeps_nan = unit is not None and unit.maximum_keeps_nan
-        self.microkernel: MicroKernel | None = None
         self.microkernels: list[MicroKernel] = []
-        if optimisations.runs("PackIntegers"):
-            self.microkernel = word_microkernel_for(profile)
-            self.microkernels = microkernels_for(profile) if self._schedules else []
+        if self._schedules and optimisations.runs("PackIntegers"):
+            self.microkernels = microkernels_for(profile)
         self.tunable: Mapping[str, tuple[str, ...]] = {
             Gemm.name: GemmParameters.stored_names(),
             Winograd.name: TileParameters.stored_names(),

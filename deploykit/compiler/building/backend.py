@@ -31,10 +31,8 @@ class Scheduled:
 
 
 class Backend(Protocol):
-    microkernel: MicroKernel | None
-    """For products that stay int32."""
     microkernels: list[MicroKernel]
-    """For quantized layers, best first. Empty if there are no kernels for those."""
+    """For products of bytes, best first. Empty if there are no kernels for those."""
     cpu: Cpu
     is_integer_only: bool
     """Whether quantized operators are requantized in integers."""

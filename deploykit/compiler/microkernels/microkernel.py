@@ -46,8 +46,6 @@ class MicroKernel:
     """Steps in one iteration, if not the usual number."""
     tile: Literal["broadcast", "dot", "pairs", "saturating"] = "broadcast"
     """How activations reach it. `kernels/quantized/tiles` has a class for each."""
-    takes_words: bool = False
-    """Whether `words.py` can use it too: a lane's `kr` operands are one int32 on each side."""
 
     def multiply_add(self, accumulators: Expr, lhs: Expr, rhs: Expr) -> Expr:
         return (self.emit or self._plainly)(accumulators, lhs, rhs)

@@ -17,23 +17,20 @@ _SCALAR = Arithmetic(1)
 MICROKERNELS = (
     # name, architectures, feature, nr, kr, operands, arithmetic, emit
     MicroKernel("16c4_avx512vnni", _X86, "avx512vnni", 16, 4, "int8", x86.X86(16, 4), x86.vpdpbusd,
-                lhs="uint8", takes_words=True),
+                lhs="uint8"),
     MicroKernel("8c4_avxvnni", _X86, "avxvnni", 8, 4, "int8", x86.X86(8, 4), x86.vpdpbusd,
-                lhs="uint8", takes_words=True),
-    MicroKernel("16c2_avx512bw", _X86, "avx512bw", 16, 2, "int16", x86.X86(16, 4), x86.pmaddwd,
-                takes_words=True),
+                lhs="uint8"),
+    MicroKernel("16c2_avx512bw", _X86, "avx512bw", 16, 2, "int16", x86.X86(16, 4), x86.pmaddwd),
     MicroKernel("8c4_avx2", _X86, "avx2", 8, 4, "int8", x86.X86(8, 4),
                 lhs="uint8", tile="saturating", registers=16),
-    MicroKernel("8c2_avx2", _X86, "avx2", 8, 2, "int16", x86.X86(8, 4), x86.pmaddwd,
-                takes_words=True),
-    MicroKernel("4c2_sse2", (*_X86, "i686"), "sse2", 4, 2, "int16", x86.X86(4, 4), x86.pmaddwd,
-                takes_words=True),
+    MicroKernel("8c2_avx2", _X86, "avx2", 8, 2, "int16", x86.X86(8, 4), x86.pmaddwd),
+    MicroKernel("4c2_sse2", (*_X86, "i686"), "sse2", 4, 2, "int16", x86.X86(4, 4), x86.pmaddwd),
     MicroKernel("2x2c8_neoni8mm", _AARCH64, "i8mm", 2, 8, "int8", arm.NEON_V8, arm.smmla,
                 mr=2, lhs="int8", depth=16),
     MicroKernel("4c4_neondot_be", ("aarch64_be",), "dotprod", 4, 4, "int8", arm.NEON_V8,
-                arm.sdot_big_endian, lhs="int8", registers=32, tile="dot", takes_words=True),
+                arm.sdot_big_endian, lhs="int8", registers=32, tile="dot"),
     MicroKernel("4c4_neondot", ("aarch64",), "dotprod", 4, 4, "int8", arm.NEON_V8, arm.sdot,
-                lhs="int8", registers=32, tile="dot", takes_words=True),
+                lhs="int8", registers=32, tile="dot"),
     MicroKernel("4c2s4_neonv8", _AARCH64, "neon", 4, 4, "int8", arm.NEON_V8,
                 lhs="int8", registers=32, tile="pairs"),
     MicroKernel("4c2s4_neonv7", _ARM, "neon", 4, 4, "int8", arm.NEON_V7,
@@ -75,10 +72,3 @@ def microkernels_for(profile: Profile) -> list[MicroKernel]:
         and (row.feature is None or row.feature in features)
         and row.arithmetic.lanes <= lanes
     ]
-
-
-def word_microkernel_for(profile: Profile) -> MicroKernel | None:
-    """The row for `words.py`, whose register tile is as wide as the CPU's vectors."""
-    lanes = Cpu.of(profile).lanes("int32")
-    rows = microkernels_for(profile)
-    return next((row for row in rows if row.takes_words and row.nr == lanes), None)

@@ -30,7 +30,6 @@ class CudaBackend:
     def __init__(self, profile: Profile, gpu: GpuSection, optimisations: Optimisations) -> None:
         self._profile, self._gpu = profile, gpu
         self._uses_rules = optimisations.runs("Schedule")
-        self.microkernel: MicroKernel | None = None
         self.microkernels: list[MicroKernel] = []
         self.cpu = Cpu.of(profile)
         self.is_integer_only = optimisations.is_integer_only
