@@ -202,6 +202,8 @@ def test_the_recipes_install_what_they_hold(bundle, tmp_path):
     (tmp_path / "Makefile").write_text(f"{rule}\t$(LIBNET_MODEL_INSTALL_STAGING_CMDS)\n")
     subprocess.run(["make", "INSTALL=install", "STAGING_DIR=staging"], cwd=tmp_path, check=True)
     check_installation(tmp_path / "staging", tmp_path)
+    hashes = (folder / "libnet-model.hash").read_text().replace("sha256  ", "")
+    subprocess.run(["sha256sum", "-c"], input=hashes, text=True, cwd=folder / "files", check=True)
 
     folder = deploykit.export(bundle, output=tmp_path / "y", package="yocto").package
     steps = next(folder.glob("*.bb")).read_text().partition("do_install() {")[2].partition("\n}")[0]

@@ -15,6 +15,11 @@ def write_buildroot(product: Product, output: Path) -> Path:
     values = {"product": product, "prefix": name.upper().replace("-", "_")}
     render("Config.in", folder / "Config.in", **values)
     render("buildroot.mk", folder / f"{name}.mk", **values)
+    hashes = (
+        f"sha256  {hashlib.sha256(text).hexdigest()}  {title}\n"
+        for title, text in product.licences.items()
+    )
+    (folder / f"{name}.hash").write_text("".join(["# Locally computed\n", *hashes]))
     return folder
 
 
