@@ -106,7 +106,9 @@ def test_wrong_options(cli, arguments, phrase):
 def test_a_damaged_bundle(cli, tmp_path, digits_bundle, name, damage):
     path = shutil.copytree(digits_bundle, tmp_path / "copy") / name
     content = bytearray(path.read_bytes())
-    content[content.rindex(b"batch") if name == "manifest.json" else -9] ^= 1
+    # The end of a library is not loaded, and so may be stripped.
+    marks = {"manifest.json": b"batch", "model.so": b"main"}
+    content[content.rindex(marks[name]) if name in marks else -9] ^= 1
     path.write_bytes(content if damage == "flipped" else content[: len(content) // 2])
     if damage == "deleted":
         path.unlink()
