@@ -34,6 +34,12 @@ def test_pad(mode):
     assert_computes("host", f'y = Pad<mode="{mode}">(x, p)', X, 19, [("x", 2, "n")], p=pads)
 
 
+def test_center_crop_pad_by_odd_amounts_of_any_size():
+    body = "y = CenterCropPad<axes=[-1, 2]>(x, s)"
+    model = model_of(body, X, 18, [("x", 2, "n")], s=[3, 4])
+    assert_matches("host", model, *({"x": normal(2, 3, rows, 6)} for rows in (1, 2, 4, 7)))
+
+
 @pytest.mark.parametrize(
     ("operator", "gates"),
     [("RNN<", 1), ("GRU<", 3), ("GRU<linear_before_reset=1, ", 3), ("LSTM<", 4)],

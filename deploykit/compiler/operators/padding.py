@@ -1,5 +1,6 @@
-"""Pad, an axis at a time."""
+"""Pad, an axis at a time, and CenterCropPad."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tvm import tirx
@@ -9,6 +10,7 @@ from deploykit.compiler.building.context import (
     Context,
     Converter,
     Node,
+    normalised_axis,
     reshaped,
 )
 from deploykit.compiler.building.emitter import View, define
@@ -125,4 +127,38 @@ def _extended(
     return context.emit.kernel("pad", definition, data, fill, list(amounts), order=order)
 
 
-CONVERTERS: dict[str, Converter] = {"Pad": _pad}
+def _center_crop_pad(context: Context, node: Node) -> Value:
+    """By ONNX's definition, a symbolic size would become an expression of thousands of terms."""
+    data, sizes = node[0], sizes_from(context, "CenterCropPad", node[1])
+    rank = len(data.shape)
+    axes = [normalised_axis(axis, rank) for axis in node.attributes.get("axes", range(rank))]
+    if len(sizes) != len(axes) or len(set(axes)) != len(axes):
+        raise Unsupported(f"it has {len(sizes)} sizes for the axes {axes}")
+
+    def resized(sizes: Sequence[dims.Dim], shape: Sequence[dims.Dim]) -> list[dims.Dim]:
+        wanted = dict(zip(axes, sizes, strict=True))
+        return [wanted.get(axis, size) for axis, size in enumerate(shape)]
+
+    zero = reshaped(context, scalar(0, data.dtype), [])
+    if any(dims.is_value(size, 0) for size in data.shape):
+        return context.apply("Expand", zero, from_dims(resized(sizes, data.shape)))
+
+    def definition(source: View, filler: View, sizes: Any) -> Any:
+        shape = resized(sizes, source.shape)
+
+        def element(*outer: Any) -> Any:
+            index, inside = list(outer), []
+            for axis in axes:
+                size = dims.as_expr(source.shape[axis])
+                # What is left over, or missing, goes to the end.
+                index[axis] += tirx.truncdiv(size - shape[axis], 2)
+                inside += [index[axis] >= 0, index[axis] < size]
+            return tirx.if_then_else(tirx.all(*inside), source(*index), filler())
+
+        return define(shape, element, "center", order)
+
+    order = order_of(data)
+    return context.emit.kernel("center", definition, data, zero, sizes, order=order)
+
+
+CONVERTERS: dict[str, Converter] = {"CenterCropPad": _center_crop_pad, "Pad": _pad}
