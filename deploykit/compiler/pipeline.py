@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from deploykit.compiler.backends.selection import backend_for
@@ -36,6 +37,10 @@ from deploykit.profile.schema import Profile
 _GROUP = ("CanonicalizeBindings", "DeadCodeElimination", "AnnotateTIROpPattern", "FuseOps")
 # Bounds the size of one kernel's expression, and with it the time to compile a long chain.
 _FUSION = {"relax.FuseOps.max_depth": 48}
+
+# TVM's classes are abstract ones, though none has a virtual subclass. Each isinstance would run
+# through Python, and in every new process search all the subclasses.
+type(tvm_ffi.Object).__instancecheck__ = type.__instancecheck__
 
 
 def lower(
