@@ -148,6 +148,11 @@ def mischief(tmp_path_factory):
         }
         EXPORT __tvm_ffi_hang() { while (forever) {} return 0; }
         EXPORT __tvm_ffi_trap() { say("last words", 10); __builtin_trap(); }
+        // With the flag AC, x86 too traps an unaligned access.
+        EXPORT __tvm_ffi_misalign() {
+          asm volatile("pushf; orl $0x40000, (%%rsp); popf; movl 1(%%rsp), %%eax" ::: "eax");
+          return 0;
+        }
     """
     folder = tmp_path_factory.mktemp("mischief")
     compile_library("host", folder, source)

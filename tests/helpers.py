@@ -105,6 +105,14 @@ def assert_computes(profile, body, inputs, opset=18, symbolic=(), tolerance=2e-5
     assert_matches(profile, model, inputs, tolerance=tolerance)
 
 
+def sh(*words, cwd=ROOT / "tests", **options):
+    """Not from the checkout's root: in a folder above its own, zig would build each libc again."""
+    command = list(map(str, words))
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -122,6 +122,12 @@ def test_a_crash_is_reported_with_its_signal_and_last_words(pool, mischief, tiny
     assert works(pool.device, tiny_bundle)
 
 
+def test_an_unaligned_access_is_put_down_to_an_old_bundle(pool, mischief):
+    with pytest.raises(DeviceError) as crash, function_on(pool.device, mischief, "misalign") as run:
+        run()
+    assert "build it again" in crash.value.hint
+
+
 def test_the_session_killed_mid_call(pool, mischief, tiny_bundle):
     with function_on(pool.device, mischief, "hang") as hang:
         threading.Timer(0.3, os.kill, (pool.agent_pids()[1], signal.SIGKILL)).start()

@@ -8,13 +8,15 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from helpers import CMAKE_SKIPPING_CXX, DIGITS, model_of, normal, saved
+from helpers import DIGITS, model_of, normal, saved
 
 import deploykit
 from deploykit import DeviceError
 from deploykit.device.files import RemoteFiles
 from deploykit.device.memory import available_bytes
 from deploykit.profile.lookup import load_profile
+from deploykit.runtime.linking import link_executable
+from deploykit.toolchain.selection import select_toolchain
 from real_kernels.debian import run
 from real_kernels.machines import DISK_MB, MACHINES, booted
 
@@ -86,26 +88,18 @@ def test_probe_verify_bench_and_tune(board, cli, tmp_path):
 
 @pytest.mark.parametrize("aot", [False, True], ids=["sdk", "aot"])
 def test_the_example_of_an_export_runs(board, bundle, aot, tmp_path):
-    export = deploykit.export(bundle, output=tmp_path / "export", aot=aot).folder
-    run(
-        "cmake",
-        "-S",
-        "example",
-        "-B",
-        "build",
-        "--toolchain",
-        export / "toolchain.cmake",
-        *CMAKE_SKIPPING_CXX,
-        cwd=export,
-    )
-    run("cmake", "--build", "build", "--target", "example", cwd=export)
+    exported = deploykit.export(bundle, output=tmp_path / "export", aot=aot)
+    export, profile = exported.folder, load_profile(board.machine.profile)
+    code, program = tmp_path / "example.o", tmp_path / "example"
+    run(export / "bin/cc", "-Iinclude", "-c", "example/example.c", "-o", code, cwd=export)
+    # With only the parts of libc that it needs, since zig takes a minute to build it whole.
+    link_executable(select_toolchain(profile), [code, exported.library], program, is_c=True)
     board.shell("mkdir -p /tmp/bundle/test")
-    for path in [export / "build/example", *filter(os.path.isfile, export.glob("bundle/**/*"))]:
+    for path in [program, *filter(os.path.isfile, export.glob("bundle/**/*"))]:
         name = "example" if path.name == "example" else path.relative_to(export)
         board.shell(f"cat >/tmp/{name} && chmod 700 /tmp/{name}", path.read_bytes())
     on_board = board.shell("cd /tmp && ./example")
-    emulator = f"qemu-{load_profile(board.machine.profile).architecture.qemu}"
-    assert on_board == run(emulator, "build/example", cwd=export)
+    assert on_board == run(f"qemu-{profile.architecture.qemu}", program, cwd=export)
     assert re.search(r"0\.\d+", on_board)
 
 

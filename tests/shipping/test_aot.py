@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import DIGITS, model_of, normal, parse_model, saved, service
+from helpers import DIGITS, model_of, normal, parse_model, saved, service, sh
 
 import deploykit
 from deploykit.data.params import read_params, write_params
@@ -59,7 +59,7 @@ def assert_agrees(actual, expected):
 def built_with(export, source, *flags):
     program = export.folder.parent / source.stem
     words = [export.folder / "bin/cc", "-I", export.folder / "include", source, export.library]
-    subprocess.run([*words, *flags, "-o", program], check=True)
+    sh(*words, *flags, "-o", program)
     return program
 
 

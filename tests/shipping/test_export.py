@@ -11,7 +11,7 @@ import sysconfig
 import numpy as np
 import pytest
 from elftools.elf.elffile import ELFFile
-from helpers import CMAKE_SKIPPING_CXX, DIGITS, model_of, normal, saved
+from helpers import CMAKE_SKIPPING_CXX, DIGITS, model_of, normal, saved, sh
 
 import deploykit
 from deploykit.device.emulation.qemu import find_emulator
@@ -26,12 +26,6 @@ from deploykit.toolchain.selection import select_toolchain
 IMAGE = {"image": (np.arange(64, dtype=np.float32) % 17 / 16).reshape(1, 1, 8, 8)}
 
 GCC = "s390x-linux-gnu-gcc"
-
-
-def sh(*words, **options):
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def printed(text):
@@ -81,8 +75,9 @@ def exported(tmp_path_factory):
     return export
 
 
+# zig takes a minute to build each target's libc. The exports for s390x are linked by GCC, below.
 @pytest.mark.parametrize("aot", [False, True], ids=["sdk", "aot"])
-@pytest.mark.parametrize("target", os.environ.get("DEPLOYKIT_TEST_PROFILES", "armeb s390x").split())
+@pytest.mark.parametrize("target", os.environ.get("DEPLOYKIT_TEST_PROFILES", "armeb").split())
 def test_the_example_builds_with_cmake_and_matches_the_host(exported, target, aot, tmp_path):
     result = exported(target, aot)
     build = cmake(result.folder, tmp_path / "build")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import DIGITS, model_of, normal, open_session, saved
+from helpers import DIGITS, model_of, normal, open_session, saved, sh
 
 import deploykit
 from deploykit.device.emulation.qemu import find_emulator
@@ -23,12 +23,6 @@ ROWS = (np.arange(1000 * 256, dtype=np.float32) % 17 / 16).reshape(1000, 256)
 WEIGHTS = {"v": normal(256, 512) / 16, "w": normal(512, 256) / 16}
 LAST_OF_64 = (np.maximum(ROWS[63] @ WEIGHTS["v"], 0) @ WEIGHTS["w"])[-1]
 LIBRARIES = ["-pthread", "-lm", "-ldl"]
-
-
-def sh(*words, **options):
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
 
 
 def numbers(text):

@@ -1,5 +1,6 @@
 """Code for a CPU that needs alignment has it, and the emulator fails code that does not."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -19,7 +20,11 @@ from deploykit.runtime.c_programs import link_c_program
 from deploykit.support.processes import run_commands
 from deploykit.toolchain.selection import select_toolchain
 from deploykit.toolchain.zig import Zig
-from deploykit.workflows.bundles.compilation import compile_model
+from deploykit.workflows.bundles.compilation import Extras, compile_model
+from deploykit.workflows.shared.programs import program_of
+
+# ARMv5's agent takes a minute to build, so by default its models run with --aot.
+AOT = "armeb-v5" not in os.environ.get("DEPLOYKIT_TEST_PROFILES", "").split()
 
 # Each puts the address of `data` in a register, runs the instructions, and exits.
 ARM = "ldr r4, =data; mov r5, #1; {}; mov r0, #0; mov r7, #1; svc 0"
@@ -178,20 +183,26 @@ def byte_model(tmp_path_factory):
 
 
 def test_a_byte_model_is_verified_and_counted_on_armv5(byte_model):
-    result = deploykit.verify(byte_model[0], profile="armeb-v5", instructions=True)
+    result = deploykit.verify(byte_model[0], profile="armeb-v5", instructions=True, aot=AOT)
     assert result.passed
     assert result.instructions > 1000
     assert not any("naligned" in note for note in result.notes)
 
 
 def test_a_bundle_that_was_compiled_without_the_rule_fails(byte_model, tmp_path, monkeypatch):
-    path, inputs = byte_model
+    (path, inputs), profile = byte_model, load_profile("armeb-v5")
     with monkeypatch.context() as patch:
         patch.setattr(cpus, "required_alignment", lambda profile: None)
-        compile_model(path, load_profile("armeb-v5"), {}, None, tmp_path / "bundle")
-    with pytest.raises(DeviceError, match=r"unaligned access: .* needs a multiple of") as caught:
-        deploykit.run(tmp_path / "bundle", inputs)
-    assert "build it again" in caught.value.hint
+        extras = Extras(static=tmp_path if AOT else None)
+        bundle = compile_model(path, profile, {}, None, tmp_path / "bundle", extras).bundle
+    with (
+        pytest.raises(DeviceError, match=r"unaligned access: .* needs a multiple of") as caught,
+        reached(profile, DeviceRequest(aot=AOT)) as device,
+        device.open() as session,
+    ):
+        session.load(program_of(bundle)).run(inputs)
+    # --aot compiles every bundle again.
+    assert AOT or "build it again" in caught.value.hint
 
 
 @pytest.mark.parametrize("target", ["armeb-v5", "mips", "powerpc"])
@@ -217,7 +228,7 @@ def test_a_qemu_without_plugins_says_that_it_checks_nothing(byte_model, tmp_path
     program.chmod(0o755)
     profile = tmp_path / "board.yaml"
     profile.write_text("{extends: armeb-v5, emulator: ./qemu}")
-    result = deploykit.verify(byte_model[0], profile=profile)
+    result = deploykit.verify(byte_model[0], profile=profile, aot=AOT)
     assert result.passed
     assert any("Unaligned accesses were not looked for" in note for note in result.notes)
     checks = deploykit.doctor(profile=profile).checks

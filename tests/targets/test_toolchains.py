@@ -1,6 +1,7 @@
 """Vendors' GNU toolchains, tried with Debian's cross compilers."""
 
 import json
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,8 @@ from deploykit.toolchain.selection import select_toolchain
 from deploykit.toolchain.zig import Zig, zig_command, zig_program
 
 S390X = "s390x-linux-gnu"
+# An agent takes a minute to build, so by default only the one that other tests share.
+ASKED_FOR = {"arm-linux-gnueabihf"} & set(os.environ.get("DEPLOYKIT_TEST_PROFILES", "").split())
 
 
 def profile_with(folder, toolchain, base="s390x"):
@@ -32,7 +35,7 @@ def wrapper(path, lines=""):
     path.chmod(0o755)
 
 
-@pytest.mark.parametrize("name", [S390X, "arm-linux-gnueabihf"])
+@pytest.mark.parametrize("name", [S390X, *ASKED_FOR])
 def test_a_dynamic_agent_runs_models_on_that_system_s_glibc(name):
     result = deploykit.verify(DIGITS, profile=name)
     assert (result.passed, result.notes) == (True, ())

@@ -4,7 +4,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from helpers import model_of, normal, saved
+from helpers import model_of, normal, saved, sh
 from tflite_files import Subgraph, by_litert
 
 import deploykit
@@ -156,7 +156,7 @@ def test_both_exports_start_a_whole_batch_at_the_zero_point(bundle, expected, tm
     source, program = tmp_path / "main.c", tmp_path / "main"
     source.write_text(AOT_PROGRAM if aot else SDK_PROGRAM)
     words = [export.folder / "bin/cc", "-I", export.folder / "include", source, export.library]
-    subprocess.run([*words, "-o", program], check=True)
+    sh(*words, "-o", program)
     done = subprocess.run([program, bundle], input=X.tobytes(), capture_output=True, check=True)
     found = np.frombuffer(done.stdout, np.float32).reshape(X.shape)
     np.testing.assert_allclose(found, expected["y"], atol=1e-4)
