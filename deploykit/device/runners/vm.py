@@ -50,9 +50,9 @@ class VmModel(LoadedModel):
         self.load_seconds = linking_seconds + seconds
         # The VM keeps shapes on the last, which must be the CPU.
         devices = [dl_device] if dl_device == CPU else [dl_device, CPU]
-        # The pool keeps every size that it has seen, and a growing state has a new one each step.
+        # TVM's pool keeps every size that it has seen, and a growing state has a new one each step.
         grows = any(state.grows for state in program.states)
-        allocator = _NAIVE_ALLOCATOR if grows else _POOLED_ALLOCATOR
+        allocator = _NAIVE_ALLOCATOR if grows and not session.extensions else _POOLED_ALLOCATOR
         settings = []
         for device in devices:
             settings += [device.device_type, device.device_id, allocator]
@@ -72,10 +72,14 @@ class VmModel(LoadedModel):
     def _calls_of_stream(self) -> VmCalls:
         """A key-value cache that no step fetches grows in place, if the library can do that."""
         client, program = self._client, self._program
-        feeds, fetched = np.full(len(program.input_names), -1, np.int64), program.step_outputs
+        # Each row is a Feed of native/plan/cache.h.
+        feeds, fetched = (
+            np.tile(np.int64([-1, 0]), (len(program.input_names), 1)),
+            program.step_outputs,
+        )
         for state in program.states:
             if state.output not in fetched:
-                feeds[state.input_index] = state.output_index
+                feeds[state.input_index, 0] = state.output_index
         entry, options = _ENTRY, []
         if any(state.grows for state in program.states) and self._has(self._machine, STREAMED_MAIN):
             entry, options = STREAMED_MAIN, [client.put(feeds)]
@@ -88,6 +92,7 @@ class VmModel(LoadedModel):
             set_arguments,
             client.calling(self._invoke, entry),
             lambda index: client.calling(self._get_output, entry, index),
+            options[0] if options else None,
         )
 
     def _send_weights(self, weights: Sequence[Array]) -> None:

@@ -16,6 +16,8 @@ class VmCalls:
     set_arguments: Callable[[Iterable[RemoteTensor]], Request]
     invoke: Request
     get_output: Callable[[int], Request]
+    feeds: RemoteTensor | None
+    """After a run, its second column tells which inputs are caches that grew in place."""
 
 
 class VmStream:
@@ -34,6 +36,8 @@ class VmStream:
         """Those last sent, whose memory the next of the same shape reuses."""
         self._state: dict[str, RemoteTensor] = {}
         """Results of the last step, by the input that each feeds."""
+        self._in_place: set[int] = set()
+        """The outputs that the last step appended to where they lay."""
 
     def step(self, inputs: Tensors) -> dict[str, Array]:
         """If it fails, the state stays as it was."""
@@ -48,23 +52,40 @@ class VmStream:
             for name in self._program.input_names
         )
         requests += [self._calls.set_arguments(arguments), self._calls.invoke]
-        replies = client.exchange([*requests, *self._get_outputs.values()])
-        results = dict(zip(self._get_outputs, replies[len(requests) :], strict=True))
+        results = self._results_after(requests)
 
         spent = [*self._state.values(), *results.values()]
         self._state = {state.input: results[state.output_index] for state in self._program.states}
         # A result may be an input itself, as in a delay line. Then that must not be written again.
         for name, tensor in list(self._inputs.items()):
-            if any(_overlap(tensor, kept) for kept in self._state.values()):
+            if name in self._state or any(_overlap(tensor, kept) for kept in self._state.values()):
                 spent.append(self._inputs.pop(name))
         kept = {id(tensor) for tensor in self._state.values()}
         releases = {id(t): client.releasing(t) for t in spent if id(t) not in kept}
         wanted = {name: results[index] for name, index in self._fetched.items()}
         return self._fetch(wanted, list(releases.values()))
 
+    def _results_after(self, requests: list[Request]) -> dict[int, RemoteTensor]:
+        """A decoder has dozens of caches, so one that stays in place keeps its handle."""
+        client, feeds, states = self._client, self._calls.feeds, self._program.states
+        wanted = {i: get for i, get in self._get_outputs.items() if i not in self._in_place}
+        reading = [client.reading(feeds)] if feeds else []
+        replies = client.exchange([*requests, *wanted.values(), *reading])
+        results = dict(zip(wanted, replies[len(requests) :], strict=False))
+        if not feeds:
+            return results
+        flags = replies[-1][:, 1].tolist()
+        stayed = {s.output_index: self._state[s.input] for s in states if flags[s.input_index]}
+        if moved := sorted(self._in_place - stayed.keys()):
+            results |= zip(
+                moved, client.exchange([self._get_outputs[i] for i in moved]), strict=True
+            )
+        self._in_place = set(stayed)
+        return stayed | results
+
     def reset(self) -> None:
         kept = {id(tensor): tensor for tensor in self._state.values()}
-        self._state = {}
+        self._state, self._in_place = {}, set()
         self._client.exchange([self._client.releasing(tensor) for tensor in kept.values()])
 
     def release(self) -> None:

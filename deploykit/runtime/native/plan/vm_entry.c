@@ -301,9 +301,9 @@ static void view_caches(TVMFFIAny* inputs, DLTensor* views) {
 
 /* Whether its output will feed its own input, and no other. */
 static bool is_fed_back(const DLTensor* feeds, const Cache* cache) {
-  const int64_t* const outputs = feeds->data;
+  const Feed* const rows = feeds->data;
   for (uint32_t input = 0; input < feeds->shape[0]; ++input) {
-    if ((outputs[input] == cache->output) != (input == cache->input)) return false;
+    if ((rows[input].output == cache->output) != (input == cache->input)) return false;
   }
   return cache->input < feeds->shape[0];
 }
@@ -335,11 +335,13 @@ static int make_cache(Run* run, const TVMFFIAny* given, const Cache* cache, TVMF
 
 static int make_caches(Run* run, const TVMFFIAny* given, TVMFFIAny* made) {
   const DLTensor* const feeds = tensor_in(&given[kFeeds]);
-  if (!is_usable(feeds, 1, kDLInt, 64)) return misfit();
+  if (!is_usable(feeds, 2, kDLInt, 64) || feeds->shape[1] != 2) return misfit();
   for (const Cache* cache = model->caches; cache < model->caches + model->cache_count; ++cache) {
     const GrowingCache* const past = growing_cache_in(&given[kFirstTensor + cache->input]);
     if (past) run->frame[cache->past_pitch] = past->pitch;
-    if (is_fed_back(feeds, cache) && make_cache(run, given, cache, &made[cache->output])) return -1;
+    if (!is_fed_back(feeds, cache)) continue;
+    if (make_cache(run, given, cache, &made[cache->output])) return -1;
+    ((Feed*)feeds->data)[cache->input].is_in_place = run->frame[cache->is_in_place];
   }
   return 0;
 }

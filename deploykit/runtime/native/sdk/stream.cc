@@ -132,10 +132,10 @@ deploykit_tensor Stream::Output(const char* name) const {
 
 ffi::Tensor Stream::Feeds() const {
   const int64_t count = model_->argument_count;
-  const ffi::Tensor feeds = NewTensor({count}, {kDLInt, 64, 1});
-  int64_t* const outputs = static_cast<int64_t*>(feeds.data_ptr());
-  std::fill_n(outputs, count, -1);
-  for (const State& state : model_->states) outputs[state.argument] = state.result;
+  const ffi::Tensor feeds = NewTensor({count, 2}, {kDLInt, 64, 1});
+  Feed* const rows = static_cast<Feed*>(feeds.data_ptr());
+  std::fill_n(rows, count, Feed{-1, 0});
+  for (const State& state : model_->states) rows[state.argument].output = state.result;
   return feeds;
 }
 
