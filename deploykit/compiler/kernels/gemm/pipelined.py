@@ -55,14 +55,14 @@ class PipelinedLoop:
     """How many use these weights in turn. They fetch the next as many from memory, evenly."""
 
     def sum_into(
-        self, tile: Buffer, rows: Sequence[Expr], panels: Sequence[Expr], turn: Expr
+        self, tile: Buffer, rows: Sequence[Expr], weights: Expr, turn: Expr, *later_panels: Expr
     ) -> loops.Stmt:
-        """`rows` and `panels` are the loads of the first step. `turn` counts the `tiles`."""
+        """The operands are the loads of the first step. `turn` counts the `tiles`."""
+        panels = weights, *later_panels
         name, code, depths = self.instructions.name, Code(), range(len(self.outer) + 1)
         operands = {f"row{i}": tirx.address_of(row) for i, row in enumerate(rows)}
         operands |= {f"weights{i}": tirx.address_of(panel) for i, panel in enumerate(panels)}
         if self._shares_fetching:
-            (weights,) = panels
             *panel, lane = weights.indices
             size = self._steps * self.nr
             share = lane + size + turn * (size // self.tiles)

@@ -358,8 +358,8 @@ class GemmLoops:
                 tiles=self.tiles_per_block,
             )
             inputs = [at(product.a, row, outer) for row in rows]
-            weights = [at(product.b, rows[0], panel) for panel in self._panels_of(tile, outer)]
-            return loop.sum_into(registers, inputs, weights, tile_number)
+            first, *later = (at(product.b, rows[0], each) for each in self._panels_of(tile, outer))
+            return loop.sum_into(registers, inputs, first, tile_number, *later)
 
         whole, rest = divmod(extent, slices.length)
         if not rest:

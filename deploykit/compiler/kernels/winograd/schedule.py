@@ -297,8 +297,7 @@ class WinogradLoops:
             rows_ahead=self.prefetches * self.inputs_ahead,
             tiles=self.groups,
         )
-        rows = [value(row, 0) for row in range(tile.mr)]
-        return loop.sum_into(registers, rows, [weights], group)
+        return loop.sum_into(registers, [value(row, 0) for row in range(tile.mr)], weights, group)
 
     def _finish(
         self, products: Buffer, offset: Expr, first: Expr, number: Expr, panel: Expr
