@@ -31,7 +31,7 @@ def pack_codes(
     the first in its lowest bits. So a shift and a mask give one step of all columns.
     """
     if is_signed:
-        codes = codes ^ np.uint8(0x80)
+        codes = codes ^ np.uint8(sum(1 << top for top in range(bits - 1, 8, bits)))
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     field = np.dtype(f"<u{field_bits // 8}")
     places = np.arange(0, field_bits, bits, dtype=field)[:, np.newaxis]

@@ -1,5 +1,7 @@
 """MatMulNBits, whose `accuracy_level` of 4 rounds each block of its input to int8."""
 
+import os
+
 import numpy as np
 import onnx
 import pytest
@@ -7,12 +9,16 @@ from aot import outputs_ahead_of_time
 from helpers import model_of, normal, run_model, saved
 
 import deploykit
+from deploykit.compiler.building.backend import Scheduled
+from deploykit.compiler.microkernels.table import MICROKERNELS
 from deploykit.profile.lookup import load_profile
 from deploykit.reference.onnx_runtimes import Reference, import_onnx_runtime
 
+PROFILES = os.environ.get("DEPLOYKIT_TEST_PROFILES", "aarch64-dotprod aarch64_be s390x mips")
 DEPTH = 136
-# Bits, block, columns and the kind of zero points.
+# Bits, block, columns, the kind of zero points, and any other accuracy level.
 FORMS = [(4, 32, 37, None), (4, 64, 5, "packed"), (8, 32, 18, "packed"), (2, 16, 16, None)]
+FORMS += [(4, 32, 19, "packed", 0)]
 
 
 class Layer:
@@ -73,7 +79,7 @@ def assert_right(layers, x, outputs):
         assert (abs(outputs[f"y{n}"] - expected) <= limits).all(), (n, len(x))
 
 
-@pytest.mark.parametrize("name", ["aarch64-dotprod", "aarch64_be", "armeb", "s390x", "mips"])
+@pytest.mark.parametrize("name", PROFILES.split())
 def test_tiles_and_single_rows_are_right_on_each_kind_of_cpu(name):
     layers, x = [Layer(*form) for form in FORMS], rows_of(5)
     outputs = outputs_ahead_of_time(load_profile(name), model_with(layers, x), {"x": x})
@@ -81,12 +87,28 @@ def test_tiles_and_single_rows_are_right_on_each_kind_of_cpu(name):
 
 
 def test_a_free_number_of_rows_takes_every_path():
-    layers = [Layer(*form) for form in [*FORMS, (4, 32, 9, "float")]]
+    layers = [
+        Layer(*form)
+        for form in [*FORMS, (4, 32, 9, "float"), (2, 16, 3, None, 0), (8, 16, 20, None, 1)]
+    ]
     inputs = [{"x": rows_of(count)} for count in (1, 2, 3, 7, 145, 290)]
     model = model_with(layers, inputs[0]["x"], [("x", 0, "rows")])
     for given, (actual, reference) in zip(inputs, run_model("host", model, *inputs), strict=True):
         assert_right(layers, given["x"], actual)
         assert_right(layers, given["x"], reference)
+
+
+@pytest.mark.parametrize("name", ["8c4_avx2", "8c4_avxvnni"])
+def test_the_portable_twin_reads_the_same_packing(name, monkeypatch):
+    backend, rows = "deploykit.compiler.backends.cpu", [r for r in MICROKERNELS if r.name == name]
+    monkeypatch.setattr(f"{backend}.microkernels_for", lambda *_: rows)
+    monkeypatch.setattr(
+        f"{backend}.CpuBackend.schedule",
+        lambda self, function: Scheduled(self.schedule_for_twin(function)),
+    )
+    layers, x = [Layer(*form) for form in FORMS[1:3]], rows_of(4)
+    model = model_with(layers, x)
+    assert_right(layers, x, outputs_ahead_of_time(load_profile("host"), model, {"x": x}, False))
 
 
 def test_without_the_integer_kernels_the_input_is_rounded_alike():

@@ -68,12 +68,13 @@ def _matmul_n_bits(context: Context, node: Node) -> Value:
     if depth % block:
         data = data.apply("Pad", from_dims([0, 0, 0, -depth % block]))
     weights = low_bit.Blocks(bits, block, *(table.value for table in tables))
-    if not rounds_by_block(node.proto):
-        product = _tiled_product(data, tables, bits, block)
-    elif low_bit.has_kernel(context, weights):
-        product = low_bit.product_of_bytes(context, data.value, weights)
+    rounds = rounds_by_block(node.proto)
+    if low_bit.has_kernel(context, weights):
+        multiply = low_bit.product_of_bytes if rounds else low_bit.product_of_floats
+        product = multiply(context, data.value, weights)
     else:
-        product = _tiled_product(_rounded_by_block(data, block), tables, bits, block)
+        data = _rounded_by_block(data, block) if rounds else data
+        product = _tiled_product(data, tables, bits, block)
     result = data.like(product) + node[5] if node.optional(5) else data.like(product)
     return result.reshape(*outer, columns).value
 

@@ -7,7 +7,7 @@ from typing import Self
 from tvm import tirx
 
 from deploykit.compiler.kernels.low_bit.dots import Dots
-from deploykit.compiler.kernels.low_bit.product import Panel, Tiles
+from deploykit.compiler.kernels.low_bit.product import Packing, Panel, Tiles
 from deploykit.compiler.kernels.low_bit.rounding import BIAS
 from deploykit.compiler.tir import loops
 from deploykit.compiler.tir.assembly import keep_rolled
@@ -37,6 +37,10 @@ class ByteTiles(Tiles):
     @property
     def nr(self) -> int:
         return self.dots.nr
+
+    @property
+    def packing(self) -> Packing:
+        return Packing(self.dots.kr, self.dots.field_bits, self.dots.word, self.dots.is_signed)
 
     def portable(self) -> Self:
         return replace(self, dots=self.dots.portable())

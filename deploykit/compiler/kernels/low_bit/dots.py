@@ -133,7 +133,7 @@ class Dots(ABC):
     def portable(self) -> "Dots":
         """Its twin, which reads the same packed codes and gives the same sums on any CPU."""
         plain = replace(self.kernel.portable(), nr=self.columns, kr=self.kr)
-        if self.is_signed or self.bits < 8:
+        if self.is_signed:
             plain = replace(plain, lhs="int8")
         return TableDots(plain, self.bits, self.mr, self.vectors, rolled_depth=self.kr)
 
@@ -157,7 +157,9 @@ class TableDots(Dots):
     def multiply_add(self, sums: Expr, activations: Expr, codes: Expr) -> Expr:
         if self._is_swapped:
             unsigned = tirx.reinterpret("u" + str(codes.ty), codes)
-            return self.kernel.multiply_add(sums, unsigned, activations)
+            # A twin takes any types, but reads only the first column of its left side.
+            pair = (unsigned, activations) if self.kernel.emit else (activations, unsigned)
+            return self.kernel.multiply_add(sums, *pair)
         sides = (convert(side, self.kernel.operands) for side in (activations, codes))
         return self.kernel.multiply_add(sums, *sides)
 

@@ -29,6 +29,16 @@ class Panel:
     zeros: Buffer | None
 
 
+@dataclass(frozen=True)
+class Packing:
+    """As `frontend/low_bit.py` takes it."""
+
+    kr: int
+    field_bits: int
+    word: str
+    is_signed: bool
+
+
 class Tiles(ABC):
     """What is done with a panel. Results are vectors of float32 in the order of its columns."""
 
@@ -39,6 +49,10 @@ class Tiles(ABC):
     @property
     @abstractmethod
     def nr(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def packing(self) -> Packing: ...
 
     @abstractmethod
     def unpack(self, code: Code, panel: Panel, depth: int) -> Buffer: ...
