@@ -40,7 +40,7 @@ _FUSION = {"relax.FuseOps.max_depth": 48}
 
 # TVM's classes are abstract ones, though none has a virtual subclass. Each isinstance would run
 # through Python, and in every new process search all the subclasses.
-type(tvm_ffi.Object).__instancecheck__ = type.__instancecheck__
+type(tvm_ffi.Object).__instancecheck__ = type.__instancecheck__  # type: ignore[assignment]
 
 
 def lower(

@@ -147,6 +147,7 @@ def _cached(zig: Zig, name: str) -> Path:
 
 
 def _inside(folder: Path, command: Command) -> Command:
-    """Its outputs, and zig's copies of them, go there."""
-    caches = dict.fromkeys(("ZIG_LOCAL_CACHE_DIR", "ZIG_GLOBAL_CACHE_DIR"), str(folder))
+    """Its outputs, and zig's copies of them, go there. zig's parsed library is kept for the day."""
+    for_the_day = command.environment["ZIG_LOCAL_CACHE_DIR"]
+    caches = {"ZIG_LOCAL_CACHE_DIR": str(folder), "ZIG_GLOBAL_CACHE_DIR": for_the_day}
     return replace(command, environment={**command.environment, **caches}, folder=folder)

@@ -3,6 +3,7 @@
 The key is the scheduled IR itself, so other weights or another graph with those kernels find it.
 """
 
+import hashlib
 import shutil
 import time
 from collections.abc import Callable
@@ -29,7 +30,8 @@ def compiled_once(
 ) -> Path:
     """`compile_` writes `path`. The other arguments must be all that decides its bytes."""
     day = content_key(time.strftime("%F"), source_digest(), generator_versions())
-    key = content_key(tvm.ir.save_json(module), str(target), profile.model_dump_json(), settings)
+    ir = hashlib.sha256(tvm.ir.save_json(module).encode()).hexdigest()
+    key = content_key(ir, str(target), profile.model_dump_json(), settings)
     with suppress(OSError, DeploykitError):
         shutil.copyfile(cache_path(SCRATCH, day, key), path)
         return path

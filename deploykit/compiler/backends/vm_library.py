@@ -18,6 +18,7 @@ from deploykit.compiler.program import LoweredProgram
 from deploykit.compiler.target import llvm_target
 from deploykit.profile.lookup import load_profile
 from deploykit.profile.schema import Profile
+from deploykit.toolchain.selection import select_toolchain
 
 # Operations in a run, which then takes some tens of milliseconds.
 _MOST_UNOPTIMISED_WORK = 10**7
@@ -41,8 +42,12 @@ def write_vm_libraries(
 
     if library and (planned := _plan(program, profile, optimisations)):
         write_planned_library(planned, profile, library, scratch)
-    elif library:
+    elif library and profile.gpu:
         program.backend.write_library(by_kernel(), library, scratch)
+    elif library:
+        write = functools.partial(program.backend.write_library, by_kernel(), library, scratch)
+        linker = select_toolchain(profile).identity
+        compiled_once(library, write, by_kernel(), llvm_target(profile), profile, linker)
     if twin and library and host == profile:
         twin.write_bytes(library.read_bytes())
     elif twin:
