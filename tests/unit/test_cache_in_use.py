@@ -91,6 +91,8 @@ def test_a_served_device_starts_again_after_the_cache_is_cleared(tmp_path, monke
     shared, own = cache_root(), tmp_path / "cache"
     with running_command():
         built = deploykit.build(model, profile="host", output=tmp_path / "bundle", inputs=inputs)
+        # So that it is copied, and not built again.
+        deploykit.build(profile="host")
         wanted = [*shared.glob("llvm/*"), *claimed_folders(shared) - {shared / "zig"}]
         for folder in wanted:
             if folder.parent.name in ("llvm", "products") and folder.is_dir():
