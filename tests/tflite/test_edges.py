@@ -96,8 +96,11 @@ def odd_scales(g):
         result = "int8", 1.3 * 2.0**-exponent, 3
         g.add("MUL", [steps, g.constant([1], "int8", 1.0)], result, "Mul")
     fine = [given(g, "int16", values, 1e-5) for values in ([1, 2, 3], [2, 2, 2])]
+    counts = np.arange(-4000, 4000, 100)
+    near_ties = [given(g, "int16", 7 * counts, 1e-5), given(g, "int16", counts, 7e-5)]
     for name in ("LESS", "GREATER_EQUAL", "EQUAL"):
         g.add(name, fine, "bool")
+        g.add(name, near_ties, "bool")
     wide = g.input("int16", [64], 2e-4)
     g.add("LEAKY_RELU", [wide], ("int16", 2e-4, 0), "LeakyRelu", alpha=-0.25)
     g.add("MUL", [wide, g.input("int16", [64], 1e-3)], ("int8", 0.05, 3), "Mul")
@@ -114,8 +117,8 @@ def rare_products(g):
     for scale in (0.01, g.random.uniform(0.005, 0.01, 8)):
         operands = x, in_one_block_a_row(g, 8, scale), None
         g.add("FULLY_CONNECTED", operands, ("int8", 0.0317, 0), "FullyConnected")
-    matrix = g.weights("int8", (16, 2), 0.01, 5)
-    g.add("BATCH_MATMUL", [x, matrix], "int32", "BatchMatMul")
+    operands = g.input("int8", (5, 16), 0.02), g.weights("int8", (16, 2), 0.01)
+    g.add("BATCH_MATMUL", operands, "int32", "BatchMatMul")
     image = g.input("int8", (1, 3, 3, 2), 0.02, 3)
     operands = image, g.weights("int8", (1, 2, 2, 2), 0.01, 9), g.weights("int32", [2], 2e-4)
     g.add("DEPTHWISE_CONV_2D", operands, ("int8", 0.05, 0), "DepthwiseConv2D", **STRIDES)
@@ -246,6 +249,14 @@ def test_the_first_channels_scale_never_stands_for_the_others(tmp_path):
     operands = g.input("int8", [2], 0.1), g.constant([1, 1], "int8", [0.1, 0.2], name="gains")
     g.add("MUL", operands, ("int8", 0.1, 0), "Mul")
     with pytest.raises(InputError, match="'gains' has a scale for each channel"):
+        prepare_model(g.save(tmp_path / "model.tflite"), {})
+
+
+def test_raw_sums_of_bytes_never_pass_over_a_zero_point(tmp_path):
+    g = Subgraph()
+    operands = g.input("int8", (5, 16), 0.02, 3), g.weights("int8", (16, 2), 0.01)
+    g.add("BATCH_MATMUL", operands, "int32", "BatchMatMul")
+    with pytest.raises(InputError, match="zero points must be 0"):
         prepare_model(g.save(tmp_path / "model.tflite"), {})
 
 

@@ -197,9 +197,9 @@ def _extreme(call: Call) -> Value:
 
 
 def _compare(call: Call) -> Value:
-    """LiteRT orders int16 as it is stored, and rescales other quantized values."""
-    is_order = _COMPARISONS[call.kind] != "Equal"
-    if _is_quantized(call) and not (is_order and call[0].dtype == "int16"):
+    if _is_quantized(call) and call[0].dtype == "int16":
+        a, b, _ = _on_common_scale(call, 14)
+    elif _is_quantized(call):
         a, b = (
             rescale(centred(call[i], call.tensor(i)) * 256, call.tensor(i).scale) for i in (0, 1)
         )

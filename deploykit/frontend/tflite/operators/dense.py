@@ -93,7 +93,8 @@ def _batch_matmul(call: Call) -> Value:
     if a.dtype == b.dtype == "float32":
         return a @ b
     if result.dtype == "int32":
-        # This kernel of LiteRT takes no notice of zero points.
+        if any(tensor.is_quantized and tensor.zero_point for tensor in (first, second)):
+            raise Unsupported("with an int32 result, its operands' zero points must be 0")
         return a.apply("MatMulInteger", b)
     scales = _column_scales(second, b, options.adjY)
     if products.is_hybrid(a, b):
