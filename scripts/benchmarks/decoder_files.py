@@ -167,6 +167,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--layers", type=int, help="keep only so many, in files named for that")
+    parser.add_argument("--words", type=int, help="keep only so many of the vocabulary")
     parser.add_argument("--gguf", action="store_true", help="write model.gguf, and no ONNX")
     options = parser.parse_args()
     config = json.loads((options.folder / "config.json").read_text())
@@ -174,8 +175,13 @@ def main() -> None:
     if options.gguf:
         write_gguf(options.folder, config, weights)
         return
+    if options.words:
+        config["vocab_size"] = options.words
+        for name in weights.keys() & {"model.embed_tokens.weight", "lm_head.weight"}:
+            weights[name] = weights[name][: options.words]
     model = Decoder(config, weights).model(options.layers or config["num_hidden_layers"])
     stem = f"layers{options.layers}" if options.layers else "model"
+    stem += f"_words{options.words}" if options.words else ""
     onnx.save(model, options.folder / f"{stem}.onnx")
     onnx.save(in_four_bits(model), options.folder / f"{stem}_q4.onnx")
 
