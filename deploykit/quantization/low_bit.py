@@ -107,9 +107,16 @@ class _Writer(Writer):
         node, weights = self._layers.nodes[layer], self._layers.weights_at(layer, precision)
         codes = self.constant(node.name, "codes", weights.codes.reshape(len(weights.codes), -1))
         inputs = [codes, node.input[1], self.constant(node.name, "scales", weights.scales)]
-        options = {"bits": int(precision), "block_size": BLOCK, "domain": _VENDOR}
         self.nodes.append(
-            make_node("GatherBlockQuantized", inputs, node.output, node.name, **options)
+            make_node(
+                "GatherBlockQuantized",
+                inputs,
+                node.output,
+                node.name,
+                domain=_VENDOR,
+                bits=int(precision),
+                block_size=BLOCK,
+            )
         )
 
     def add_product(self, layer: int, precision: Precision) -> None:
