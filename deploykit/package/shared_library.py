@@ -1,4 +1,4 @@
-"""The library of --aot as a shared one, which loads under any libc."""
+"""The library of --aot as a shared one, which loads under glibc and under musl."""
 
 import re
 import zlib
@@ -11,6 +11,9 @@ from deploykit.support.processes import run_commands
 from deploykit.toolchain.base import Arguments
 from deploykit.toolchain.zig import Zig, zig_command
 
+_LIBM = "libm.so.6"
+"""glibc's name for it, which musl's loader takes to mean musl itself."""
+
 
 def soname_of(library: StaticLibrary) -> str:
     """A program holds the header's sizes, the workspace's too. So the version is its checksum."""
@@ -19,7 +22,7 @@ def soname_of(library: StaticLibrary) -> str:
 
 
 def shared_library_of(library: StaticLibrary, profile: Profile) -> Path:
-    """The compiler's helpers are inside. What it still needs of libm, the process supplies."""
+    """The compiler's helpers are inside. It names libm only if it calls that."""
     soname, zig = soname_of(library), Zig(profile)
 
     def link(scratch: Path) -> Path:
@@ -27,17 +30,26 @@ def shared_library_of(library: StaticLibrary, profile: Profile) -> Path:
         if _needs_other_code(library, scratch):
             helpers = shareable_helpers(zig)
             inputs = [*inputs, helpers, f"--exclude-libs={helpers.name}"]
-        arguments = [f"-soname={soname}", "-zrelro", "-znow", *inputs]
-        run_commands([zig.link_library(arguments, scratch / soname)])
-        return scratch / soname
+        arguments, shared = [f"-soname={soname}", "-zrelro", "-znow", *inputs], scratch / soname
+        run_commands([zig.link_library(arguments, shared)])
+        if _has_undefined_symbols(shared, ".dynsym"):
+            # The stub is empty: the archive only tells the linker the machine.
+            stub = scratch / _LIBM
+            run_commands([zig.link_library([f"-soname={_LIBM}", library.archive], stub)])
+            run_commands([zig.link_library([*arguments, "--no-as-needed", stub], shared)])
+        return shared
 
     return made_once(library.folder / soname, link)
 
 
 def _needs_other_code(library: StaticLibrary, scratch: Path) -> bool:
+    run_commands([zig_command("unpacking", ["ar", "x", "--output", scratch, library.archive])])
+    return _has_undefined_symbols(next(scratch.glob("*.o")), ".symtab")
+
+
+def _has_undefined_symbols(path: Path, table: str) -> bool:
     from elftools.elf.elffile import ELFFile
 
-    run_commands([zig_command("unpacking", ["ar", "x", "--output", scratch, library.archive])])
-    with next(scratch.glob("*.o")).open("rb") as file:
-        symbols = ELFFile(file).get_section_by_name(".symtab").iter_symbols()
+    with path.open("rb") as file:
+        symbols = ELFFile(file).get_section_by_name(table).iter_symbols()
         return any(symbol.name and symbol["st_shndx"] == "SHN_UNDEF" for symbol in symbols)

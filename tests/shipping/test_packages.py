@@ -18,6 +18,7 @@ from tflite_files import Subgraph
 import deploykit
 from deploykit.package.distributions import architectures
 from deploykit.profile.lookup import load_profile
+from deploykit.toolchain.checks import needed_versions
 
 X = normal(3, 64)
 
@@ -158,9 +159,9 @@ int main(void) {
 
 
 def check_installation(root, tmp_path):
-    """A program links with what is there, and still runs once that is stripped."""
+    """A program links with what is there, with no -lm, and still runs once that is stripped."""
     (tmp_path / "main.c").write_text(PROGRAM)
-    flags = [f"-I{root}/usr/include", f"-L{root}/usr/lib", "-lnet_model", "-lm"]
+    flags = [f"-I{root}/usr/include", f"-L{root}/usr/lib", "-lnet_model"]
     subprocess.run(["gcc", tmp_path / "main.c", *flags, "-o", tmp_path / "main"], check=True)
     (library,) = root.glob("usr/lib/libnet_model.so.*")
     subprocess.run(["strip", library], check=True)
@@ -217,6 +218,7 @@ def test_a_shared_library_for_a_bare_cpu_needs_no_helper(digits_bundle, tmp_path
     deploykit.export(digits_bundle, output=tmp_path / "o", aot=True, max_shapes=bounds)
     with (tmp_path / "o/lib/shared/libdigits_model.so").open("rb") as file:
         symbols = list(ELFFile(file).get_section_by_name(".dynsym").iter_symbols())[1:]
+    assert not needed_versions(tmp_path / "o/lib/shared/libdigits_model.so")
     assert {symbol.name for symbol in symbols} == {"digits_model_run", "digits_model_run_with"}
 
 
