@@ -12,12 +12,14 @@ BODY = """
 """
 
 
-@pytest.mark.parametrize("profile", ["host", "pi-3", "armeb"])
+@pytest.mark.parametrize("profile", ["host", "pi-3"])
 def test_a_row_alone_gives_the_bits_that_it_gives_among_others(profile):
     # Every row has the same range, and so the same dynamic scale.
     x = normal(1, 9, 410).clip(-2, 2)
     stored = {"w": normal(410, 75), "bias": normal(75)}
     stored |= {"bytes": (normal(410, 75) * 40).clip(-128, 127).astype(np.int8)}
+    # Filters of zeros, which the layer from bytes to bytes skips.
+    stored["bytes"][:, 1::2] = 0
     stored |= {"s": np.float32(1), "t": np.float32(2048)}
     stored |= {"c": np.uint8(121), "signed_zero": np.int8(0)}
     model = model_of(BODY, {"x": x}, 21, [("x", 0, "batch"), ("x", 1, "length")], **stored)

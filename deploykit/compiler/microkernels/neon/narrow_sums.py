@@ -21,6 +21,8 @@ _FIRST_ROW, _ENTRY = "x13", "x14"
 _DECODED = (("x15", "x16", "x17"), ("x19", "x20", "x21"))
 _TERMS = (("x22", "x23"), ("x24", "x25"))
 _LARGEST_OFFSET = 4095
+# Fewer do not repay the flash of a second loop.
+_LEAST_ROUNDS_TO_SPLIT = 8
 
 
 def registers_for(mr: int, vectors: int) -> int:
@@ -88,15 +90,16 @@ class NarrowSums(Pairs):
         asm.label(_SUMMED)
 
     def _loop(self) -> None:
-        """One row leaves the integer pipeline no idle slots, so it stops at the list's end."""
-        if not self.is_bounded or self.run.mr > 1:
+        """A long one passes to rounds without entries where the list ends."""
+        if not self.is_bounded or self._looped_rounds < _LEAST_ROUNDS_TO_SPLIT:
             super()._loop()
             return
         asm, one_round, entry = self.asm, self._stages(ROUND), _DECODED[0][0]
-        next_list = 4 + 4 * room_for(self.product.depth, self.run.nr)
-        asm.prefetch(_EXCESS, min(next_list, _LARGEST_OFFSET))
         with asm.loop(_LISTED, asm.scratch):
-            asm.prefetch(_ENTRY, min(next_list + asm.line_bytes, _LARGEST_OFFSET))
+            if self.run.mr == 1:
+                # Each list is then read once and only in part, which the core cannot follow.
+                next_list = 4 + 4 * room_for(self.product.depth, self.run.nr)
+                asm.prefetch(_ENTRY, min(next_list, _LARGEST_OFFSET))
             asm.load_word(entry, _ENTRY, 0)
             asm.jump_if(entry, "eq", f"{_UNLISTED}f")
             self._multiply_all(one_round, then=one_round)
