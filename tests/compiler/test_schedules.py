@@ -71,6 +71,12 @@ def test_depthwise_convolution(profile, data, rank, groups, multiplier):
     )
 
 
+def test_several_filters_for_each_channel(profile):
+    body = "y = Conv<group=5, pads=[1,1,1,1]>(x, w) y_strided = Conv<group=5, strides=[2,1]>(x, v)"
+    weights = {"w": normal(20, 1, 3, 3), "v": normal(15, 1, 3, 2)}
+    assert_computes(profile, body, {"x": normal(2, 5, 6, 7)}, symbolic=[("x", 0, "n")], **weights)
+
+
 @few
 @given(st.data(), st.integers(1, 2), channels, channels, st.integers(1, 2))
 def test_transposed_convolution(profile, data, rank, depth, filters, groups):

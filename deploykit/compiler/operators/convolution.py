@@ -15,7 +15,8 @@ from deploykit.compiler.building.context import (
     per_channel,
 )
 from deploykit.compiler.building.emitter import Fusion, View
-from deploykit.compiler.building.values import Value, channels_last
+from deploykit.compiler.building.tensor import Tensor
+from deploykit.compiler.building.values import Value, channels_last, from_dims
 from deploykit.compiler.kernels import geometry
 from deploykit.compiler.kernels.depthwise import depthwise_family, depthwise_in_patches
 from deploykit.compiler.kernels.gemm import definition as gemm
@@ -71,13 +72,27 @@ def convolve(
     if data.dtype != filters.dtype:
         raise Unsupported("its filters do not suit its input")
     data = context.emit.assume_shape(data, (data.shape[0], depth * groups, *data.shape[2:]))
-    if 1 < groups == columns and depth == 1 and geometry.is_small(window):
+    is_depthwise = groups > 1 and depth == 1 and geometry.is_small(window)
+    if is_depthwise and columns > groups and context.backend.routine_lanes(data.dtype) > 1:
+        # Otherwise each vector of outputs would gather its inputs lane by lane.
+        data, groups = _with_channels_repeated(context, data, columns // groups), columns
+    if is_depthwise and columns == groups:
         if family := depthwise_family(context, data, window):
             return depthwise_in_patches(context, family, data, filters, window)
         return _depthwise(context, data, filters, window)
     if groups == 1 and (method := winograd_method(context, data, filters, window)):
         return winograd_convolution(context, method, data, filters, window)
     return direct(context, data, filters, window, groups, gemm.product_of(context, data.dtype))
+
+
+def _with_channels_repeated(context: Context, data: Value, times: int) -> Value:
+    rank = len(data.shape)
+    pixels = Tensor(context, data).transpose(*channels_last(rank))
+    *outer, channels = pixels.shape
+    copies = pixels.reshape(*outer, channels, 1).apply("Expand", from_dims([times]))
+    # Fused with a Reshape, the copy would divide each index.
+    repeated = copies.like(context.emit.view(copies.value, [*outer, channels * times]))
+    return repeated.transpose(0, rank - 1, *range(1, rank - 1)).value
 
 
 def _depthwise(
