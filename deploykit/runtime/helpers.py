@@ -12,11 +12,12 @@ from deploykit.support.processes import run_commands
 from deploykit.toolchain.zig import Zig, zig_command
 
 _FLAGS = ["-O2", "-g0", "-fPIC", *OWN_CODE_WARNINGS]
+# Without the first, a loop that copies would become a call of memcpy, in memcpy too.
+MEMORY_FLAGS = ["-fno-builtin", "-fno-unroll-loops", "-fno-vectorize"]
 
 
 def build_helpers(profile: Profile) -> Path:
-    # Without the first, a loop that copies would become a call of memcpy, in memcpy too.
-    flags = ["-fno-builtin", "-fno-unroll-loops", "-fno-vectorize", *_beside_kernels(profile)]
+    flags = [*MEMORY_FLAGS, *_beside_kernels(profile)]
     return _compiled("kernel/helpers.c", flags, "helpers.o", included="kernel/*.c")
 
 

@@ -2,8 +2,10 @@
 
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
+from deploykit.runtime.helpers import MEMORY_FLAGS
 from deploykit.runtime.objects import build_objects, build_program, product_path
 from deploykit.runtime.patches import PATCHES
 from deploykit.runtime.sources import c_unit, core_unit, own_unit, runtime_units
@@ -39,6 +41,10 @@ def build_library(toolchain: Toolchain) -> Path:
     units = _units(toolchain)
     if _is_for_any_libc(toolchain) and toolchain.profile.architecture.bits == 32:
         units.append(c_unit("any_libc.c", ["sdk/any_libc.c"]))
+    if isinstance(toolchain, Zig):
+        # Otherwise the library would have those of zig's helpers, and copy each input bytewise.
+        copying = c_unit("memory.c", ["kernel/memory.c"])
+        units.append(replace(copying, flags=[*copying.flags, "-O2", *MEMORY_FLAGS]))
     sealing = [sha256(Path(str(module.__file__))) for module in (archives, powerpc_calls)]
     return ensure_cached(product_path(toolchain, units, LIBRARY_NAME, sealing), link)
 
