@@ -228,10 +228,11 @@ def line(row: Row, ways: list[str], unit: float) -> str:
     def figure(cost: float) -> str:
         return f"{float(f'{cost / unit:.3g}'):,g}"
 
+    missing = "FAILED" if row.faults else "not run"
     peers = sorted(row.theirs, key=row.theirs.__getitem__)
     cells = [f"`{row.name}`", ", ".join(f"{p} {figure(row.theirs[p])}" for p in peers) or "none"]
     for way in ways:
-        cell = figure(row.ours[way]) if way in row.ours else "FAILED"
+        cell = figure(row.ours[way]) if way in row.ours else missing
         cells.append(f"{cell} = {row.ratios[way]:.2f}" if way in row.ratios else cell)
     return f"| {' | '.join(cells)} |"
 
@@ -253,13 +254,9 @@ def report(rows: list[Row], ways: list[str], unit: float) -> None:
         print(f"- Measured with other sources than these: {', '.join(older)}")
 
 
-def kept_row(file: Path, model: Path, ways: list[str]) -> Row | None:
-    """None unless it is of that model, and has all those ways."""
+def kept_row(file: Path, model: Path) -> Row | None:
     kept = json.loads(file.read_text()) if file.exists() else {}
-    if kept.get("model") != sha256(model):
-        return None
-    row = Row(**kept["row"])
-    return row if set(ways) <= set(row.ours) else None
+    return Row(**kept["row"]) if kept.get("model") == sha256(model) else None
 
 
 def parse_options() -> argparse.Namespace:
@@ -297,9 +294,11 @@ def main() -> int:
     for name, model in models.items():
         key = content_key(repr(SETTINGS.get(name)), options.threads, options.free)
         file = options.keep / f"{name}-{profile.name}-{key}.json"
-        if not options.again and (row := kept_row(file, model, ways)):
+        row = None if options.again else kept_row(file, model)
+        is_late = time.monotonic() >= deadline
+        if row and (is_late or set(ways) <= set(row.ours)):
             rows.append(row)
-        elif time.monotonic() >= deadline:
+        elif is_late:
             not_run.append(f"`{name}`")
         else:
             rows.append(row := Row(name, source_digest()))

@@ -21,4 +21,4 @@ tract_bidi_lstm:
 tract_qlstm:
   shapes: {input: [100, 3]}
 yunet_n_dynamic:
-  shapes: {input: [1, 3, 240, 320]}
+  shapes: {input: [1, 3, 256, 320]}
