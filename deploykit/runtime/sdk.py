@@ -78,7 +78,11 @@ def _is_for_any_libc(toolchain: Toolchain) -> bool:
 
 
 def _units(toolchain: Toolchain) -> list[Unit]:
-    return [*runtime_units(PATCHES, toolchain.is_static), own_unit("sdk"), _target_unit(toolchain)]
+    return [
+        *runtime_units(PATCHES, toolchain.is_static),
+        own_unit("sdk", "plan"),
+        _target_unit(toolchain),
+    ]
 
 
 def _target_unit(toolchain: Toolchain) -> Unit:
