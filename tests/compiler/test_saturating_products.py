@@ -7,6 +7,7 @@ from integer_layers import Layers
 
 from deploykit.compiler.backends.cpu import CpuBackend
 from deploykit.compiler.building.backend import Scheduled
+from deploykit.compiler.kernels.quantized.tiles.choice import ProductParameters
 from deploykit.compiler.microkernels.table import microkernels_for
 from deploykit.frontend.paired_weights import UNPAIRED, pack_unsaturated
 from deploykit.profile.lookup import load_profile
@@ -56,3 +57,12 @@ def test_sums_at_the_limit_and_past_it_are_exact(is_twin, monkeypatch):
     for name, expected in layers.expected().items():
         assert len(np.unique(expected[-1, :48])) > 8
         np.testing.assert_array_equal(actual[name], expected, name, strict=True)
+
+
+def test_a_tuned_tile_that_outgrows_the_registers_is_lowered(monkeypatch):
+    """Its weights would share registers with its inputs."""
+    monkeypatch.setattr(ProductParameters, "read", lambda _: ProductParameters(2, 7))
+    layers = Layers(0)
+    layers.add_sums("MatMul", [(21, 40), (40, 32)], "uint8")
+    actual = outputs_ahead_of_time(load_profile("x86-64-v3"), layers.model, layers.inputs)
+    np.testing.assert_array_equal(actual["y0"], layers.expected()["y0"], strict=True)

@@ -76,7 +76,7 @@ def choose_tile(
         return max(tile.registers, room), number * (tile.instructions(depth) + _storing(tile))
 
     best = min(tiles, key=cost)
-    if isinstance(best, ScheduledTile) and best.registers > room:
+    if isinstance(best, ScheduledTile | SaturatingTile) and best.registers > room:
         # Assembly cannot spill, so what tuning asked for is lowered until it fits.
         lower = replace(parameters, mr=best.mr - 1)
         return choose_tile(microkernels, cpu, lower, rows, depth, columns)
