@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_matches, model_of, normal, schedules_of
+from helpers import assert_computes, assert_matches, model_of, normal, schedules_of
 
 LEAST = np.finfo(np.float32).min
 SIZES = [("q", 0, "batch"), ("q", 2, "queries")]
@@ -65,3 +65,8 @@ def test_the_standard_operator_with_grouped_heads_and_a_past():
     model = model_of(body, inputs, 23)
     assert {"attention", "cache"} <= set(schedules_of(model, "host"))
     assert_matches("host", model, inputs)
+
+
+def test_a_token_whose_keys_are_shared_by_more_heads_than_a_tile_has():
+    inputs = {"q": normal(1, 12, 1, 24), "k": normal(1, 2, 141, 24), "v": normal(1, 2, 141, 40)}
+    assert_computes("host", "y = Attention(q, k, v)", inputs, opset=23)

@@ -1,12 +1,17 @@
 """Attention for a token or two. Keys and values are read once, where they lie.
 
-It is flash decoding: threads take stretches of the keys, whose results are then merged.
+It is flash decoding: threads take stretches of the keys, whose results are then merged. A long
+cache comes from memory, so a stretch's values are prefetched while its keys are multiplied, and the
+next keys while its values are.
 """
+
+import math
+from collections.abc import Sequence
 
 from tvm import tirx
 
 from deploykit.compiler.kernels.attention.heads import Heads, in_tasks, scratch
-from deploykit.compiler.kernels.attention.problem import Problem, outer_products
+from deploykit.compiler.kernels.attention.problem import Problem, add_products, outer_products
 from deploykit.compiler.kernels.attention.softmax import Row, number, reduced
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
@@ -16,7 +21,6 @@ from deploykit.compiler.tir.stages import Buffer, Expr
 # In keys. It is fixed, so that the results do not depend on the number of threads.
 _STRETCH = 128
 _MOST_ROWS = 4
-_KEYS_AHEAD = 16
 _LINE_FLOATS = 16
 
 
@@ -26,8 +30,9 @@ class FewQueries:
         self._problem, self._length = problem, length
         self._lanes, self._group = problem.lanes, problem.group
         self._rows = max(n for n in range(1, _MOST_ROWS + 1) if self._group % n == 0)
-        # Beside the sums are a vector of values for each column of them, and a weight.
-        self._vectors = min(1 << ((cpu.registers - 1) // (self._rows + 1)).bit_length() - 1, 8)
+        # Beside the sums are a register for each row, and one for a key or a value.
+        fitting = (n for n in (8, 4, 2) if self._rows * (n + 1) < cpu.registers)
+        self._vectors = next(fitting, 1)
         self._stretches = dims.ceil_div(problem.keys.extent(2), _STRETCH)
 
     def write(self, code: Code) -> None:
@@ -70,39 +75,46 @@ class FewQueries:
     def _multiply_keys(
         self, code: Code, scores: Buffer, leader: Row, shared: Expr, first: Expr, count: Expr
     ) -> None:
-        lanes, queries, keys = self._lanes, self._problem.queries, self._problem.keys
-        width = keys.shape[3]
+        lanes, rows = self._lanes, self._rows
+        many, whole = min(self._vectors, lanes), code.let(tirx.truncdiv(count, lanes))
+        partials = scratch(code, rows * lanes * lanes)
+        with code.loop(whole) as block, code.loop(self._group // rows) as tile:
+            top = leader._replace(head=leader.head + tile * rows)
+            with code.loop(lanes // many) as part:
+                key = code.let(first + block * lanes + part * many)
+                sums = self._partial_scores(code, top, shared, key, many)
+                for position, total in enumerate(sums):
+                    member, offset = divmod(position, many)
+                    code.store(partials, (member * lanes + part * many + offset) * lanes, total)
+            with code.loop(rows) as member:
+                own = [load(partials, (member * lanes + k) * lanes, lanes) for k in range(lanes)]
+                place = (tile * rows + member) * _STRETCH + block * lanes
+                code.store(scores, place, _sum_of_each(code, own))
+        with code.loop(count - whole * lanes) as rest, code.loop(self._group // rows) as tile:
+            top, key = leader._replace(head=leader.head + tile * rows), whole * lanes + rest
+            for member, total in enumerate(self._partial_scores(code, top, shared, first + key, 1)):
+                place = (tile * rows + member) * _STRETCH + key
+                code.store(scores, place, reduced(code, total, tirx.Add))
 
-        def partial_sums(member: Expr, key: Expr, many: int) -> list[Expr]:
-            """For each of so many keys, a vector whose lanes add up to its score."""
-            sums = scratch(code, many * lanes)
-            for offset in range(many):
-                code.store(sums, offset * lanes, splat(number(0), lanes))
-            with code.loop(width // lanes) as step:
-                place = leader.batch, leader.head + member, leader.query, step * lanes
-                query = code.let(queries.load(*place, lanes))
-                for offset in range(many):
-                    other = keys.load(leader.batch, shared, key + offset, step * lanes, lanes)
-                    total = query * other + load(sums, offset * lanes, lanes)
-                    code.store(sums, offset * lanes, total)
-            return [load(sums, offset * lanes, lanes) for offset in range(many)]
-
-        whole = code.let(tirx.truncdiv(count, lanes))
-        with code.loop(whole) as block:
-            key = code.let(first + block * lanes)
-            with code.loop(lanes) as offset:
-                self._prefetch(code, keys, leader.batch, shared, key + offset)
-            with code.loop(self._group) as member:
-                products = _sum_of_each(code, partial_sums(member, key, lanes))
-                code.store(scores, member * _STRETCH + block * lanes, products)
-        with code.loop(count - whole * lanes) as rest, code.loop(self._group) as member:
-            (sums,) = partial_sums(member, first + whole * lanes + rest, 1)
-            place = member * _STRETCH + whole * lanes + rest
-            code.store(scores, place, reduced(code, sums, tirx.Add))
-
-    def _prefetch(self, code: Code, heads: Heads, batch: Expr, head: Expr, key: Expr) -> None:
-        for line in range(0, heads.shape[3], _LINE_FLOATS):
-            code.add(loops.prefetch(heads.load(batch, head, key + _KEYS_AHEAD, line), index(0), 1))
+    def _partial_scores(
+        self, code: Code, top: Row, shared: Expr, key: Expr, many: int
+    ) -> list[Expr]:
+        """For each row of a tile and each of so many keys, lanes that add up to the score."""
+        problem, lanes, count = self._problem, self._lanes, self._rows * many
+        sums, width = scratch(code, count * lanes), problem.keys.shape[3]
+        for total in range(count):
+            code.store(sums, total * lanes, splat(number(0), lanes))
+        tokens = [(top.batch, shared, key + offset) for offset in range(many)]
+        members = [(top.batch, top.head + member, top.query) for member in range(self._rows)]
+        line = math.gcd(width, max(_LINE_FLOATS, lanes))
+        with code.loop(width // line) as step:
+            _prefetch(code, problem.values, tokens[0], step * (many * line), many * line)
+            with code.loop(line // lanes) as vector:
+                column = step * line + vector * lanes
+                queries = [problem.queries.load(*member, column, lanes) for member in members]
+                keys = [problem.keys.load(*token, column, lanes) for token in tokens]
+                add_products(code, sums, queries, keys)
+        return [load(sums, total * lanes, lanes) for total in range(count)]
 
     def _multiply_values(
         self,
@@ -114,7 +126,10 @@ class FewQueries:
         count: Expr,
     ) -> None:
         lanes, values, (scores, start) = self._lanes, self._problem.values, weights
-        width = values.shape[3]
+        keys, width = self._problem.keys, values.shape[3]
+        is_last = (stretch + 1) * _STRETCH >= keys.shape[2]
+        next_head = code.let(tirx.Select(is_last, index(shared + 1), index(shared)))
+        next_key = code.let(tirx.Select(is_last, index(0), index((stretch + 1) * _STRETCH)))
 
         def column(key: Expr) -> list[Expr]:
             return [load(scores, start + member * _STRETCH + key) for member in range(self._rows)]
@@ -126,7 +141,11 @@ class FewQueries:
                 token = stretch * _STRETCH + key
                 return [values.load(row.batch, shared, token, place, lanes) for place in places]
 
-            sums = iter(outer_products(code, count, lanes, column, vectors))
+            def prefetch(key: Expr, first: int = first, columns: int = columns) -> None:
+                start = first * _STRETCH + key * columns
+                _prefetch(code, keys, (row.batch, next_head, next_key), start, columns)
+
+            sums = iter(outer_products(code, count, lanes, column, vectors, prefetch))
             for member in range(self._rows):
                 part = self._first_part(row._replace(head=row.head + member)) + stretch
                 for place in places:
@@ -145,6 +164,13 @@ class FewQueries:
                 lambda part: [load(self._sums, (first + part) * width + vector * lanes, lanes)],
             )
             code.add(loops.assign(results.load(*row, vector * lanes, lanes), total))
+
+
+def _prefetch(code: Code, heads: Heads, token: Sequence[Expr], start: Expr, count: int) -> None:
+    """So many elements, from `start` past that token's first. Memory is fastest read in order."""
+    batch, head, place = token
+    for line in range(0, count, _LINE_FLOATS):
+        code.add(loops.prefetch(heads.load(batch, head, place, start), index(line), 1))
 
 
 def _sum_of_each(code: Code, vectors: list[Expr]) -> Expr:

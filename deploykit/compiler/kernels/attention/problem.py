@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from deploykit.compiler.kernels.attention.heads import Heads, scratch
 from deploykit.compiler.kernels.attention.softmax import Softmax, number
 from deploykit.compiler.tir import dims
-from deploykit.compiler.tir.code import Code, load, splat
-from deploykit.compiler.tir.stages import Expr
+from deploykit.compiler.tir.code import Code, lanes_of, load, splat
+from deploykit.compiler.tir.stages import Buffer, Expr
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,24 @@ class Problem:
         return [*map(self.queries.extent, range(3)), self.keys.extent(2), widths]
 
 
+def add_products(code: Code, sums: Buffer, column: Sequence[Expr], row: Sequence[Expr]) -> None:
+    """Of each vector of the one with each of the other. The fewer stay in registers meanwhile."""
+    lanes, holds_column = lanes_of(row[0]), len(column) < len(row)
+    held = [code.let(vector) for vector in (column if holds_column else row)]
+    for outer, vector in enumerate(row if holds_column else column):
+        passing = code.let(vector)
+        for inner, other in enumerate(held):
+            total = inner * len(row) + outer if holds_column else outer * len(row) + inner
+            code.store(sums, total * lanes, passing * other + load(sums, total * lanes, lanes))
+
+
 def outer_products(
     code: Code,
     steps: Expr,
     lanes: int,
     column: Callable[[Expr], Sequence[Expr]],
     row: Callable[[Expr], Sequence[Expr]],
+    prefetch: Callable[[Expr], None] = lambda _: None,
 ) -> list[Expr]:
     """Over the steps, the sum of each number of `column` times each vector of `row`."""
     count = len(column(0)) * len(row(0))
@@ -48,8 +60,6 @@ def outer_products(
     for total in range(count):
         code.store(sums, total * lanes, splat(number(0), lanes))
     with code.loop(steps) as step:
-        vectors = [code.let(vector) for vector in row(step)]
-        products = (splat(factor, lanes) * each for factor in column(step) for each in vectors)
-        for total, product in enumerate(products):
-            code.store(sums, total * lanes, product + load(sums, total * lanes, lanes))
+        prefetch(step)
+        add_products(code, sums, [splat(factor, lanes) for factor in column(step)], row(step))
     return [load(sums, total * lanes, lanes) for total in range(count)]
