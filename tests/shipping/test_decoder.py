@@ -134,3 +134,10 @@ def test_the_sdk_carries_the_cache_and_gives_it_densely(path, bundle):
     printed = subprocess.check_output([program, bundle, *map(str, counts)], text=True)
     expected += list(oracle.state["past_v1"].flat)
     np.testing.assert_allclose(np.array(printed.split(), float), expected, 1e-4, 1e-4)
+
+
+def test_a_release_tests_itself_on_a_stream_whose_mask_grows(bundle, tmp_path):
+    assert open_bundle(bundle).manifest.stream_steps > 2
+    deploykit.deploy(bundle, to=str(tmp_path / "app"), devices=["local"], aot=True)
+    tested = subprocess.run([tmp_path / "app/current/run", "test"], capture_output=True)
+    assert tested.returncode == 0, tested.stderr

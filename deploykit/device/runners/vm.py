@@ -73,10 +73,8 @@ class VmModel(LoadedModel):
         """A key-value cache that no step fetches grows in place, if the library can do that."""
         client, program = self._client, self._program
         # Each row is a Feed of native/plan/cache.h.
-        feeds, fetched = (
-            np.tile(np.int64([-1, 0]), (len(program.input_names), 1)),
-            program.step_outputs,
-        )
+        feeds = np.full((len(program.input_names), 2), [-1, 0], np.int64)
+        fetched = program.step_outputs
         for state in program.states:
             if state.output not in fetched:
                 feeds[state.input_index, 0] = state.output_index
