@@ -1,7 +1,7 @@
 """A language model in 4 bits beside ONNX Runtime and llama.cpp: `decoder.py FOLDER TEXT`.
 
-The folder holds what decoder_files.py writes. llama.cpp's programs must be on PATH. The three take
-turns, and each one's best counts. As in llama.cpp, only a prompt's last token is given logits.
+The folder holds what decoder_files.py writes. llama.cpp's programs must be on PATH. Each side's
+best time counts. As in llama.cpp, only a prompt's last token is given logits.
 """
 
 import argparse
@@ -125,14 +125,11 @@ def llama(program: str, *words: object) -> subprocess.CompletedProcess:
 
 
 def llama_times(model: Path, threads: int) -> list[float]:
-    """With and without its flash attention, whichever is faster."""
-
     def best(count: int, *words: object) -> float:
-        flags = "-m", model, "-t", threads, "-fa", "0,1", "-r", 2, "-o", "json", "--no-warmup"
-        runs = json.loads(llama("bench", *flags, *words).stdout)
-        return min(min(run["samples_ns"]) for run in runs) / 1e6 / count
+        flags = "-m", model, "-t", threads, "-r", 2, "-o", "json", "--no-warmup"
+        (run,) = json.loads(llama("bench", *flags, *words).stdout)
+        return min(run["samples_ns"]) / 1e6 / count
 
-    time.sleep(PAUSE_SECONDS)
     tokens = [best(TOKENS, "-p", 0, "-n", TOKENS, "-d", depth) for depth in (0, PROMPT)]
     return [*tokens, best(1, "-p", PROMPT, "-n", 0)]
 
@@ -162,7 +159,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", type=Path, help="in place of the folder's model_q4.onnx")
-    parser.add_argument("--turns", type=int, default=3, help="0 for no times")
+    parser.add_argument("--turns", type=int, default=5, help="0 for no times")
     parser.add_argument("--chunks", type=int, default=8, help="of the text; 0 for no perplexity")
     options = parser.parse_args()
     model = options.model or options.folder / "model_q4.onnx"
@@ -194,11 +191,9 @@ def race(model: Path, gguf: Path, tokens: np.ndarray, turns: int) -> None:
         for threads in (1, 2):
             with ours(bundle, threads) as step:
                 peer = onnx_runtime(model, threads)
-                times = [
-                    [times_of(step, tokens), times_of(peer, tokens), llama_times(gguf, threads)]
-                    for _ in range(turns)
-                ]
-            for work, figures in zip(WORKS, np.min(times, 0).T.tolist(), strict=True):
+                times = [[times_of(side, tokens) for side in (step, peer)] for _ in range(turns)]
+            best = np.vstack([np.min(times, 0), llama_times(gguf, threads)])
+            for work, figures in zip(WORKS, best.T.tolist(), strict=True):
                 show(work, threads, figures, " ms")
 
 
