@@ -11,8 +11,8 @@ from deploykit.support.processes import run_commands
 from deploykit.toolchain.base import Arguments
 from deploykit.toolchain.zig import Zig, zig_command
 
-_LIBM = "libm.so.6"
-"""glibc's name for it, which musl's loader takes to mean musl itself."""
+_SYSTEM_LIBRARIES = ("libm.so.6", "libc.so.6")
+"""glibc's names, which musl's loader takes to mean musl itself. lintian wants libc beside libm."""
 
 
 def soname_of(library: StaticLibrary) -> str:
@@ -33,10 +33,12 @@ def shared_library_of(library: StaticLibrary, profile: Profile) -> Path:
         arguments, shared = [f"-soname={soname}", "-zrelro", "-znow", *inputs], scratch / soname
         run_commands([zig.link_library(arguments, shared)])
         if _has_undefined_symbols(shared, ".dynsym"):
-            # The stub is empty: the archive only tells the linker the machine.
-            stub = scratch / _LIBM
-            run_commands([zig.link_library([f"-soname={_LIBM}", library.archive], stub)])
-            run_commands([zig.link_library([*arguments, "--no-as-needed", stub], shared)])
+            # The stubs are empty: the archive only tells the linker the machine.
+            stubs = [scratch / name for name in _SYSTEM_LIBRARIES]
+            run_commands(
+                [zig.link_library([f"-soname={s.name}", library.archive], s) for s in stubs]
+            )
+            run_commands([zig.link_library([*arguments, "--no-as-needed", *stubs], shared)])
         return shared
 
     return made_once(library.folder / soname, link)

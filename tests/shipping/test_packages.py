@@ -173,10 +173,11 @@ def test_a_deb(bundle, tmp_path):
     deb = deploykit.export(
         bundle, output=tmp_path / "o", package="deb", package_version="1.2"
     ).package
-    fields = subprocess.check_output(["dpkg-deb", "-f", deb, "Package", "Architecture"], text=True)
+    names = ["Package", "Architecture", "Depends"]
+    fields = subprocess.check_output(["dpkg-deb", "-f", deb, *names], text=True)
     assert (deb.name, fields.split()[1::2]) == (
         "libnet-model_1.2_amd64.deb",
-        ["libnet-model", "amd64"],
+        ["libnet-model", "amd64", "libc6"],
     )
     subprocess.run(["dpkg-deb", "-x", deb, tmp_path / "root"], check=True)
     assert (tmp_path / "root/usr/share/licenses/libnet-model/deploykit-LICENSE").is_file()

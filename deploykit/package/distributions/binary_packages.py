@@ -15,6 +15,7 @@ from deploykit.package.distributions.architectures import debian_architecture, o
 from deploykit.package.distributions.product import Product
 from deploykit.support.processes import run_commands
 from deploykit.support.terminal import one_line
+from deploykit.toolchain.checks import needed_versions
 from deploykit.toolchain.zig import zig_command
 
 Tree = Mapping[str, bytes | PurePosixPath]
@@ -32,8 +33,9 @@ def write_deb(product: Product, output: Path) -> Path:
     sums = (f"{hashlib.md5(each).hexdigest()}  {path}\n" for path, each in contents.items())
     kilobytes = sum(len(each) // 1024 + 1 for each in contents.values())
     abi_version = product.shared_library.suffix.removeprefix(".")
+    depends = "libc6" if needed_versions(product.shared_library) else None
     control = {
-        "control": rendered("control", size=kilobytes, **values),
+        "control": rendered("control", size=kilobytes, depends=depends, **values),
         "md5sums": "".join(sums),
         "shlibs": f"lib{library} {abi_version} {name} (>= {product.version})\n",
         "triggers": "activate-noawait ldconfig\n",
@@ -52,7 +54,8 @@ def write_ipk(product: Product, output: Path) -> Path:
     architecture = product.architecture or opkg_architecture(product.profile)
     files = _installed(product)
     size = sum(len(each) for each in files.values() if isinstance(each, bytes))
-    control = {"control": rendered("control", size=size, **_values(product, architecture))}
+    values = _values(product, architecture)
+    control = {"control": rendered("control", size=size, depends=None, **values)}
     path = output / f"{product.package_name}_{product.version}_{architecture}.ipk"
     # OpenWrt's opkg reads no ar archive.
     path.write_bytes(_tar(_members(control, files, product.time), product.time))
