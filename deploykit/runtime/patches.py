@@ -48,6 +48,36 @@ PATCHES = (
         "call_args[arg_index] = curr_frame->register_file[arg.value()]; "
         "else call_args[arg_index] = ReadRegister(curr_frame, arg.value());",
     ),
+    # Each of main's arguments, such as a weight, would be copied twice on its way to a register.
+    Patch(
+        "view-arguments",
+        "vm/vm.cc",
+        "idx, const std::vector<RegType>& args)",
+        "idx, ffi::PackedArgs args)",
+        count=2,
+    ),
+    Patch(
+        "pass-arguments",
+        "vm/vm.cc",
+        "std::vector<RegType> inputs(args.size() - 1);\n"
+        "      for (size_t i = 0; i < inputs.size(); ++i) {\n"
+        "        inputs[i] = args[i + 1];\n"
+        "      }",
+        "const ffi::PackedArgs inputs = args.Slice(1);",
+    ),
+    Patch(
+        "store-arguments",
+        "vm/vm.cc",
+        "WriteRegister(frames_.back().get(), i, args[i]);",
+        "curr_frame->register_file.at(i) = args[i];",
+    ),
+    # A tuple would be moved to a larger block as it grew.
+    Patch(
+        "whole-tuple",
+        "vm/builtin.cc",
+        "ffi::Array<ffi::Any> arr;",
+        "ffi::Array<ffi::Any> arr; arr.reserve(args.size());",
+    ),
     # With 32 bits, the size of a kernel's scratch could wrap round to one that is granted.
     Patch(
         "scratch-size",

@@ -24,8 +24,10 @@ BufferPool::Buffer BufferPool::Alloc(DLDevice device, size_t bytes, size_t align
   const std::lock_guard<std::mutex> lock(mutex_);
   const auto larger = FirstFree(size);
   if (larger != free_.end() && larger->size / kMostOversize <= size) {
-    const Buffer found = *larger;
-    free_.erase(larger);
+    // The last of its equals was freed last, and so is still in the CPU's cache.
+    const auto last = FirstFree(larger->size + 1) - 1;
+    const Buffer found = *last;
+    free_.erase(last);
     return found;
   }
   if (larger != free_.begin() && (larger - 1)->size >= size / kMostOversize) {
@@ -48,8 +50,7 @@ BufferPool::Buffer BufferPool::Alloc(DLDevice device, size_t bytes, size_t align
 
 void BufferPool::Free(const Buffer& buffer) {
   const std::lock_guard<std::mutex> lock(mutex_);
-  // Before its equals, so that the block which is still in the CPU's cache is taken next.
-  free_.insert(FirstFree(buffer.size), buffer);
+  free_.insert(FirstFree(buffer.size + 1), buffer);
 }
 
 void BufferPool::Clear() {
