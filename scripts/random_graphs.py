@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+import deploykit
 from deploykit.reference.onnx_runtimes import import_onnx_runtime
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -49,6 +50,9 @@ def main() -> int:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     import_onnx_runtime().set_default_logger_severity(4)
     profiles, operators = options.profile or ["host", "armeb"], options.operator or [None]
+    # Before any session opens, since one that waits for another's agent would time out.
+    for name in profiles:
+        deploykit.build(profile=name)
     deadline, counts, refusals = time.monotonic() + options.seconds, Counter(), Counter()
     nodes = 0
     with ExitStack() as stack:
