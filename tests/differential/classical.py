@@ -97,12 +97,16 @@ def add_trees(g, op, x, transform, **options):
 @recipe(Kind.JUMPS, "TreeEnsembleRegressor")
 def tree_regressor(g, op):
     x, count = tree_input(g, op, ["float32", "float64"]), g.pick(1, 1, 2, 7)
-    options = by_id(g, random_trees(g, x, MODES[:-1]), "target", some_targets(g, count))
-    options["base_values"] = g.pick(None, [weight(g) for _ in range(count)])
-    # ONNX Runtime leaves out the base value of a target that no leaf names.
-    options["disputed"] = bool(options["base_values"])
+    base = g.pick(None, [weight(g) for _ in range(count)])
+    transform, targets = g.pick("NONE", "NONE", *TRANSFORMS), some_targets(g, count)
+    # ONNX Runtime leaves out the base value of a target that no leaf names, and onnx.reference,
+    # which adds it, has no transforms.
+    if base and transform != "NONE":
+        targets = list(range(count)).copy
+    options = by_id(g, random_trees(g, x, MODES[:-1]), "target", targets)
+    options |= {"base_values": base, "disputed": bool(base)}
     options["aggregate_function"] = g.pick(None, "SUM", "AVERAGE", "MIN", "MAX")
-    add_trees(g, op, x, g.pick("NONE", "NONE", *TRANSFORMS), n_targets=count, **options)
+    add_trees(g, op, x, transform, n_targets=count, **options)
 
 
 @recipe(Kind.JUMPS, "TreeEnsembleClassifier")
