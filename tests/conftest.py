@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -76,6 +77,7 @@ class Outcome:
 def cli(capfd, tmp_path, monkeypatch):
     """Runs the command line in this process, which saves importing TVM each time."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
 
     def invoke(*arguments):
         numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -1,8 +1,7 @@
-"""What every command does around its verb: progress, signals, errors and output."""
+"""What every command does around its verb: progress, errors and output."""
 
 import inspect
 import os
-import signal
 import sys
 import time
 import traceback
@@ -13,14 +12,13 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
+from deploykit.cli.signals import interrupt_on_signals
 from deploykit.errors import CHECK_FAILED, DeploykitError, ToolError
 from deploykit.report.as_json import to_json
 from deploykit.report.progress_bar import show_step
 from deploykit.support import progress
 from deploykit.support.terminal import printable
 from deploykit.workflows.paths import REPORTS, check_paths
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Shown:
@@ -85,17 +83,7 @@ def _parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def _execute(verb: Callable[[], Any], render: Callable[[Any], str], json: bool, debug: bool) -> Any:
-    stopped_by: list[int] = []
-
-    def stop(number: int, _: object) -> None:
-        # Only the first unwinds: a second Ctrl-C must not cut the cleaning up short.
-        stopped_by.append(number)
-        if len(stopped_by) == 1:
-            raise KeyboardInterrupt
-
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, stop)
+    stopped_by = interrupt_on_signals()
     try:
         with ExitStack() as stack:
             with _stdout_reserved(), progress.shown_by(show_step), warnings.catch_warnings():
