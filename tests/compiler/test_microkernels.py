@@ -27,7 +27,8 @@ def profile_for(row, folder):
     """Of two byte orders, the big one has more traps."""
     found = [load_profile(name) for name in shipped_profiles() if name != "host"]
     for name in {"aarch64_be", "x86_64"} & set(row.architectures):
-        text = f"{{triple: {name}-linux-musl, features: [+{row.feature}], emulator: {{cpu: max}}}}"
+        features = ", ".join(f"+{feature}" for feature in sorted(row.features))
+        text = f"{{triple: {name}-linux-musl, features: [{features}], emulator: {{cpu: max}}}}"
         (folder / "board.yaml").write_text(text)
         found.insert(0, load_profile(folder / "board.yaml"))
     if row.feature == "zbb":
@@ -57,6 +58,12 @@ def test_the_instructions_are_exact(row, example, tmp_path):
     if "x86_64" in row.architectures or row.tile in ("dot", "pairs"):
         add_plain_sums(layers)
     assert_exact(layers, profile, emulated)
+
+
+def test_vnni_without_the_packing_of_wide_bytes_takes_a_narrower_row(tmp_path):
+    """LLVM aborts on a 512-bit PACKSSWB without AVX512BW."""
+    (tmp_path / "board.yaml").write_text("{triple: x86_64-linux-musl, features: [+avx512vnni]}")
+    assert microkernels_for(load_profile(tmp_path / "board.yaml"))[0].name == "8c4_avx2"
 
 
 @pytest.mark.parametrize("name", ["aarch64_be", "armeb"])

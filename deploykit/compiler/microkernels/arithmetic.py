@@ -32,6 +32,11 @@ class Arithmetic:
     """How many registers' worth of bytes are best loaded, or stored, together."""
 
     @property
+    def feature(self) -> str | None:
+        """What it needs of the CPU, beyond what the multiplying does."""
+        return None
+
+    @property
     def load_lanes(self) -> int:
         return self.lanes * self.registers_per_load
 

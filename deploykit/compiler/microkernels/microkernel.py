@@ -47,6 +47,11 @@ class MicroKernel:
     tile: Literal["broadcast", "dot", "pairs", "saturating"] = "broadcast"
     """How activations reach it. `kernels/quantized/tiles` has a class for each."""
 
+    @property
+    def features(self) -> set[str]:
+        """All that a CPU must have."""
+        return set(filter(None, (self.feature, self.arithmetic.feature)))
+
     def multiply_add(self, accumulators: Expr, lhs: Expr, rhs: Expr) -> Expr:
         return (self.emit or self._plainly)(accumulators, lhs, rhs)
 

@@ -69,6 +69,6 @@ def microkernels_for(profile: Profile) -> list[MicroKernel]:
         row
         for row in MICROKERNELS
         if profile.architecture.name in (row.architectures or [profile.architecture.name])
-        and (row.feature is None or row.feature in features)
+        and row.features <= features
         and row.arithmetic.lanes <= lanes
     ]

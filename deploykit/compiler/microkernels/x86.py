@@ -27,6 +27,10 @@ _PACK = {4: "sse2.{}.128", 8: "avx2.{}", 16: "avx512.{}.512"}
 
 @dataclass(frozen=True)
 class X86(Arithmetic):
+    @property
+    def feature(self) -> str | None:
+        return "avx512bw" if self.lanes == 16 else None
+
     def repeated(self, code: Code, lhs: Expr, first: int, count: int, times: int) -> Expr:
         """As one word, which a load can broadcast."""
         word = tirx.reinterpret("int32", shuffle([lhs], range(first, first + count)))
