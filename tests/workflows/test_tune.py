@@ -1,4 +1,4 @@
-"""tune, on armeb, where costs are instruction counts and so never vary."""
+"""tune, on armeb, where costs are estimated and not timed."""
 
 import json
 import os
@@ -26,7 +26,7 @@ from deploykit.compiler.tuning.records import (
 )
 from deploykit.frontend.preparation import prepare_model
 from deploykit.profile.lookup import load_profile
-from deploykit.workflows.tuning import campaign, finals, trials
+from deploykit.workflows.tuning import campaign, trials
 from deploykit.workflows.tuning.search import candidates
 from deploykit.workflows.tuning.tasks import Task
 
@@ -34,13 +34,13 @@ BODY = """
     [wide] a = Conv<pads=[1,1,1,1]>(x, w) b = Relu(a)
     [deep] c = Conv<group=14, pads=[1,1,1,1]>(b, d) [point] e = Conv(c, p) y = GlobalAveragePool(e)
 """
-WEIGHTS = {"w": normal(14, 40, 3, 3) / 9, "d": normal(14, 1, 3, 3), "p": normal(37, 14, 1, 1)}
+WEIGHTS = {"w": normal(14, 16, 3, 3) / 9, "d": normal(14, 1, 3, 3), "p": normal(70, 14, 1, 1)}
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     path = tmp_path_factory.mktemp("tune") / "model.onnx"
-    return saved(model_of(BODY, {"x": normal(1, 40, 9, 11)}, **WEIGHTS), path)
+    return saved(model_of(BODY, {"x": normal(1, 16, 9, 11)}, **WEIGHTS), path)
 
 
 @pytest.fixture
@@ -198,22 +198,24 @@ def test_a_winner_that_loses_in_the_whole_model_is_not_kept(model, tmp_path, rou
     assert not read_records(tmp_path / "r", load_profile("armeb")).chosen
 
 
-def test_a_long_budget_compares_runners_up_within_the_whole_model(
+def test_a_long_budget_keeps_a_runner_up_and_drops_a_loser_beside_it(
     model, tmp_path, rounds, monkeypatch
 ):
-    rounds(4)
-    real, evaluated = finals.ModelEvaluator.evaluate, []
+    """Alone, each layer is reported to be fastest with what is a loss in the whole model."""
+    loss, gain = {"height": 1, "vectors": 1}, {"vectors": 5}
+    reported = {("wide",): [loss], ("point",): [loss, gain]}
 
-    def evaluate(self, configurations):
-        evaluated.append(real(self, configurations))
-        return evaluated[-1]
+    def confirmed_gains(self, task):
+        self.history(task)
+        return [Trial(choices=choices, ratio=0.5) for choices in reported.get(task.nodes, [])]
 
-    monkeypatch.setattr(finals.ModelEvaluator, "evaluate", evaluate)
-    monkeypatch.setattr(campaign, "choose", lambda *given: finals.choose(*given[:-1], True))
+    monkeypatch.setattr(trials.Trials, "confirmed_gains", confirmed_gains)
+    rounds(0)
     result = deploykit.tune(model, profile="armeb", records=tmp_path / "r")
-    ratios = [entry.ratio for entries in evaluated for entry in entries]
-    assert len(ratios) > 1
-    assert result.tuned / result.default == pytest.approx(min(ratios))
+    assert {layer.nodes: layer.choices for layer in result.layers if layer.choices} == {
+        ("point",): gain
+    }
+    assert result.tuned < 0.99 * result.default
 
 
 def test_the_search_learns_repeats_nothing_and_ends():

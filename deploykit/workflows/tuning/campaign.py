@@ -104,7 +104,8 @@ def run_campaign(
         # The search stops in time for so many whole builds to be made and measured.
         timing_seconds = 0 if farm.counting else final_seconds
         seconds_each = 1.1 * build_seconds + measure_seconds + max(measure_seconds, timing_seconds)
-        thorough = 20 * seconds_each < budget and not farm.counting
+        # Only a count of instructions is the same for a layer alone and among its neighbours.
+        thorough = 20 * seconds_each < budget and farm.metric != "instructions"
         whole_builds = 2 if records.chosen else 1
         if thorough:
             whole_builds = 3
