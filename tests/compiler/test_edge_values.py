@@ -62,6 +62,17 @@ def test_nan_wins_a_maximum_wherever_it_stands(profile):
     )
 
 
+def test_nan_wins_a_scattered_extreme_whichever_comes_first(profile):
+    body = """
+        y = ScatterElements<reduction="min">(x, places, updates)
+        y_max = ScatterND<reduction="max">(x, tuples, updates)
+    """
+    places = np.array([0, 0, 1, 1, 2, 2, 3, 3])
+    inputs = {"x": np.float32([2, 2, NAN, 2]), "updates": np.float32([NAN, 1, 3, NAN, 1, 3, 1, 3])}
+    outputs = outputs_of(profile, body, inputs, places=places, tuples=places[:, None])
+    assert_all(outputs, y=[NAN, NAN, NAN, 1], y_max=[NAN, NAN, NAN, 3])
+
+
 def test_floats_are_not_simplified_as_if_they_were_real_numbers(profile):
     x = np.float32([NAN, INF, 0.3, -2.7, 1e-3] * 4)
     body = """

@@ -16,7 +16,9 @@ def exact_unary(g, op):
 @recipe(Kind.ROUNDS, "Acos Acosh Asin Asinh Atan Atanh Cos Cosh Erf Exp Log Mish Reciprocal Relu")
 @recipe(Kind.ROUNDS, "Sigmoid Sin Sinh Softplus Softsign Sqrt Tan Tanh")
 def smooth_unary(g, op):
-    g.add(op, g.data(op))
+    x = g.data(op)
+    # In float64, ONNX Runtime makes 0 of a small sigmoid.
+    g.add(op, x, disputed=(op, x.dtype) == ("Sigmoid", "float64"))
 
 
 @recipe(Kind.ROUNDS, "Celu Elu HardSigmoid HardSwish LeakyRelu Selu Swish")

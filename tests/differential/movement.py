@@ -202,6 +202,12 @@ def reduction_of(g):
     return g.pick("none", "add", "mul", *(("max", "min") if g.opset >= 18 else ()))
 
 
+def reject_nan_in_extremes(reduction, *tensors):
+    """Both references lose it, and ONNX Runtime loses the extreme so far with it."""
+    if reduction in ("max", "min") and has_nan(*tensors):
+        raise Rejected("no reference keeps a NaN")
+
+
 @recipe(Kind.SUMS, "Scatter ScatterElements")
 def scatter_elements(g, op):
     x = g.data(op, RANKED)
@@ -212,7 +218,8 @@ def scatter_elements(g, op):
         places //= 2
     updates = g.beside(sizes, x.dtype)
     places = g.given(places - g.pick(0, x.shape[axis] if g.opset >= 11 else 0))
-    g.add(op, x, places, updates, axis=axis, reduction=reduction, disputed=has_nan(x, updates))
+    reject_nan_in_extremes(reduction, x, updates)
+    g.add(op, x, places, updates, axis=axis, reduction=reduction)
 
 
 @recipe(Kind.SUMS, "ScatterND")
@@ -223,7 +230,8 @@ def scatter_tuples(g, op):
     if reduction != "none":
         places //= 2
     updates = g.beside((len(places), *x.shape[length:]), x.dtype)
-    g.add(op, x, g.given(places), updates, reduction=reduction, disputed=has_nan(x, updates))
+    reject_nan_in_extremes(reduction, x, updates)
+    g.add(op, x, g.given(places), updates, reduction=reduction)
 
 
 @recipe(Kind.MOVES, "Compress")

@@ -157,9 +157,9 @@ def distance(first, second):
 
 def _last_places(values):
     """The allowance is sized for ONNX Runtime's answer, which may be 0 where this one is not."""
-    if values.dtype != np.float32:
+    if values.dtype not in (np.float32, np.float64):
         return 0
-    return _ULPS * np.finfo(np.float32).eps * np.nan_to_num(np.abs(values), posinf=0)
+    return _ULPS * np.finfo(values.dtype).eps * np.nan_to_num(np.abs(values), posinf=0)
 
 
 def difference(tensor, actual):
