@@ -62,6 +62,25 @@ def test_nan_wins_a_maximum_wherever_it_stands(profile):
     )
 
 
+@pytest.mark.parametrize(("dtype", "number"), [("bfloat16", 16), ("float16", 10)])
+def test_every_nan_survives_rounding_to_16_bits(profile, dtype, number):
+    """Rounding the bits alone carries a full payload into the sign, and drops a small one."""
+    patterns = [0x7FFFFFFF, 0xFFFFFFFF, 0x7F800001, 0x7FFF8000, 0x7FC00000, 0x3F800000]
+    x = np.resize(np.uint32(patterns), (1, 1, 6, 7)).view(np.float32)
+    rows = np.where(np.eye(6, 7) + np.zeros_like(x, int), NAN, 1).astype(dtype)
+    inputs = {"x": x, "rows": rows, "nans": np.full_like(rows, NAN)}
+    body = f"""
+        y = Cast<to={number}>(x) wide = Cast<to=11>(x) y_wide = Cast<to={number}>(wide)
+        y_max = ReduceMax(rows, axes) y_min = ReduceMin(rows, axes) y_all = GlobalMaxPool(rows)
+        y_pool = MaxPool<kernel_shape=[6, 7]>(rows) y_small = MaxPool<kernel_shape=[2, 2]>(nans)
+        y_norm = LpNormalization(rows) y_softmax = Softmax(rows) y_log = LogSoftmax(rows)
+    """
+    outputs = outputs_of(profile, body, inputs, opset=22, axes=np.array([3]))
+    for name, output in outputs.items():
+        wanted = np.isnan(x) if name in ("y", "y_wide") else True
+        np.testing.assert_array_equal(np.isnan(output.astype(np.float32)), wanted, name)
+
+
 def test_nan_wins_a_scattered_extreme_whichever_comes_first(profile):
     body = """
         y = ScatterElements<reduction="min">(x, places, updates)

@@ -211,6 +211,9 @@ def cast(x: Expr, dtype: str) -> Expr:
     if dtype == "bool":
         wide = x.astype("float32") if source in ("float16", "bfloat16") else x
         return logical_not(equal(wide, number(0, wide)))
+    if dtype == "bfloat16" and is_float(source):
+        # TVM rounds by adding to the bits, which turns some NaNs into a zero or an infinity.
+        return tirx.Cast(dtype, named(x.astype("float32"), _with_plain_nan))
     if is_float(dtype) or source == "bool":
         return tirx.Cast(dtype, x)
     if not is_float(source):
@@ -225,6 +228,10 @@ def cast(x: Expr, dtype: str) -> Expr:
         return tirx.Cast(dtype, x)
     # A float that is out of range then wraps around, as it does in ONNX Runtime.
     return cast(cast(x, "int64" if dtype == "uint32" else "int32"), dtype)
+
+
+def _with_plain_nan(x: Expr) -> Expr:
+    return tirx.Select(is_nan(x), number(math.nan, x), x)
 
 
 def quantize(x: Expr, zero_point: Expr, dtype: str) -> Expr:
