@@ -11,15 +11,14 @@ sys.path.insert(0, str(Path(__file__).parents[2] / "tests"))
 from helpers import COMMAND, model_of, normal, saved
 
 
-def measure(model: Path, folder: Path) -> None:
+def measure(model: Path, folder: Path) -> str:
     start = time.perf_counter()
     command = [*COMMAND, "build", "--profile", "host", model, "-o", folder / "bundle"]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, f"{model} did not build"
-    print(
-        f"| {model.stem} | {time.perf_counter() - start:.1f} s | {usage.ru_maxrss / 2**20:.2f} GB |"
-    )
+    seconds = time.perf_counter() - start
+    return f"| {model.stem} | {seconds:.1f} s | {usage.ru_maxrss / 2**20:.2f} GB |"
 
 
 def tower(layers: int, folder: Path) -> Path:
@@ -33,5 +32,8 @@ def tower(layers: int, folder: Path) -> Path:
 if __name__ == "__main__":
     print("| Model | Time | Memory |\n|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
+        # A cache of its own has the toolchain's parts after one build, and no model's code.
+        os.environ["DEPLOYKIT_CACHE"] = f"{scratch}/cache"
+        measure(tower(1, Path(scratch)), Path(scratch))
         for path in (*map(Path, sys.argv[1:]), *(tower(n, Path(scratch)) for n in (15, 150))):
-            measure(path, Path(scratch))
+            print(measure(path, Path(scratch)))

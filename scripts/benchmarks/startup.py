@@ -2,12 +2,17 @@
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
+
+from deploykit.support.cache import cache_root
+from deploykit.support.cache_entries import SCRATCH
 
 
 def timed(*arguments: str) -> tuple[float, bytes]:
@@ -21,15 +26,24 @@ def median_time(*arguments: str) -> float:
     return statistics.median(timed(*arguments)[0] for _ in range(5))
 
 
+def times_as_new(*arguments: str) -> Iterator[float]:
+    """Each run must compile the model, as the first of a day does."""
+    for _ in range(5):
+        shutil.rmtree(cache_root() / SCRATCH, ignore_errors=True)
+        yield timed(*arguments)[0]
+
+
 def main(model: str) -> None:
     build = ("build", "--profile", "armeb", "--json")
+    verify = ("verify", model, "-p", "armeb")
     with tempfile.TemporaryDirectory() as os.environ["DEPLOYKIT_CACHE"]:
         cold, result = timed(*build)
         rows = [
             ("Cold `build --profile armeb`", cold, 240, "s"),
             ("Warm `build --profile armeb`", median_time(*build), 1, "s"),
             ("`--help`", median_time("--help"), 0.3, "s"),
-            ("Warm `verify` on armeb", median_time("verify", model, "-p", "armeb"), 8, "s"),
+            ("Warm `verify` on armeb", statistics.median(times_as_new(*verify)), 8, "s"),
+            ("The same again, with the model's code kept", median_time(*verify), 8, "s"),
             ("The armeb agent", Path(json.loads(result)["agent"]).stat().st_size / 1e6, 2, "MB"),
         ]
     print("| | Measured | Goal |\n|---|---|---|")
