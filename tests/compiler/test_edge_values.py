@@ -255,6 +255,31 @@ def test_resize_in_operator_set_10_rounds_up_when_it_shrinks(profile):
     )
 
 
+@pytest.mark.parametrize("symbolic", [[], [("x", 0, "n")]])
+def test_resize_breaks_a_tie_that_float32_just_misses(profile, symbolic):
+    """Exactly, 14 places to 19 put one at 6.5, and so do 14 to 1."""
+    body = """
+        y = Resize(x, "", "", many)
+        y_ceil = Resize<nearest_mode="round_prefer_ceil">(x, "", "", one)
+    """
+    inputs, sizes = {"x": np.arange(14, dtype=np.float32)}, {"many": [19], "one": [1]}
+    sizes = {name: np.array(size) for name, size in sizes.items()}
+    outputs = outputs_of(profile, body, inputs, 18, symbolic, **sizes)
+    # The least whole number that is no more than a half below (i + 0.5) * 14 / 19 - 0.5.
+    wanted = -((38 - 14 * (2 * np.arange(19) + 1)) // 38)
+    assert_all(outputs, y=wanted, y_ceil=[7])
+
+
+def test_an_n_gram_that_is_absent_counts_a_positive_zero(profile):
+    body = """
+        counts = TfIdfVectorizer<mode="TFIDF", min_gram_length=1, max_gram_length=1,
+            max_skip_count=0, ngram_counts=[0], ngram_indexes=[0, 1], pool_int64s=[3, 5],
+            weights=[-2.0, -2.0]>(x)
+        y = Reciprocal(counts)
+    """
+    assert_all(outputs_of(profile, body, {"x": np.array([3, 3, 4])}), y=[-0.25, INF])
+
+
 def test_resize_keeps_a_flat_image_of_bytes_flat(profile):
     body = 'y = Resize<mode="linear">(x, "", s) y_cubic = Resize<mode="cubic">(x, "", s)'
     inputs = {"x": np.full((1, 1, 4, 4), 255, np.uint8)}

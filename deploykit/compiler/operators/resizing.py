@@ -30,6 +30,8 @@ from deploykit.errors import Unsupported
 
 MAX_TAPS = 1024
 _WEIGHT_BITS = 30
+# A position so near a half is a tie that float32 has missed, as it is to ONNX Runtime.
+_TIE = 1e-6
 _COORDINATES = (
     *("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "tf_half_pixel_for_nn"),
     *("asymmetric", "align_corners", "tf_crop_and_resize"),
@@ -198,10 +200,11 @@ def _sources(context: Context, axis: _Axis, mode: str) -> Tensor:
 def _nearest(node: Node, axis: _Axis, sources: Tensor) -> Tensor:
     modes = "round_prefer_floor", "round_prefer_ceil", "floor", "ceil", NEAREST_BY_SCALE
     mode = node.choice("nearest_mode", *modes)
-    if mode == "round_prefer_floor":
-        return (sources - 0.5).apply("Ceil")
-    if mode == "round_prefer_ceil":
-        return (sources + 0.5).apply("Floor")
+    if mode in ("round_prefer_floor", "round_prefer_ceil"):
+        below = sources.apply("Floor")
+        past_half = sources - below - 0.5
+        rounds_up = past_half > _TIE if mode == "round_prefer_floor" else past_half >= -_TIE
+        return below + rounds_up.astype("float32")
     if mode != NEAREST_BY_SCALE or axis.scale is None:
         return sources.apply("Ceil" if mode == "ceil" else "Floor")
     if isinstance(axis.scale, Tensor):

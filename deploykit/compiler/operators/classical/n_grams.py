@@ -92,7 +92,8 @@ def _tf_idf(context: Context, node: Node) -> Value:
             raise Unsupported("it has weights, and two of its n-grams share a column")
         weights = np.zeros(width, np.float32)
         weights[columns] = sized(node.attributes, len(columns), "weights")
-        counts *= Constant(weights)
+        # With a negative weight, the product alone would be -0.
+        counts = (counts * Constant(weights)).replaced(counts.equals(0), 0)
     return counts.reshape(*node[0].shape[:-1], width).value
 
 
