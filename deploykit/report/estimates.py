@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from deploykit.estimate.cores import all_cores
 from deploykit.report import layout
 from deploykit.workflows.results.bench import (
     BenchResult,
@@ -49,6 +48,9 @@ def error(found: Sequence[TimeEstimate]) -> str:
 
 
 def _title(estimate: TimeEstimate) -> str:
+    # It brings pydantic, which would double the time that --help takes.
+    from deploykit.estimate.cores import all_cores
+
     return all_cores()[estimate.core].title
 
 

@@ -132,3 +132,4 @@ def test_quick_commands_import_nothing_slow(digits_bundle, arguments):
     imported = {line.split()[-1] for line in log.splitlines()}
     assert "typer" in imported
     assert not imported & {"tvm", "onnx", "numpy", "onnxruntime", "paramiko"}
+    assert arguments != ["--help"] or "pydantic" not in imported
