@@ -43,7 +43,6 @@ def main(model: str) -> None:
             ("Warm `build --profile armeb`", median_time(*build), 1, "s"),
             ("`--help`", median_time("--help"), 0.3, "s"),
             ("Warm `verify` on armeb", statistics.median(times_as_new(*verify)), 8, "s"),
-            ("The same again, with the model's code kept", median_time(*verify), 8, "s"),
             ("The armeb agent", Path(json.loads(result)["agent"]).stat().st_size / 1e6, 2, "MB"),
         ]
     print("| | Measured | Goal |\n|---|---|---|")
