@@ -26,7 +26,7 @@ from deploykit.compiler.tuning.records import (
 )
 from deploykit.frontend.preparation import prepare_model
 from deploykit.profile.lookup import load_profile
-from deploykit.workflows.tuning import campaign, trials
+from deploykit.workflows.tuning import campaign, finals, trials
 from deploykit.workflows.tuning.search import candidates
 from deploykit.workflows.tuning.tasks import Task
 
@@ -209,12 +209,22 @@ def test_a_long_budget_keeps_a_runner_up_and_drops_a_loser_beside_it(
         self.history(task)
         return [Trial(choices=choices, ratio=0.5) for choices in reported.get(task.nodes, [])]
 
+    real, evaluated = finals.ModelEvaluator.evaluate, []
+
+    def evaluate(self, configurations):
+        evaluated.append(real(self, configurations))
+        return evaluated[-1]
+
     monkeypatch.setattr(trials.Trials, "confirmed_gains", confirmed_gains)
+    monkeypatch.setattr(finals.ModelEvaluator, "evaluate", evaluate)
     rounds(0)
     result = deploykit.tune(model, profile="armeb", records=tmp_path / "r")
     assert {layer.nodes: layer.choices for layer in result.layers if layer.choices} == {
         ("point",): gain
     }
+    ratios = [entry.ratio for entries in evaluated for entry in entries]
+    assert len(ratios) > 1
+    assert result.tuned / result.default == pytest.approx(min(ratios))
     assert result.tuned < 0.99 * result.default
 
 
