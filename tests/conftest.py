@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 import deploykit
 from deploykit.cli.main import main
 from deploykit.support.cache import cache_root
+from deploykit.support.signals import STOP_SIGNALS
 
 # For tests that import ONNX Runtime themselves.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -80,14 +81,13 @@ def cli(capfd, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
 
     def invoke(*arguments):
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        handlers = [signal.getsignal(number) for number in numbers]
+        handlers = [signal.getsignal(number) for number in STOP_SIGNALS]
         capfd.readouterr()
         try:
             with pytest.raises(SystemExit) as exited:
                 main([str(argument) for argument in arguments])
         finally:
-            for number, handler in zip(numbers, handlers, strict=True):
+            for number, handler in zip(STOP_SIGNALS, handlers, strict=True):
                 signal.signal(number, handler)
         outcome = Outcome(exited.value.code or 0, *capfd.readouterr())
         assert "Traceback" not in outcome.err

@@ -12,11 +12,11 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from deploykit.cli.signals import interrupt_on_signals
 from deploykit.errors import CHECK_FAILED, DeploykitError, ToolError
 from deploykit.report.as_json import to_json
 from deploykit.report.progress_bar import show_step
 from deploykit.support import progress
+from deploykit.support.signals import interrupt_on_signals
 from deploykit.support.terminal import printable
 from deploykit.workflows.paths import REPORTS, check_paths
 

@@ -18,6 +18,7 @@ from typing import IO, NoReturn, TypeVar
 
 from deploykit.errors import DeploykitError, ToolError
 from deploykit.support import progress
+from deploykit.support.signals import STOP_SIGNALS
 
 Result = TypeVar("Result")
 
@@ -84,7 +85,7 @@ def _answer(function: Callable[[], object], answer: IO[bytes], log: IO[bytes]) -
     status, _in_child = 1, True
     try:
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        for number in STOP_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         faulthandler.disable()
         for descriptor in (1, 2):

@@ -5,7 +5,7 @@ import pytest
 
 PROGRAM = """
 import os, signal, time
-from deploykit.cli.signals import interrupt_on_signals
+from deploykit.support.signals import interrupt_on_signals
 
 def press():
     signal.raise_signal(signal.SIGINT)

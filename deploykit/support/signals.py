@@ -4,7 +4,7 @@ import signal
 import sys
 import threading
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _RETRY_SECONDS = 0.25
 
 
@@ -34,7 +34,7 @@ def interrupt_on_signals() -> list[int]:
         is_unwinding = False
 
     sys.unraisablehook = stop_again
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, stop)
     return received
