@@ -176,6 +176,12 @@ def test_tails_keep_their_digits(profile):
     )
 
 
+def test_mish_is_right_where_its_exponential_underflows(profile):
+    x = np.float32([*np.linspace(-91.5, -80, 47), *np.linspace(19, 21, 9), 1e30, -1e30, INF])
+    expected = x * np.tanh(np.logaddexp(0, x.astype(float)))
+    assert_all(outputs_of(profile, "y = Mish(x)", {"x": x}), rtol=1e-6, y=expected)
+
+
 def test_the_vector_log1p_and_expm1(profile):
     sizes = np.geomspace(1e-30, 1e30, 2000)
     x = np.float32([*sizes, *-sizes, *np.linspace(-1, 3, 2001), NAN, INF, -INF, 0])

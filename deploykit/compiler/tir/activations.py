@@ -9,6 +9,10 @@ from tvm import tirx
 
 from deploykit.compiler.tir import scalars
 from deploykit.compiler.tir.scalars import Expr, less, number
+from deploykit.compiler.tir.stages import named
+
+# Above this, even in float64.
+_MISH_IS_IDENTITY = 20
 
 
 def _attribute(value: float) -> float:
@@ -84,7 +88,16 @@ def softplus(x: Expr) -> Expr:
 
 
 def mish(x: Expr) -> Expr:
-    return x * tanh(softplus(x))
+    """With e = exp(x), tanh(softplus(x)) is e(e + 2) / (e(e + 2) + 2)."""
+    saturation = number(_MISH_IS_IDENTITY, x)
+
+    def of_root(root: Expr) -> Expr:
+        # e is multiplied in by its root, since it underflows before the result does.
+        ratio = named(root * root + 2.0, lambda sum_: sum_ / (root * root * sum_ + 2.0))
+        return scalars.opaque(x * ratio * root) * root
+
+    root = tirx.exp(_times(scalars.minimum(x, saturation), 0.5))
+    return tirx.Select(less(saturation, x), x, named(root, of_root))
 
 
 def gelu(x: Expr, approximate: str = "none") -> Expr:
