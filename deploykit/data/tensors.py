@@ -92,11 +92,13 @@ def raw_bytes(array: Array) -> memoryview:
     return little_endian(array).reshape(-1).view(np.uint8).data
 
 
+@functools.cache
 def dlpack_type(dtype: np.dtype[Any]) -> tuple[int, int, int]:
     """Code, bits and lanes."""
     return STORED_CODES[dtype.name], dtype.itemsize * 8, 1
 
 
+@functools.cache
 def numpy_type(code: int, bits: int, lanes: int) -> np.dtype[Any]:
     # It teaches NumPy the names of bfloat16 and float8. Importing it takes longer than all the rest
     # of a command that handles no tensors, and those that do also get it with ONNX.

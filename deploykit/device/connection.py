@@ -21,7 +21,7 @@ from deploykit.support import progress
 _SHARE_BIG_CORES = 1
 # The device gives up later than we do, so that the error names our deadline.
 _DEVICE_GRACE_SECONDS = 10
-_LONG_TRANSFER_BYTES = 4 * 2**20
+LONG_TRANSFER_BYTES = 4 * 2**20
 
 
 class Connection:
@@ -126,7 +126,7 @@ class Connection:
     @contextmanager
     def transfer(self, action: str, size: int) -> Iterator[progress.Advance]:
         """Shows progress for a copy of so many bytes, if it is a long one."""
-        if size < _LONG_TRANSFER_BYTES:
+        if size < LONG_TRANSFER_BYTES:
             yield lambda _: None
             return
         with progress.step(f"{action} {self.device}", size) as advance:

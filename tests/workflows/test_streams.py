@@ -11,6 +11,7 @@ from tflite_files import by_litert
 from tflite_recipes import built
 
 import deploykit
+from deploykit.device.link import Link
 from deploykit.package.bundle import folder
 
 # The last state is the input itself, one step late.
@@ -124,6 +125,26 @@ def test_a_cache_grows_on_the_device(tmp_path):
     assert list(outputs) == ["y"]
     np.testing.assert_allclose(outputs["y"][:, 0], X.cumsum(0), atol=1e-5)
     assert deploykit.verify(kept).stream.samples == 8
+
+
+def test_a_step_takes_two_round_trips_though_its_shapes_change(tmp_path, monkeypatch):
+    body = "ytotal = Add(total, one) y = Mul(x, ytotal)"
+    inputs = {"x": normal(3), "total": normal(1)}
+    model = model_of(body, inputs, symbolic=[("x", 0, "length")], one=np.ones(1, np.float32))
+    options = {"profile": "armeb", "state": {"total": "ytotal"}, "output": tmp_path / "bundle"}
+    kept = deploykit.build(saved(model, tmp_path / "count.onnx"), **options).bundle
+    sends, send = [], Link.send
+    monkeypatch.setattr(Link, "send", lambda *arguments: (sends.append(1), send(*arguments)))
+    trips = []
+    with deploykit.load(kept) as model:
+        # The longer ones outgrow the room for small inputs, and then what one request holds.
+        for number, length in enumerate((1, 2, 0, 700, 5000, 100_000, 3, 6000), 1):
+            sends.clear()
+            np.testing.assert_array_equal(
+                model.run({"x": normal(length)})["y"], number * normal(length), strict=True
+            )
+            trips.append(len(sends))
+    assert [trips[step] for step in (1, 2, 3, 6, 7)] == [2] * 5
 
 
 def test_tflite_variables_are_state_by_themselves(tmp_path):

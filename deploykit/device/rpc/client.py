@@ -134,21 +134,16 @@ class RpcClient:
     def releasing(self, remote: RemoteObject) -> Request:
         return Request(_Code.RELEASE, encode_values([Pointer(remote.address)]), self._acknowledge)
 
-    def writing(self, tensor: RemoteTensor, array: Array) -> Request:
-        """For an array of 1 to `CHUNK_BYTES` bytes."""
-        body = encode_view(tensor.view) + struct.pack("<Q", array.nbytes) + array.tobytes()
-        return Request(_Code.COPY_TO, body, self._acknowledge)
+    def writing(self, view: TensorView, array: Array) -> list[Request]:
+        pieces = _chunks(view, raw_bytes(array))
+        return [Request(_Code.COPY_TO, head + chunk, self._acknowledge) for head, chunk in pieces]
 
-    def reading(self, tensor: RemoteTensor) -> Request:
-        """For a tensor of 1 to `CHUNK_BYTES` bytes."""
-        array = np.empty(tensor.view.shape, tensor.view.dtype)
-
-        def receive() -> Array:
-            self._receive_data(raw_bytes(array))
-            return array
-
-        body = encode_view(tensor.view) + struct.pack("<Q", array.nbytes)
-        return Request(_Code.COPY_FROM, body, receive)
+    def reading(self, view: TensorView, array: Array) -> list[Request]:
+        """Their replies fill `array`."""
+        return [
+            Request(_Code.COPY_FROM, head, functools.partial(self._receive_data, chunk))
+            for head, chunk in _chunks(view, raw_bytes(array))
+        ]
 
     def _acknowledge(self) -> None:
         self._link.receive(self._await(_Code.RETURN))
@@ -174,11 +169,17 @@ class RpcClient:
         self, array: Array, advance: Advance = lambda _: None, device: DLDevice = CPU
     ) -> RemoteTensor:
         """Copies an array to the device, which swaps the bytes if it needs to."""
-        shape = self.call("ffi.Shape", *array.shape)
-        allocate = "runtime.TVMTensorAllocWithScope"
-        tensor: RemoteTensor = self.call(allocate, shape, array.dtype, device, None)
-        self.release(shape)
+        tensor = self.allocate(array.shape, array.dtype, device)
         self.write(tensor.view, array, advance)
+        return tensor
+
+    def allocate(
+        self, shape: Sequence[int], dtype: np.dtype[Any], device: DLDevice = CPU
+    ) -> RemoteTensor:
+        sizes = self.call("ffi.Shape", *shape)
+        allocate = self.function("runtime.TVMTensorAllocWithScope")
+        requests = [self.calling(allocate, sizes, dtype, device, None), self.releasing(sizes)]
+        tensor: RemoteTensor = self.exchange(requests)[0]
         return tensor
 
     def write(self, view: TensorView, array: Array, advance: Advance = lambda _: None) -> None:

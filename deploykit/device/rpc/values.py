@@ -1,6 +1,7 @@
 """How arguments and results are laid out in TVM's RPC protocol."""
 
 import io
+import math
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -62,11 +63,17 @@ class RemoteObject:
 
 @dataclass(frozen=True)
 class TensorView:
+    """The VM copies an input that is passed so, and shares one that is passed by its handle."""
+
     data: int
     device: DLDevice
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     byte_offset: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -93,6 +100,10 @@ def decode_values(packet: bytes) -> list[Any]:
 
 def _encode(value: object) -> bytes:
     match value:
+        case RemoteObject():
+            return struct.pack("<iiQ", Kind.REMOTE_OBJECT, Kind.REMOTE_OBJECT, value.address)
+        case TensorView():
+            return struct.pack("<i", Kind.TENSOR_VIEW) + encode_view(value)
         case None:
             return struct.pack("<i", Kind.NONE)
         case bool():
@@ -111,9 +122,6 @@ def _encode(value: object) -> bytes:
             return struct.pack("<iii", Kind.DEVICE, value.device_type, value.device_id)
         case Pointer():
             return struct.pack("<iQ", Kind.POINTER, value.address)
-        case RemoteObject():
-            # By reference: passed as a view, a tensor would be copied by the VM.
-            return struct.pack("<iiQ", Kind.REMOTE_OBJECT, Kind.REMOTE_OBJECT, value.address)
     raise TypeError(f"cannot send a {type(value).__name__} over RPC")
 
 

@@ -1,7 +1,6 @@
 """TVM's Relax virtual machine as the runner, in the agent or in a stock server."""
 
 import functools
-import math
 import struct
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +17,7 @@ from deploykit.device.rpc.values import CPU, DLDevice, RemoteObject, RemoteTenso
 from deploykit.device.rpc.weights import bind_weights
 from deploykit.device.runners.base import LoadedModel, PausedCall, Program
 from deploykit.device.runners.vm_errors import explaining
-from deploykit.device.runners.vm_stream import VmCalls, VmStream
+from deploykit.device.runners.vm_stream import Argument, VmCalls, VmStream
 
 _ENTRY = "main"
 _REPLAY = "replay_kernel"
@@ -83,7 +82,7 @@ class VmModel(LoadedModel):
             entry, options = STREAMED_MAIN, [client.put(feeds)]
             self._held += options
 
-        def set_arguments(tensors: Iterable[RemoteTensor]) -> Request:
+        def set_arguments(tensors: Iterable[Argument]) -> Request:
             return client.calling(self._set_arguments, entry, *options, *tensors, *self._weights)
 
         return VmCalls(
@@ -158,8 +157,7 @@ class VmModel(LoadedModel):
         outputs = {}
         for index, name in enumerate(self._program.output_names):
             tensor = self._output(index)
-            size = math.prod(tensor.view.shape) * tensor.view.dtype.itemsize
-            with self.session.transfer(f"Fetching {name} from", size) as advance:
+            with self.session.transfer(f"Fetching {name} from", tensor.view.nbytes) as advance:
                 outputs[name] = self._client.get(tensor, advance)
             self._client.release(tensor)
         return outputs

@@ -1,19 +1,26 @@
 """Runs the VM step after step: state stays on the device, and a step takes two round trips."""
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+import numpy as np
+
 from deploykit.data.tensors import Array, Tensors, little_endian
-from deploykit.device.connection import Connection
+from deploykit.device.connection import LONG_TRANSFER_BYTES, Connection
 from deploykit.device.rpc.client import CHUNK_BYTES, Request
-from deploykit.device.rpc.values import DLDevice, RemoteTensor
+from deploykit.device.rpc.values import CPU, DLDevice, RemoteTensor, TensorView
 from deploykit.device.runners.base import Program
+
+Argument = RemoteTensor | TensorView
+
+_ALIGNMENT = 8
+# A decoder's mask grows with every token.
+_SPARE_BYTES = 4096
 
 
 @dataclass(frozen=True)
 class VmCalls:
-    set_arguments: Callable[[Iterable[RemoteTensor]], Request]
+    set_arguments: Callable[[Iterable[Argument]], Request]
     invoke: Request
     get_output: Callable[[int], Request]
     feeds: RemoteTensor | None
@@ -32,96 +39,103 @@ class VmStream:
         self._fetched = {name: program.output_names.index(name) for name in program.step_outputs}
         indices = sorted({*self._fetched.values(), *(s.output_index for s in program.states)})
         self._get_outputs = {index: calls.get_output(index) for index in indices}
-        self._inputs: dict[str, RemoteTensor] = {}
-        """Those last sent, whose memory the next of the same shape reuses."""
+        self._staging: RemoteTensor | None = None
+        """Small inputs are written here, and the VM copies them. So a new shape costs no trip."""
         self._state: dict[str, RemoteTensor] = {}
         """Results of the last step, by the input that each feeds."""
         self._in_place: set[int] = set()
-        """The outputs that the last step appended to where they lay."""
+        """The outputs that the next step is expected to append to where they lie."""
+        self._spent: list[RemoteTensor] = []
+        """Handles to release with the next requests."""
 
     def step(self, inputs: Tensors) -> dict[str, Array]:
         """If it fails, the state stays as it was."""
-        client = self._client
         if not self._state:
             inputs = {**self._program.initial_state, **inputs}
-        requests = [
-            request for name, array in inputs.items() if (request := self._put(name, array))
-        ]
-        arguments = (
-            self._inputs[name] if name in inputs else self._state[name]
-            for name in self._program.input_names
-        )
-        requests += [self._calls.set_arguments(arguments), self._calls.invoke]
+        arguments, requests = self._sending({n: little_endian(a) for n, a in inputs.items()})
+        arguments = self._state | arguments
+        in_order = [arguments[name] for name in self._program.input_names]
+        requests += [self._calls.set_arguments(in_order), self._calls.invoke]
         results = self._results_after(requests)
 
-        spent = [*self._state.values(), *results.values()]
+        # By identity: equal handles that came in two replies are two references.
+        handles = {id(tensor): tensor for tensor in (*self._state.values(), *results.values())}
         self._state = {state.input: results[state.output_index] for state in self._program.states}
-        # A result may be an input itself, as in a delay line. Then that must not be written again.
-        for name, tensor in list(self._inputs.items()):
-            if name in self._state or any(_overlap(tensor, kept) for kept in self._state.values()):
-                spent.append(self._inputs.pop(name))
         kept = {id(tensor) for tensor in self._state.values()}
-        releases = {id(t): client.releasing(t) for t in spent if id(t) not in kept}
-        wanted = {name: results[index] for name, index in self._fetched.items()}
-        return self._fetch(wanted, list(releases.values()))
+        self._spent += [tensor for key, tensor in handles.items() if key not in kept]
+        return self._fetch({name: results[index] for name, index in self._fetched.items()})
+
+    def reset(self) -> None:
+        self._spent += {id(tensor): tensor for tensor in self._state.values()}.values()
+        self._state, self._in_place = {}, set()
+        self._client.exchange(self._releases())
+
+    def release(self) -> None:
+        self._spent += [self._staging] if self._staging else []
+        self.reset()
+
+    def _releases(self) -> list[Request]:
+        spent, self._spent = self._spent, []
+        return [self._client.releasing(tensor) for tensor in spent]
+
+    def _sending(self, inputs: Tensors) -> tuple[dict[str, Argument], list[Request]]:
+        """Sends the large inputs now, and gives the requests that will send the others."""
+        arguments: dict[str, Argument] = {}
+        offsets, size = {}, 0
+        for name, array in inputs.items():
+            if array.nbytes <= CHUNK_BYTES:
+                offsets[name] = size
+                size += array.nbytes + -array.nbytes % _ALIGNMENT
+                continue
+            with self._session.transfer("Sending inputs to", array.nbytes) as advance:
+                arguments[name] = tensor = self._client.put(array, advance, self._dl_device)
+            self._spent.append(tensor)
+        address, requests = self._staging_for(size).view.data, []
+        for name, offset in offsets.items():
+            array = inputs[name]
+            arguments[name] = view = TensorView(address, CPU, array.dtype, array.shape, offset)
+            requests += self._client.writing(view, array)
+        return arguments, requests
+
+    def _staging_for(self, size: int) -> RemoteTensor:
+        if not self._staging or self._staging.view.nbytes < size:
+            larger = self._client.allocate([size + _SPARE_BYTES], np.dtype(np.uint8))
+            self._spent += [self._staging] if self._staging else []
+            self._staging = larger
+        return self._staging
 
     def _results_after(self, requests: list[Request]) -> dict[int, RemoteTensor]:
         """A decoder has dozens of caches, so one that stays in place keeps its handle."""
         client, feeds, states = self._client, self._calls.feeds, self._program.states
         wanted = {i: get for i, get in self._get_outputs.items() if i not in self._in_place}
-        reading = [client.reading(feeds)] if feeds else []
+        rows = np.zeros((len(self._program.input_names), 2), np.int64)
+        reading = client.reading(feeds.view, rows) if feeds else []
         replies = client.exchange([*requests, *wanted.values(), *reading])
         results = dict(zip(wanted, replies[len(requests) :], strict=False))
-        if not feeds:
-            return results
-        flags = replies[-1][:, 1].tolist()
+        flags = rows[:, 1].tolist()
         stayed = {s.output_index: self._state[s.input] for s in states if flags[s.input_index]}
         if moved := sorted(self._in_place - stayed.keys()):
             results |= zip(
                 moved, client.exchange([self._get_outputs[i] for i in moved]), strict=True
             )
-        self._in_place = set(stayed)
-        return stayed | results
+        results |= stayed
+        # Such a cache comes as a vector, whatever its rank.
+        self._in_place = {
+            state.output_index
+            for state in states
+            if feeds and len(results[state.output_index].view.shape) != len(state.initial_shape)
+        }
+        return results
 
-    def reset(self) -> None:
-        kept = {id(tensor): tensor for tensor in self._state.values()}
-        self._state, self._in_place = {}, set()
-        self._client.exchange([self._client.releasing(tensor) for tensor in kept.values()])
-
-    def release(self) -> None:
-        self.reset()
-        self._client.exchange([self._client.releasing(t) for t in self._inputs.values()])
-
-    def _put(self, name: str, array: Array) -> Request | None:
-        """Sends an input now, or gives the request that will."""
-        array, old = little_endian(array), self._inputs.get(name)
-        fits = old and (old.view.shape, old.view.dtype) == (array.shape, array.dtype)
-        if old and fits and _is_small(old):
-            return self._client.writing(old, array)
-        with self._session.transfer("Sending inputs to", array.nbytes) as advance:
-            self._inputs[name] = self._client.put(array, advance, self._dl_device)
-        return self._client.releasing(old) if old else None
-
-    def _fetch(self, tensors: dict[str, RemoteTensor], then: list[Request]) -> dict[str, Array]:
-        small = [name for name, tensor in tensors.items() if _is_small(tensor)]
-        arrays = {}
+    def _fetch(self, tensors: dict[str, RemoteTensor]) -> dict[str, Array]:
+        arrays, requests = {}, []
         for name, tensor in tensors.items():
-            if name not in small:
-                with self._session.transfer(f"Fetching {name} from", _size(tensor)) as advance:
+            view = tensor.view
+            if view.nbytes < LONG_TRANSFER_BYTES:
+                arrays[name] = np.empty(view.shape, view.dtype)
+                requests += self._client.reading(view, arrays[name])
+            else:
+                with self._session.transfer(f"Fetching {name} from", view.nbytes) as advance:
                     arrays[name] = self._client.get(tensor, advance)
-        replies = self._client.exchange([*(self._client.reading(tensors[n]) for n in small), *then])
-        arrays.update(zip(small, replies, strict=False))
-        return {name: arrays[name] for name in tensors}
-
-
-def _size(tensor: RemoteTensor) -> int:
-    return math.prod(tensor.view.shape) * tensor.view.dtype.itemsize
-
-
-def _is_small(tensor: RemoteTensor) -> bool:
-    """Whether one request copies it."""
-    return 0 < _size(tensor) <= CHUNK_BYTES
-
-
-def _overlap(whole: RemoteTensor, part: RemoteTensor) -> bool:
-    return whole.view.data <= part.view.data <= whole.view.data + _size(whole)
+        self._client.exchange([*requests, *self._releases()])
+        return arrays
