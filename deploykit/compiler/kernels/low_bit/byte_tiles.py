@@ -16,7 +16,7 @@ from deploykit.compiler.tir.stages import Buffer, Expr
 
 _LINE_BYTES = 64
 # A token reads each weight once, from memory. This covers that latency at full speed.
-_BYTES_AHEAD = 2048
+_BYTES_AHEAD = 4096
 
 Steps = Callable[[Expr, int], list[list[Expr]]]
 """Given a first step and a count, the registers of codes for each."""
