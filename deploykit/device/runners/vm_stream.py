@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from deploykit.data.state import State
 from deploykit.data.tensors import Array, Tensors, little_endian
 from deploykit.device.connection import LONG_TRANSFER_BYTES, Connection
 from deploykit.device.rpc.client import CHUNK_BYTES, Request
@@ -37,14 +38,17 @@ class VmStream:
         self._dl_device = dl_device
         self._calls = calls
         self._fetched = {name: program.output_names.index(name) for name in program.step_outputs}
-        indices = sorted({*self._fetched.values(), *(s.output_index for s in program.states)})
+        self._fed_by: dict[int, list[State]] = {}
+        for state in program.states:
+            self._fed_by.setdefault(state.output_index, []).append(state)
+        indices = {*self._fetched.values(), *self._fed_by}
         self._get_outputs = {index: calls.get_output(index) for index in indices}
         self._staging: RemoteTensor | None = None
         """Small inputs are written here, and the VM copies them. So a new shape costs no trip."""
         self._state: dict[str, RemoteTensor] = {}
         """Results of the last step, by the input that each feeds."""
-        self._in_place: set[int] = set()
-        """The outputs that the next step is expected to append to where they lie."""
+        self._in_place: dict[int, int] = {}
+        """The outputs that the next step should append to where they lie, and their inputs."""
         self._spent: list[RemoteTensor] = []
         """Handles to release with the next requests."""
 
@@ -57,17 +61,12 @@ class VmStream:
         in_order = [arguments[name] for name in self._program.input_names]
         requests += [self._calls.set_arguments(in_order), self._calls.invoke]
         results = self._results_after(requests)
-
-        # By identity: equal handles that came in two replies are two references.
-        handles = {id(tensor): tensor for tensor in (*self._state.values(), *results.values())}
-        self._state = {state.input: results[state.output_index] for state in self._program.states}
-        kept = {id(tensor) for tensor in self._state.values()}
-        self._spent += [tensor for key, tensor in handles.items() if key not in kept]
+        self._keep_state(results)
         return self._fetch({name: results[index] for name, index in self._fetched.items()})
 
     def reset(self) -> None:
-        self._spent += {id(tensor): tensor for tensor in self._state.values()}.values()
-        self._state, self._in_place = {}, set()
+        self._spend(self._state.values())
+        self._state, self._in_place = {}, {}
         self._client.exchange(self._releases())
 
     def release(self) -> None:
@@ -105,27 +104,35 @@ class VmStream:
         return self._staging
 
     def _results_after(self, requests: list[Request]) -> dict[int, RemoteTensor]:
-        """A decoder has dozens of caches, so one that stays in place keeps its handle."""
-        client, feeds, states = self._client, self._calls.feeds, self._program.states
-        wanted = {i: get for i, get in self._get_outputs.items() if i not in self._in_place}
+        """A decoder has dozens of caches, so one that stays in place is not asked for."""
+        client, feeds = self._client, self._calls.feeds
+        wanted = sorted(self._get_outputs.keys() - self._in_place.keys())
         rows = np.zeros((len(self._program.input_names), 2), np.int64)
         reading = client.reading(feeds.view, rows) if feeds else []
-        replies = client.exchange([*requests, *wanted.values(), *reading])
+        replies = client.exchange([*requests, *(self._get_outputs[i] for i in wanted), *reading])
         results = dict(zip(wanted, replies[len(requests) :], strict=False))
-        flags = rows[:, 1].tolist()
-        stayed = {s.output_index: self._state[s.input] for s in states if flags[s.input_index]}
-        if moved := sorted(self._in_place - stayed.keys()):
-            results |= zip(
-                moved, client.exchange([self._get_outputs[i] for i in moved]), strict=True
-            )
-        results |= stayed
-        # Such a cache comes as a vector, whatever its rank.
-        self._in_place = {
-            state.output_index
-            for state in states
-            if feeds and len(results[state.output_index].view.shape) != len(state.initial_shape)
-        }
-        return results
+        stayed = rows[:, 1].tolist()
+        moved = [output for output, fed in self._in_place.items() if not stayed[fed]]
+        replies = client.exchange([self._get_outputs[i] for i in moved])
+        return results | dict(zip(moved, replies, strict=True))
+
+    def _keep_state(self, results: dict[int, RemoteTensor]) -> None:
+        replaced = []
+        for index, tensor in results.items():
+            self._in_place.pop(index, None)
+            if index not in self._fed_by:
+                self._spent.append(tensor)
+            for state in self._fed_by.get(index, ()):
+                replaced += [self._state[state.input]] if state.input in self._state else []
+                self._state[state.input] = tensor
+                # A cache that can grow in place comes as a vector, whatever its rank.
+                if self._calls.feeds and len(tensor.view.shape) != len(state.initial_shape):
+                    self._in_place[index] = state.input_index
+        self._spend(replaced)
+
+    def _spend(self, tensors: Iterable[RemoteTensor]) -> None:
+        """By identity, since equal handles that came in two replies are two references."""
+        self._spent += {id(tensor): tensor for tensor in tensors}.values()
 
     def _fetch(self, tensors: dict[str, RemoteTensor]) -> dict[str, Array]:
         arrays, requests = {}, []
