@@ -1,6 +1,7 @@
 """Runs a model on any CPU with `--aot`, which needs no runtime to be built."""
 
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 from helpers import saved
@@ -11,7 +12,8 @@ from deploykit.workflows.bundles.compilation import temporary_bundle
 from deploykit.workflows.shared.programs import program_of
 
 
-def outputs_ahead_of_time(profile, model, inputs, emulated=True, **options):
+@contextmanager
+def loaded_ahead_of_time(profile, model, inputs, emulated=True, **options):
     request = DeviceRequest("qemu" if emulated else "local", aot=True)
     with tempfile.TemporaryDirectory() as scratch:
         path = saved(model, Path(scratch, "m.onnx"))
@@ -20,7 +22,12 @@ def outputs_ahead_of_time(profile, model, inputs, emulated=True, **options):
             reached(profile, request) as device,
             device.open() as session,
         ):
-            return session.load(program_of(compiled.bundle)).run(inputs)
+            yield session.load(program_of(compiled.bundle))
+
+
+def outputs_ahead_of_time(profile, model, inputs, emulated=True, **options):
+    with loaded_ahead_of_time(profile, model, inputs, emulated, **options) as loaded:
+        return loaded.run(inputs)
 
 
 def run_ahead_of_time(profile, model, x, emulated=True):

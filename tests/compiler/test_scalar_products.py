@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from aot import outputs_ahead_of_time
+from aot import loaded_ahead_of_time, outputs_ahead_of_time
 from integer_layers import Layers
 
 from deploykit.compiler.building.backend import Scheduled
@@ -118,6 +118,32 @@ def test_every_method_has_a_profile_here():
 @pytest.mark.parametrize("name", [*LIMITS, *(OTHERS if EXAMPLES > 1 else ())])
 def test_sums_are_exact_at_the_limits(name, example):
     assert_exact(layers_for(name, example), load_profile(name))
+
+
+@pytest.mark.parametrize("name", [*LIMITS, *(OTHERS if EXAMPLES > 1 else ())])
+def test_free_rows_are_exact_on_both_sides_of_the_switch(name):
+    """Few rows read the stored weights, and many a copy in another method's packing."""
+    layers = RevealingLayers([len(name), 9])
+    size, most = layers.size, 37
+    layers.add_revealing(most, size(70, 140), "int8")
+    layers.add_onnx("MatMul", [(most, 3), (3, 5)], ("uint8", "uint8"), weight_zero=size(0, 2))
+    channels = size(3, 12)
+    shapes = [(most, 2 * channels, 2, 2), (2 * size(7, 20), channels, 2, 2)]
+    layers.add_onnx("Conv", shapes, ("int8", "int8"), "<group=2>", weight_zero=-3)
+    layers.add_tflite("MatMul", [(most, 64), (64, 131)], low=-5)
+    layers.stored[f"w{len(layers.inputs) - 1}"][:, layers.random.permutation(131)[40:]] = 0
+    layers.add_sums("MatMul", [(most, 41), (41, 70)], "uint8")
+    model, expected = layers.model, layers.expected()
+    for each in model.graph.input:
+        each.type.tensor_type.shape.dim[0].dim_param = "rows"
+    bounds = {port: array.shape for port, array in layers.inputs.items()}
+    with loaded_ahead_of_time(
+        load_profile(name), model, layers.inputs, max_shapes=bounds
+    ) as loaded:
+        for rows in (most, *range(1, 14)):
+            actual = loaded.run({port: array[:rows] for port, array in layers.inputs.items()})
+            for port, wanted in expected.items():
+                np.testing.assert_array_equal(actual[port], wanted[:rows], f"{port}, {rows} rows")
 
 
 def test_the_portable_twin_is_exact(monkeypatch):

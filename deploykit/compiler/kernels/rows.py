@@ -5,6 +5,7 @@ from typing import Any
 
 from tvm import tirx
 
+from deploykit.compiler.kernels.gemm.tile_size import typical
 from deploykit.compiler.tir import dims, loops
 
 # Below this many operations, waking the other threads costs more than they save.
@@ -27,6 +28,15 @@ def is_often_one_row(extents: Sequence[dims.Dim], has_window: bool) -> bool:
     if dims.is_static(*extents) or dims.product(filter(dims.is_static, extents)) != 1:
         return False
     return not has_window or dims.is_static(*extents[1:])
+
+
+def row_counts(extents: Sequence[dims.Dim], has_window: bool) -> tuple[int, int]:
+    """Few and many, to plan for. A free batch or length is often 1, and an image's side is not."""
+    batch, *others = extents
+    if has_window:
+        extents = [batch, *map(typical, others)]
+    few = int(dims.product(filter(dims.is_static, extents)))
+    return few, few if dims.is_static(*extents) else few * TYPICAL_ROWS
 
 
 def if_one_row(extents: Sequence[dims.Dim], then: loops.Stmt, otherwise: loops.Stmt) -> loops.Stmt:

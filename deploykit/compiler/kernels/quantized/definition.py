@@ -24,6 +24,7 @@ from deploykit.compiler.building.values import (
     scalar,
 )
 from deploykit.compiler.kernels.family import Routine
+from deploykit.compiler.kernels.gemm.tile_size import typical
 from deploykit.compiler.kernels.geometry import WindowAxis
 from deploykit.compiler.kernels.quantized import depthwise
 from deploykit.compiler.kernels.quantized.dead_filters import may_skip_filters, sort_filters
@@ -36,9 +37,13 @@ from deploykit.compiler.kernels.quantized.fused import emit_layer, unpadded
 from deploykit.compiler.kernels.quantized.layer import Layer, Taps
 from deploykit.compiler.kernels.quantized.packing import FREE_BLOCK_COLUMNS, pack_on_device
 from deploykit.compiler.kernels.quantized.product import QuantizedProduct
-from deploykit.compiler.kernels.quantized.scalar.choice import choose_method, choose_window
+from deploykit.compiler.kernels.quantized.scalar.choice import (
+    choose_method,
+    choose_window,
+    rows_to_switch_at,
+)
 from deploykit.compiler.kernels.quantized.scalar.method import Method
-from deploykit.compiler.kernels.quantized.scalar.product import ScalarProduct
+from deploykit.compiler.kernels.quantized.scalar.product import ManyRows, ScalarProduct
 from deploykit.compiler.kernels.quantized.stacking import by_columns, suits_stacking
 from deploykit.compiler.kernels.quantized.staging import shifted_zero_point
 from deploykit.compiler.kernels.quantized.tiles.choice import ProductParameters, choose_tile
@@ -47,7 +52,7 @@ from deploykit.compiler.kernels.quantized.tiles.tile import Tile, pack_dot_produ
 from deploykit.compiler.kernels.quantized.winograd.definition import pack_filters, plan_for
 from deploykit.compiler.kernels.quantized.winograd.plan import Plan
 from deploykit.compiler.kernels.quantized.winograd.routine import QuantizedWinograd, input_shift
-from deploykit.compiler.kernels.rows import TYPICAL_ROWS, is_often_one_row
+from deploykit.compiler.kernels.rows import TYPICAL_ROWS, is_often_one_row, row_counts
 from deploykit.compiler.microkernels.microkernel import MicroKernel
 from deploykit.compiler.microkernels.neon.requantizing import least_shift
 from deploykit.compiler.microkernels.requantization import NO_REQUANTIZATION, Requantization
@@ -191,10 +196,11 @@ def _product_of_activations(context: Context, operands: Operands, scaling: Scali
     microkernels = [row for row in context.backend.microkernels if row.tile != "saturating"]
     cpu = replace(context.backend.cpu, bounds_sums=False)
     width = columns if dims.is_static(columns) else FREE_BLOCK_COLUMNS
-    tile = _choose(context, microkernels, cpu, [1, *outer[batch_rank:]], depth, width)
+    rows = outer[batch_rank:]
+    tile = _choose(context, microkernels, cpu, math.prod(map(typical, rows)), rows, depth, width)
     zero_point = shifted_zero_point(operands.zero_point, data.dtype, tile.microkernel)
     zero_points = Tensor(context, operands.filter_zero_points).astype("int32")
-    zero_points += _distance(matrices.dtype, tile.microkernel.rhs)
+    zero_points = _moved(zero_points, matrices.dtype, tile.microkernel.rhs)
     bias = zero_points * (zero_point * depth) + scaling.bias
     layer = _layer(operands, (), scaling)
     layer, of_zeros = _columns_for(tile, layer, bias, scaling, zero_points, tile.nr)
@@ -234,51 +240,66 @@ def _with_filters_settled(
 def _product(
     context: Context, operands: Operands, scaling: Scaling, layer: Layer, rows: Sequence[dims.Dim]
 ) -> tuple[Routine, *tuple[Value, ...]]:
-    columns, backend = operands.filters.shape[-1], context.backend
-    sizes = math.prod(operands.filters.shape[:-1]), columns // layer.groups
-    tile = _choose(context, backend.microkernels, backend.cpu, rows, *sizes, bool(layer.window))
-    kernel = tile.microkernel
+    backend = context.backend
+    sizes = math.prod(operands.filters.shape[:-1]), operands.filters.shape[-1] // layer.groups
+    few, many = row_counts(rows, bool(layer.window))
+    tile = _choose(
+        context, backend.microkernels, backend.cpu, few, rows, *sizes, bool(layer.window)
+    )
     skips = may_skip_filters(layer, *sizes) and scaling is not NO_SCALING
     for_skipping: list[Value] = []
     if skips:
         operands, scaling, for_skipping = _live_filters_first(context, operands, scaling, layer)
     weights, zero_points = _wide_filters(context, operands)
-    zero_point = shifted_zero_point(layer.zero_point, operands.data.dtype, kernel)
-    bias = weights.like(scaling.bias)
-    if zero_point:
-        bias -= (weights - zero_points).reduce("Sum", [0], keep=False) * zero_point
-    if distance := _distance(operands.filters.dtype, kernel.rhs):
-        weights, zero_points = weights + distance, zero_points + distance
+
+    def columns_for(tile: Tile | Method) -> tuple[Layer, Value]:
+        kernel, bias = tile.microkernel, weights.like(scaling.bias)
+        if zero_point := shifted_zero_point(layer.zero_point, operands.data.dtype, kernel):
+            bias -= (weights - zero_points).reduce("Sum", [0], keep=False) * zero_point
+        moved = _moved(zero_points, operands.filters.dtype, kernel.rhs)
+        return _columns_for(tile, layer, bias, scaling, moved, weights.shape[1])
+
     # Only beside dot products does staging take much of the time.
     stacks = isinstance(tile, DotTile) and suits_stacking(layer, rows, operands.filters.shape[-2])
-    weights = by_columns(weights, layer) if stacks else weights
-    packed = tile.packed(weights.astype(kernel.rhs), layer.groups)
-    layer, packed_columns = _columns_for(tile, layer, bias, scaling, zero_points, columns)
+    codes = _moved(weights, operands.filters.dtype, tile.microkernel.rhs)
+    codes = by_columns(codes, layer) if stacks else codes
+    packed = tile.packed(codes.astype(tile.microkernel.rhs), layer.groups)
+    own_layer, packed_columns = columns_for(tile)
     if packed.surplus:
         packed_columns = _less_surplus(Tensor(context, packed_columns), packed.surplus)
-    routine, *constants = _routine(context, layer, tile, skips, stacks)
-    lists: list[Value] = [packed.excess] if packed.excess else []
-    return routine, *[packed.weights, packed_columns, *constants, *lists, *for_skipping]
+    routine, *others = _routine(context, own_layer, tile, skips, stacks)
+    others += [packed.excess] if packed.excess else []
+    target = backend.cpu, backend.microkernels[0]
+    if least_rows := rows_to_switch_at(*target, few, many):
+        method = choose_method(*target, many, *sizes)
+        assert method and isinstance(routine, ScalarProduct)
+        other_layer, other_columns = columns_for(method)
+        for_many = ManyRows(method, least_rows, other_layer.has_weight_zero_points)
+        routine = replace(routine, for_many=for_many)
+        others += [other_columns, *method.constants()]
+    return routine, *[packed.weights, packed_columns, *others, *for_skipping]
 
 
 def _choose(
     context: Context,
     microkernels: list[MicroKernel],
     cpu: Cpu,
+    rows_for_method: int,
     rows: Sequence[dims.Dim],
     depth: int,
     columns: int,
     has_window: bool = False,
 ) -> Tile | Method:
-    method = choose_method(cpu, microkernels[0], rows, depth, columns)
+    method = choose_method(cpu, microkernels[0], rows_for_method, depth, columns)
     parameters = ProductParameters.read(context.choices)
     count = TYPICAL_ROWS if is_often_one_row(rows, has_window) else dims.product(rows)
     return method or choose_tile(microkernels, cpu, parameters, count, depth, columns)
 
 
-def _distance(dtype: str, wanted: str) -> int:
-    """What is added to bytes of one type, to make them of the other."""
-    return int(np.iinfo(wanted).min - np.iinfo(dtype).min)
+def _moved(values: Tensor, dtype: str, wanted: str) -> Tensor:
+    """Bytes of one type, widened, as those of the other."""
+    distance = int(np.iinfo(wanted).min - np.iinfo(dtype).min)
+    return values + distance if distance else values
 
 
 def _columns_for(

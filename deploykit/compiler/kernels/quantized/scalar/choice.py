@@ -3,10 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from deploykit.compiler.kernels.gemm.tile_size import typical
 from deploykit.compiler.kernels.quantized.layer import Layer
 from deploykit.compiler.kernels.quantized.scalar import armv5, depthwise, fields, mips, msa
-from deploykit.compiler.kernels.quantized.scalar.method import Method, with_operands
+from deploykit.compiler.kernels.quantized.scalar.method import Method, PlainColumns, with_operands
 from deploykit.compiler.kernels.quantized.scalar.msa_depthwise import MsaDepthwise
 from deploykit.compiler.kernels.quantized.scalar.rescaling import (
     ConditionalRescaling,
@@ -96,6 +95,12 @@ def _in_doubles(product: Product) -> Method:
     return fields.InDoubles(with_operands(product.row, 1, None, "int8"), nr, held=24)
 
 
+def _plain_columns(product: Product) -> Method:
+    """PowerPC has no load that extends a byte's sign."""
+    nr = product.cheapest(range(2, 13, 2), lambda nr: 2 + 3 * nr)
+    return PlainColumns(product.unsigned(1), nr)
+
+
 def _in_accumulator(product: Product) -> Method:
     return mips.InAccumulator(product.signed, 2, len(mips.FREE), _is_big_endian(product.cpu))
 
@@ -147,6 +152,7 @@ CHOICES = (
     Choice("4x2_armv5te", _ARM, "v5te", 6, 0.45, _halfwords),
     Choice("1x6c4_armv5te", _ARM, "v5te", 1, 0.6, _masked_words),
     Choice("two_columns_fmadd", ("powerpc",), "hard-float", 3, 0.4, _in_doubles),
+    Choice("1x12_mullw", ("powerpc",), "hard-float", 1, 1, _plain_columns),
     Choice("three_columns", _64_BITS, None, 5, 0.4, _in_long_integers),
     Choice("three_steps", _64_BITS, None, 1, 0.55, _upper_halves),
 )
@@ -183,18 +189,19 @@ def _with_rescaling(row: MicroKernel, cpu: Cpu) -> MicroKernel:
     return replace(row, arithmetic=Rescaling(1, is_64_bit=cpu.architecture in _64_BITS))
 
 
-def choose_method(
-    cpu: Cpu, row: MicroKernel, rows: Sequence[dims.Dim], depth: int, columns: int
-) -> Method | None:
-    """The first of `rows` is taken to be 1 if it is free, as a batch mostly is."""
-    batch, *others = rows
-    count = dims.product([batch if dims.is_static(batch) else 1, *map(typical, others)])
-    for choice in choices_for(cpu, row):
-        if count >= choice.least_rows:
-            return choice.method(
-                Product(_with_rescaling(row, cpu), cpu, int(count), depth, columns)
-            )
-    return None
+def choose_method(cpu: Cpu, row: MicroKernel, rows: int, depth: int, columns: int) -> Method | None:
+    choice = _choice_for(cpu, row, rows)
+    return choice and choice.method(Product(_with_rescaling(row, cpu), cpu, rows, depth, columns))
+
+
+def rows_to_switch_at(cpu: Cpu, row: MicroKernel, few: int, many: int) -> int | None:
+    """Where the method for `many` repays repacking the weights too. None if `few` have the same."""
+    choice = _choice_for(cpu, row, many)
+    return None if not choice or choice is _choice_for(cpu, row, few) else 2 * choice.least_rows
+
+
+def _choice_for(cpu: Cpu, row: MicroKernel, rows: int) -> Choice | None:
+    return next((choice for choice in choices_for(cpu, row) if rows >= choice.least_rows), None)
 
 
 def choose_window(

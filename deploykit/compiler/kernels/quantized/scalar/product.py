@@ -19,6 +19,7 @@ from deploykit.compiler.kernels.quantized.layer import BIAS, Layer
 from deploykit.compiler.kernels.quantized.product import QuantizedProduct
 from deploykit.compiler.kernels.quantized.scalar import msa
 from deploykit.compiler.kernels.quantized.scalar.method import Block, Method
+from deploykit.compiler.kernels.quantized.scalar.repacking import Packing, repacked
 from deploykit.compiler.kernels.quantized.scalar.rescaling import Run
 from deploykit.compiler.kernels.quantized.staging import Stager
 from deploykit.compiler.kernels.quantized.storing import Columns, Destination, store_tile
@@ -42,17 +43,44 @@ _PRODUCTS_PER_OPERATION = 2
 
 
 @dataclass(frozen=True)
+class ManyRows:
+    """What takes over when a free number of rows proves large."""
+
+    method: Method
+    least_rows: int
+    has_weight_zero_points: bool
+    """In that method's type of weights."""
+
+
+@dataclass(frozen=True)
 class ScalarProduct(Routine):
-    """Its buffers are a product's, with the method's constants in place of lists of excess."""
+    """Its buffers are a product's, with the method's constants in place of lists of excess.
+
+    Those are followed by the columns and the constants for many rows, if it has a method for them.
+    """
 
     name: ClassVar[str] = QuantizedProduct.name
     layer: Layer
     method: Method
     mc: int
     skips_dead_filters: bool
+    for_many: ManyRows | None = None
 
     def write(self, buffers: Sequence[Buffer], cpu: Cpu) -> loops.Stmt:
-        return _Loops(self, buffers, cpu).build()
+        if not self.for_many:
+            return _Loops(self, buffers, cpu).build()
+        many, own = self.for_many, 3 + len(self.method.constants())
+        shared = own + 1 + len(many.method.constants())
+        for_few = _Loops(self, [*buffers[:own], *buffers[shared:]], cpu)
+        rows, top = for_few.rows, Code()
+        packing = Packing.of(many.method, for_few.stager.depth, for_few.per_group)
+        wanted = dims.smaller(rows // many.least_rows, 1)
+        weights = repacked(top, buffers[1], for_few.packing, packing, self.layer.groups, wanted)
+        layer = replace(self.layer, has_weight_zero_points=many.has_weight_zero_points)
+        other = replace(self, layer=layer, method=many.method)
+        for_many = _Loops(other, [buffers[0], weights, *buffers[own:]], cpu)
+        top.add(loops.when(rows < many.least_rows, for_few.build(), for_many.build()))
+        return top.finish()
 
     def work(self, buffers: Sequence[Buffer]) -> Work:
         channels = int(buffers[0].shape[-1]) // self.layer.groups
@@ -60,7 +88,8 @@ class ScalarProduct(Routine):
         return 2 * channels * taps, [dims.plain(extent) for extent in buffers[-1].shape]
 
     def portable(self) -> Self:
-        return replace(self, method=self.method.portable())
+        many = self.for_many and replace(self.for_many, method=self.for_many.method.portable())
+        return replace(self, method=self.method.portable(), for_many=many)
 
 
 class _Loops:
@@ -77,8 +106,8 @@ class _Loops:
         self.stager = Stager(self.layer, kernel, source, row_extents, 1)
         self.rows = dims.product(row_extents)
         self.per_group = self.all_columns // self.layer.groups
-        self.panels = dims.ceil_div(self.per_group, self.method.nr)
-        self.depth = dims.ceil_div(self.stager.depth, kernel.kr) * kernel.kr
+        self.packing = Packing.of(self.method, self.stager.depth, self.per_group)
+        self.panels, self.depth = self.packing.panels, self.packing.depth
         self.is_staged = self.method.reads_words or not self.stager.is_needless
         self.block_rows = self._choose_block_rows(product.mc, cpu)
 
@@ -94,6 +123,9 @@ class _Loops:
         if dims.is_static(self.rows):
             needed = dims.ceil_div(self.rows, method.mr)
             tiles = dims.ceil_div(needed, dims.ceil_div(needed, tiles))
+        elif not mc:
+            # Batches and padded lengths are mostly powers of two, which then leave no short block.
+            tiles = 1 << (int(tiles).bit_length() - 1)
         return int(tiles * method.mr)
 
     def _count_shares(self, blocks: int) -> int:
@@ -179,9 +211,9 @@ class _Loops:
     ) -> None:
         nr, run = self.method.nr, self.method.run
         number = code.let(group * self.panels + panel)
-        weights = Operand(self.weights, code.let(number * (self.depth * nr)))
+        weights = Operand(self.weights, code.let(self.packing.start(group, panel)))
         sums_of = self.method.multiply(code, block, weights)
-        column = smaller(panel * nr, max(0, self.per_group - nr))
+        column = self.packing.first_column(panel)
         start = code.let(first_row * self.all_columns + group * self.per_group + column)
 
         whole = Columns(self.columns, self.layer, nr, number)
