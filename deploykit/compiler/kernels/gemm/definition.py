@@ -23,6 +23,7 @@ from deploykit.compiler.kernels.rows import if_one_row, is_often_one_row
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.inlining import readers_of
+from deploykit.compiler.tuning.choices import YES
 from deploykit.data.tensors import is_half
 
 
@@ -42,12 +43,18 @@ class Gemm(Family):
         extents = [axis.extent for axis in rows]
 
         def write(epilogue: Epilogue) -> loops.Stmt:
-            for_many = GemmLoops(anchor, *options).build(epilogue)
+            tiled = GemmLoops(anchor, *options)
             if not self.is_product or not is_often_one_row(extents, len(anchor.steps) > 1):
-                return for_many
+                return tiled.build(epilogue)
+            if cpu.lanes(anchor.dtype) == 1:
+                # Here a pointer for each row of a tile is dear, and reading the weights again cheap.
+                for_many = tiled.build(epilogue, fills_a_tile=True)
+                lowest = replace(self.parameters, mr=1, mc=1, panels_outside=YES)
+                by_row = GemmLoops(anchor, self.row_rank, lowest, cpu, False, joins_panels=True)
+                return loops.when(dims.as_expr(tiled.line) < tiled.mr, by_row.build(epilogue), for_many)
             axes = [replace(axis, extent=1) if axis in rows else axis for axis in anchor.axes]
             for_one = GemmLoops(replace(anchor, axes=axes), *options, joins_panels=True)
-            return if_one_row(extents, for_one.build(epilogue), for_many)
+            return if_one_row(extents, for_one.build(epilogue), tiled.build(epilogue))
 
         return with_epilogue(kernel, cpu, write)
 

@@ -4,7 +4,8 @@ No tile has a row predicate. The last one moves back to overlap its neighbour or
 of rows is symbolic, repeats the last row. Either way it only stores the same values again.
 
 A free number of rows that proves to be 1 gets loops of its own. Its weights are packed for many
-rows, in narrow panels, so its tile takes several of those side by side.
+rows, in narrow panels, so its tile takes several of those side by side. On a CPU without vectors,
+those loops take any rows that are too few for a tile.
 """
 
 import itertools
@@ -131,20 +132,25 @@ class GemmLoops:
         self.tile_grid = [*rows[:split], dims.ceil_div(self.line, self.mr)]
         self.is_pipelined = self.sizes.is_pipelined(self.mr, vectors)
 
-    def build(self, epilogue: Epilogue) -> loops.Stmt:
-        self.epilogue = epilogue
+    def build(self, epilogue: Epilogue, fills_a_tile: bool = False) -> loops.Stmt:
+        """`fills_a_tile` promises that a symbolic `line` is at least `mr`."""
+        self.epilogue, self.fills_a_tile = epilogue, fills_a_tile
         self.per_group = dims.plain(epilogue.shape[-1] // self.groups)
         self._choose_rows()
         tiles = dims.product(self.tile_grid)
         self.tiles_per_block = self._choose_tiles_per_block(tiles)
         blocks = dims.ceil_div(tiles, self.tiles_per_block)
+        each = self.tiles_per_block
+        if not dims.is_static(tiles) and each > 1:
+            # Even blocks, as a fixed number of rows gets.
+            each = dims.ceil_div(tiles, dims.larger(blocks, 1))
         panels_outside, width = self.parameters.panels_outside, self.tile_columns
 
         def task(index: list[Expr]) -> loops.Stmt:
             *batch, group, outer, inner = index
             block, strip = (inner, outer) if panels_outside else (outer, inner)
-            first = block * self.tiles_per_block
-            count = tirx.min(dims.as_expr(self.tiles_per_block), tiles - first)
+            first = block * each
+            count = tirx.min(dims.as_expr(each), tiles - first)
 
             def run(strip: Expr, columns: dims.Dim) -> loops.Stmt:
                 panel = strip * self.panels_per_tile
@@ -243,9 +249,9 @@ class GemmLoops:
         """The index of a tile's row."""
         *line, position = loops.unflatten(tile, self.tile_grid)
         position = position * self.mr
-        if not dims.is_static(self.line):
+        if not dims.is_static(self.line) and not self.fills_a_tile:
             position = tirx.min(position + offset, self.line - 1)
-        elif self.line % self.mr:
+        elif not dims.is_static(self.line) or self.line % self.mr:
             position = tirx.min(position, self.line - self.mr) + offset
         else:
             position = position + offset

@@ -150,7 +150,9 @@ class _Storing:
                 code.add(loops.vector(lanes, functools.partial(store, row, position, column)))
 
         def store_all() -> None:
-            lanes = self.epilogue.lanes(max(_LEAST_LANES, arithmetic.lanes))
+            # On RISC-V, LLVM would hold two of the tile's vectors as one, and then spill the tile.
+            least = 1 if self.epilogue.cpu.architecture == "riscv64" else _LEAST_LANES
+            lanes = self.epilogue.lanes(max(least, arithmetic.lanes))
             lanes = lanes if arithmetic.lanes > 1 else 1
             whole, rest = divmod(tile.count, lanes)
             if whole:
