@@ -26,6 +26,7 @@ class Cpu:
     core: str = ""
     """As LLVM names it."""
     features: frozenset[str] = frozenset()
+    word_bits: int = 64
     computes_halves: bool = False
     """Whether float16 is computed as it is, and not in float32."""
     bounds_sums: bool = False
@@ -46,6 +47,7 @@ class Cpu:
             architecture=profile.architecture.name,
             core=profile.cpu,
             features=enabled_features(profile),
+            word_bits=profile.architecture.bits,
         )
 
     def computes(self, dtype: str) -> bool:

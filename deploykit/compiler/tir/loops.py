@@ -31,13 +31,24 @@ def loop(extent: dims.Dim, body: Callable[[Expr], Stmt], kind: int = tirx.ForKin
     return tirx.For(var, dims.as_expr(0), dims.as_expr(extent), kind, body(var))
 
 
-def unrolled(extent: dims.Dim, factor: int, body: Callable[[Expr], Stmt]) -> Stmt:
+def unrolled(extent: dims.Dim, factor: int, body: Callable[[Expr], Stmt], counter: str) -> Stmt:
+    """TVM narrows no `counter` that meets a symbolic size, and a 32-bit CPU then adds in pairs."""
+
+    def counted(count: dims.Dim, iteration: Callable[[Expr], Stmt]) -> Stmt:
+        if dims.is_value(count, 1):
+            return iteration(dims.as_expr(0))
+        var, end = tirx.Var("i", counter), dims.as_expr(count).astype(counter)
+        start = tirx.const(0, counter)
+        return tirx.For(var, start, end, tirx.ForKind.SERIAL, iteration(var.astype("int64")))
+
     if factor < 2 or not dims.is_static(extent):
-        return loop(extent, body)
+        return counted(extent, body)
     whole = extent // factor
     parts = []
     if whole:
-        parts.append(loop(whole, lambda i: sequence(body(i * factor + k) for k in range(factor))))
+        parts.append(
+            counted(whole, lambda i: sequence(body(i * factor + k) for k in range(factor)))
+        )
     return sequence([*parts, *(body(dims.as_expr(k)) for k in range(whole * factor, extent))])
 
 

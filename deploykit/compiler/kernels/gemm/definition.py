@@ -47,11 +47,13 @@ class Gemm(Family):
             if not self.is_product or not is_often_one_row(extents, len(anchor.steps) > 1):
                 return tiled.build(epilogue)
             if cpu.lanes(anchor.dtype) == 1:
-                # Here a pointer for each row of a tile is dear, and reading the weights again cheap.
+                # A pointer for each row is dear here, and reading the weights again is cheap.
                 for_many = tiled.build(epilogue, fills_a_tile=True)
                 lowest = replace(self.parameters, mr=1, mc=1, panels_outside=YES)
                 by_row = GemmLoops(anchor, self.row_rank, lowest, cpu, False, joins_panels=True)
-                return loops.when(dims.as_expr(tiled.line) < tiled.mr, by_row.build(epilogue), for_many)
+                return loops.when(
+                    dims.as_expr(tiled.line) < tiled.mr, by_row.build(epilogue), for_many
+                )
             axes = [replace(axis, extent=1) if axis in rows else axis for axis in anchor.axes]
             for_one = GemmLoops(replace(anchor, axes=axes), *options, joins_panels=True)
             return if_one_row(extents, for_one.build(epilogue), tiled.build(epilogue))

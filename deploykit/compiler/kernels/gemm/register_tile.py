@@ -16,7 +16,8 @@ class RegisterTile:
     nr: int
     lanes: int
     dtype: str
-    unroll: int = 0
+    unroll: int
+    word_bits: int
 
     @property
     def slots(self) -> list[tuple[int, int]]:
@@ -50,10 +51,11 @@ class RegisterTile:
         extents: Sequence[dims.Dim],
         step: Callable[[list[Expr]], loops.Stmt],
     ) -> loops.Stmt:
-        steps = loops.nest(
-            extents[:-1],
-            lambda outer: loops.unrolled(extents[-1], self.unroll, lambda i: step([*outer, i])),
-        )
+        def innermost(outer: list[Expr]) -> loops.Stmt:
+            counter = f"int{self.word_bits}"
+            return loops.unrolled(extents[-1], self.unroll, lambda i: step([*outer, i]), counter)
+
+        steps = loops.nest(extents[:-1], innermost)
         return loops.sequence([self.fill(registers, lambda *_: start), steps])
 
 

@@ -266,7 +266,7 @@ class GemmLoops:
         if dims.is_static(columns):
             unit = lanes if columns <= self.nr else self.nr
             nr = dims.ceil_div(columns, unit) * unit
-        tile = RegisterTile(self.mr, nr, lanes, dtype, self.unroll)
+        tile = RegisterTile(self.mr, nr, lanes, dtype, self.unroll, self.cpu.word_bits)
 
         def run(partial_sums: Buffer, slice_number: Expr, tile_number: Expr) -> loops.Stmt:
             offset = tile_number * (self.mr * nr) if slices.are_several else 0

@@ -37,7 +37,6 @@ CHUNKS = (32, 16)
 """A block is a whole number of one of these."""
 
 _FIELD_BITS = 16
-_WIDE_WORDS = ("aarch64", "mips64", "powerpc64", "riscv64", "s390x", "x86_64")
 
 
 @dataclass(frozen=True)
@@ -318,7 +317,6 @@ def choose_dots(microkernels: Sequence[MicroKernel], cpu: Cpu, bits: int) -> Dot
     if kernel.tile == "pairs":
         return NeonDots(kernel, bits, mr=2, vectors=2, rolled_depth=4)
     if bits < 8 and (kernel.nr == 1 or kernel.kr == 1):
-        word_bits = 64 if cpu.architecture.startswith(_WIDE_WORDS) else 32
-        register_bits = cpu.vector_bits if kernel.nr > 1 else word_bits
+        register_bits = cpu.vector_bits if kernel.nr > 1 else cpu.word_bits
         return FieldDots(kernel, bits, mr=3, vectors=2, rolled_depth=4, register_bits=register_bits)
     return TableDots(kernel, bits, mr=3, vectors=2, rolled_depth=8)

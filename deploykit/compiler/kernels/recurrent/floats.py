@@ -111,7 +111,7 @@ class FloatLayer(RecurrentLayer):
         instructions = instructions_for(cpu, dtype) if self.in_assembly else None
 
         def panel(number: Expr, width: int) -> loops.Stmt:
-            tile = RegisterTile(self.mr, width, self.lanes, dtype, cpu.unrolling)
+            tile = RegisterTile(self.mr, width, self.lanes, dtype, cpu.unrolling, cpu.word_bits)
             weight = functools.partial(load, weights, first_panel + number)
 
             def add(registers: Buffer, k: Expr) -> loops.Stmt:

@@ -78,7 +78,9 @@ class WinogradLoops:
         self.slices = self.depth // self.kc
         sizes, vectors = tile_sizes(cpu, parameters, self.dtype), self.nr // self.lanes
         mr = sizes.choose_mr(vectors, self.tiles)
-        self.tile = RegisterTile(mr, self.nr, self.lanes, self.dtype, parameters.unroll)
+        self.tile = RegisterTile(
+            mr, self.nr, self.lanes, self.dtype, parameters.unroll, cpu.word_bits
+        )
         is_pipelined = in_assembly and sizes.is_pipelined(mr, vectors)
         self.instructions = sizes.instructions if is_pipelined else None
         self.prefetches = decided(parameters.prefetch, bool(cpu.vector_bits))
