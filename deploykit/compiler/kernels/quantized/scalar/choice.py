@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from deploykit.compiler.kernels.quantized.layer import Layer
 from deploykit.compiler.kernels.quantized.scalar import armv5, depthwise, fields, mips, msa
-from deploykit.compiler.kernels.quantized.scalar.method import Method, PlainColumns, with_operands
+from deploykit.compiler.kernels.quantized.scalar.method import Method, with_operands
 from deploykit.compiler.kernels.quantized.scalar.msa_depthwise import MsaDepthwise
+from deploykit.compiler.kernels.quantized.scalar.powerpc import MOST_COLUMNS, PlainColumns
 from deploykit.compiler.kernels.quantized.scalar.rescaling import (
     ConditionalRescaling,
     MipsRescaling,
@@ -96,8 +97,7 @@ def _in_doubles(product: Product) -> Method:
 
 
 def _plain_columns(product: Product) -> Method:
-    """PowerPC has no load that extends a byte's sign."""
-    nr = product.cheapest(range(2, 13, 2), lambda nr: 2 + 3 * nr)
+    nr = product.cheapest(range(2, MOST_COLUMNS + 1, 2), lambda nr: 2 + 3 * nr)
     return PlainColumns(product.unsigned(1), nr)
 
 
@@ -152,7 +152,7 @@ CHOICES = (
     Choice("4x2_armv5te", _ARM, "v5te", 6, 0.45, _halfwords),
     Choice("1x6c4_armv5te", _ARM, "v5te", 1, 0.6, _masked_words),
     Choice("two_columns_fmadd", ("powerpc",), "hard-float", 3, 0.4, _in_doubles),
-    Choice("1x12_mullw", ("powerpc",), "hard-float", 1, 1, _plain_columns),
+    Choice("1x16_mullw", ("powerpc",), "hard-float", 1, 1, _plain_columns),
     Choice("three_columns", _64_BITS, None, 5, 0.4, _in_long_integers),
     Choice("three_steps", _64_BITS, None, 1, 0.55, _upper_halves),
 )

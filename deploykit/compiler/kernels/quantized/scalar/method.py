@@ -129,26 +129,6 @@ class Plain(Method):
         return sums_of
 
 
-class PlainColumns(Method):
-    """One multiply for each product, with a row's sums in registers."""
-
-    def multiply(self, code: Code, block: Block, panel: Operand) -> RowSums:
-        rows, sums = block.rows, code.array(block.most * self.nr, "uint32")
-        with code.loop(block.rolled(block.count)) as row:
-            totals = [Register(code, index(0)) for _ in range(self.nr)]
-            start = code.let(rows.start + row * rows.stride)
-            # Else LLVM keeps the panel on the stack, for the next row.
-            first = code.let(panel.start + row * block.zero)
-            with code.loop(block.rolled(block.depth)) as k:
-                value = code.let(convert(load(rows.buffer, start + k), "int32"))
-                for column, total in enumerate(totals):
-                    weight = load(panel.buffer, first + k * self.nr + column)
-                    total.set(total.value + value * convert(weight, "int32"))
-            for column, total in enumerate(totals):
-                code.store(sums, row * self.nr + column, convert(total.value, "uint32"))
-        return self.stored_sums(sums)
-
-
 def with_operands(row: MicroKernel, kr: int, lhs: str | None, rhs: str) -> MicroKernel:
     return replace(row, kr=kr, lhs=lhs, rhs=rhs)
 
