@@ -20,6 +20,7 @@ from deploykit.reference.float64 import NARROW_FLOATS, Float64Reference
 from deploykit.reference.interpreter import Compute, Operands, Step
 
 _RUNS = 6
+_PIECE = 2**13
 _MARGIN = 4
 """The allowance, in standard deviations of the runs."""
 _UNIT = 2.0**-24
@@ -96,18 +97,35 @@ class _Rounding:
         """The first operand, moved as by a sum's errors, which grow like a random walk."""
         arrays = [np.zeros(0) if operand is None else operand for operand in operands]
         units = min(max(0.4 * math.sqrt(terms_per_result(step, arrays)), 2), 12)
-        noise = random.uniform(-1, 1, arrays[0].shape) * (math.sqrt(3) * units * _UNIT)
-        return np.asarray(arrays[0].astype(np.float64) * (1 + noise))
+
+        def moved(values: Array) -> Array:
+            noise = random.uniform(-1, 1, values.shape) * (math.sqrt(3) * units * _UNIT)
+            return np.asarray(values.astype(np.float64) * (1 + noise))
+
+        return _in_pieces(moved, arrays[0], "float64")
 
     def _rounded(self, step: Step, result: Array, dtype: str) -> Array:
-        nearest = result.astype(dtype)
-        if self._random is None or dtype == "float64" or np.array_equal(nearest, result):
-            return nearest
+        rounded = result.astype(dtype)
+        if self._random is None or dtype == "float64" or np.array_equal(rounded, result):
+            return rounded
         units = 2 if step.op_type in _CORRECTLY_ROUNDED or dtype != "float32" else 6
         size = units * float(ml_dtypes.finfo(dtype).eps) / 2
-        disturbed = result * (1 + size * _hashed(result, self._random))
-        # What needs no rounding, such as a copy or a whole number, comes out right everywhere.
-        return np.where(nearest == result, nearest, np.asarray(disturbed).astype(dtype))
+        key = self._random.integers(2**64, size=2, dtype=np.uint64)
+
+        def disturbed(values: Array) -> Array:
+            nearest, moved = values.astype(dtype), values * (1 + size * _hashed(values, key))
+            # What needs no rounding, such as a copy or a whole number, comes out right everywhere.
+            return np.where(nearest == values, nearest, moved.astype(dtype))
+
+        return _in_pieces(disturbed, result, dtype)
+
+
+def _in_pieces(function: Callable[[Array], Array], values: Array, dtype: str) -> Array:
+    """For a function of each element, whose intermediate arrays then stay in the cache."""
+    flat, result = values.ravel(), np.empty(values.size, dtype)
+    for start in range(0, values.size, _PIECE):
+        result[start : start + _PIECE] = function(flat[start : start + _PIECE])
+    return result.reshape(values.shape)
 
 
 def _counts(step: Step, operands: Operands) -> bool:
@@ -119,8 +137,8 @@ def _counts(step: Step, operands: Operands) -> bool:
     return bool((wide == np.rint(wide)).all() and np.abs(wide).sum() <= 1 / _UNIT)
 
 
-def _hashed(values: Array, random: np.random.Generator) -> Array:
+def _hashed(values: Array, key: Array) -> Array:
     """Random numbers from -1 to 1. Equal values get equal ones, since they round alike."""
-    salt, factor = random.integers(2**64, size=2, dtype=np.uint64)
-    bits = (np.asarray(values, order="C").view(np.uint64) ^ salt) * (factor | np.uint64(1))
-    return np.asarray(np.asarray(bits).view(np.int64) / 2.0**63)
+    salt, factor = key
+    bits = (values.view(np.uint64) ^ salt) * (factor | np.uint64(1))
+    return np.asarray(bits.view(np.int64) / 2.0**63)
