@@ -1,13 +1,15 @@
 """Writes a float32 model whose matrices and embeddings are in blocks of 4 bits, or else of 8."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
-from onnx.helper import make_node
+from onnx.helper import make_graph, make_node, make_tensor_value_info
 
 from deploykit.data.state import State
-from deploykit.data.tensors import Array
+from deploykit.data.tensors import Array, Tensors
 from deploykit.frontend import graphs
 from deploykit.frontend.low_bit import BYTES_LEVEL
 from deploykit.quantization.block_weights import BLOCK, BlockWeights, Moments, rounded
@@ -16,6 +18,7 @@ from deploykit.quantization.layers import Layers, Precision, Precisions
 from deploykit.quantization.writer import Writer
 
 _VENDOR = "com.microsoft"
+_SWITCHES = "deploykit.switches"
 # A shorter sum would be mostly padding.
 LEAST_DEPTH = BLOCK // 2
 
@@ -85,17 +88,30 @@ class LowBitLayers(Layers):
 def in_blocks(layers: LowBitLayers, precisions: Precisions) -> onnx.ModelProto:
     writer = _Writer(layers)
     for position, node in enumerate(layers.nodes):
-        precision = precisions.get(position, Precision.FLOAT)
-        if precision == Precision.FLOAT:
-            writer.nodes.append(node)
-        elif node.op_type == "Gather":
-            writer.add_embedding(position, precision)
+        if position in precisions:
+            writer.nodes += writer.layer(position, precisions[position], node.output[0])
         else:
-            writer.add_product(position, precision)
+            writer.nodes.append(node)
+    return writer.model()
+
+
+def with_switches(layers: LowBitLayers) -> onnx.ModelProto:
+    """Every layer at every precision. The input of `switches_for` chooses among them as it runs."""
+    writer, places = _Writer(layers), {layer: place for place, layer in enumerate(layers.layers)}
+    for position, node in enumerate(layers.nodes):
+        writer.nodes += writer.switch(position, places[position]) if position in places else [node]
     model = writer.model()
-    if _VENDOR not in graphs.opsets(model):
-        model.opset_import.append(onnx.helper.make_opsetid(_VENDOR, 1))
+    model.graph.input.append(make_tensor_value_info(_SWITCHES, onnx.TensorProto.INT64, [None]))
     return model
+
+
+def switches_for(layers: LowBitLayers, precisions: Precisions) -> Tensors:
+    return {_SWITCHES: np.array([precisions[layer] for layer in layers.layers], np.int64)}
+
+
+def has_room_for_switches(layers: LowBitLayers) -> bool:
+    """Blocks of 4 and of 8 bits together take under half of float32, and a model holds 2 GB."""
+    return 1.5 * layers.model.ByteSize() < onnx.checker.MAXIMUM_PROTOBUF
 
 
 class _Writer(Writer):
@@ -103,29 +119,61 @@ class _Writer(Writer):
         super().__init__(layers.model)
         self._layers = layers
 
-    def add_embedding(self, layer: int, precision: Precision) -> None:
-        node, weights = self._layers.nodes[layer], self._layers.weights_at(layer, precision)
+    def model(self, gone: Collection[str] = ()) -> onnx.ModelProto:
+        model = super().model(gone)
+        if _VENDOR not in graphs.opsets(model):
+            model.opset_import.append(onnx.helper.make_opsetid(_VENDOR, 1))
+        return model
+
+    def layer(self, layer: int, precision: Precision, result: str) -> list[onnx.NodeProto]:
+        node = onnx.NodeProto.FromString(self._layers.nodes[layer].SerializeToString())
+        node.output[0] = result
+        if precision == Precision.FLOAT:
+            return [node]
+        write = self._embedding if node.op_type == "Gather" else self._product
+        return write(node, layer, precision)
+
+    def switch(self, layer: int, place: int) -> list[onnx.NodeProto]:
+        """Nested Ifs, on the entry of the switches at that place."""
+        node = self._layers.nodes[layer]
+
+        def branch(write: Callable[[str], list[onnx.NodeProto]]) -> onnx.GraphProto:
+            result = self.new_name(node.name, "branch")
+            output = make_tensor_value_info(result, onnx.TensorProto.FLOAT, None)
+            return make_graph(write(result), result, [], [output])
+
+        def among(choices: list[Precision], result: str) -> list[onnx.NodeProto]:
+            first, *others = choices
+            if not others:
+                return self.layer(layer, first, result)
+            chosen, test = (self.new_name(node.name, kind) for kind in ("chosen", "test"))
+            number, bits = (self.constant(node.name, "n", np.array(n)) for n in (place, int(first)))
+            branches: dict[str, Any] = {
+                "then_branch": branch(functools.partial(self.layer, layer, first)),
+                "else_branch": branch(functools.partial(among, others)),
+            }
+            return [
+                make_node("Gather", [_SWITCHES, number], [chosen]),
+                make_node("Equal", [chosen, bits], [test]),
+                make_node("If", [test], [result], **branches),
+            ]
+
+        return among(self._layers.choices(layer), node.output[0])
+
+    def _embedding(self, node: onnx.NodeProto, layer: int, bits: Precision) -> list[onnx.NodeProto]:
+        weights = self._layers.weights_at(layer, bits)
         codes = self.constant(node.name, "codes", weights.codes.reshape(len(weights.codes), -1))
         inputs = [codes, node.input[1], self.constant(node.name, "scales", weights.scales)]
-        self.nodes.append(
-            make_node(
-                "GatherBlockQuantized",
-                inputs,
-                node.output,
-                node.name,
-                domain=_VENDOR,
-                bits=int(precision),
-                block_size=BLOCK,
-            )
-        )
+        options: dict[str, Any] = {"domain": _VENDOR, "bits": int(bits), "block_size": BLOCK}
+        return [make_node("GatherBlockQuantized", inputs, node.output, node.name, **options)]
 
-    def add_product(self, layer: int, precision: Precision) -> None:
-        node, weights = self._layers.nodes[layer], self._layers.weights_at(layer, precision)
+    def _product(self, node: onnx.NodeProto, layer: int, bits: Precision) -> list[onnx.NodeProto]:
+        weights = self._layers.weights_at(layer, bits)
         codes = self.constant(node.name, "codes", weights.codes)
         inputs = [node.input[0], codes, self.constant(node.name, "scales", weights.scales)]
         bias = node.input[2] if len(node.input) > 2 else ""
         result = self.new_name(node.name, "product") if bias else node.output[0]
-        self.nodes.append(
+        nodes = [
             make_node(
                 "MatMulNBits",
                 inputs,
@@ -134,16 +182,16 @@ class _Writer(Writer):
                 domain=_VENDOR,
                 K=self._layers.depth_of(layer),
                 N=len(weights.codes),
-                bits=int(precision),
+                bits=int(bits),
                 block_size=BLOCK,
                 accuracy_level=BYTES_LEVEL,
             )
-        )
+        ]
         if not bias:
-            return
+            return nodes
         if (beta := graphs.attributes(node).get("beta", 1)) != 1:
             factors = [bias, self.constant(node.name, "beta", np.array(beta, np.float32))]
             bias = self.new_name(node.name, "scaled_bias")
-            self.nodes.append(make_node("Mul", factors, [bias], bias))
+            nodes.append(make_node("Mul", factors, [bias], bias))
         name = self.new_name(node.name, "add_bias")
-        self.nodes.append(make_node("Add", [result, bias], node.output, name))
+        return [*nodes, make_node("Add", [result, bias], node.output, name)]

@@ -1,5 +1,7 @@
 """quantize --bits 4: what it writes, and how it keeps a goal."""
 
+import itertools
+
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +11,7 @@ import deploykit
 from deploykit.errors import InputError
 from deploykit.frontend import graphs
 from deploykit.quantization.block_weights import Moments, rounded
+from deploykit.quantization.low_bit import LowBitLayers, in_blocks, switches_for, with_switches
 from deploykit.reference.onnx_runtimes import Reference
 from deploykit.workflows import quantize as verb
 from deploykit.workflows.evaluation.costs import Costs
@@ -75,6 +78,19 @@ def test_layers_are_widened_to_eight_bits_until_the_goal_is_met(tmp_path):
     assert result.narrowest == "int4"
     assert 8 in bits_of(result.output).values()
     assert snr_db(tmp_path) > 30
+
+
+def test_the_switches_give_what_each_model_does():
+    layers = LowBitLayers(model_of(BODY, {"x": X[0]}, **WEIGHTS), {}, (), lambda _: ())
+    switched = Reference(with_switches(layers), ["y"])
+    answers = set()
+    for choices in itertools.product(*map(layers.choices, layers.layers)):
+        precisions = dict(zip(layers.layers, choices, strict=True))
+        expected = Reference(in_blocks(layers, precisions), ["y"]).run({"x": X[0]})["y"]
+        actual = switched.run({"x": X[0]} | switches_for(layers, precisions))["y"]
+        np.testing.assert_array_equal(actual, expected, strict=True)
+        answers.add(actual.tobytes())
+    assert len(answers) == 3**3
 
 
 def test_nothing_is_written_if_the_goal_is_missed(tmp_path):

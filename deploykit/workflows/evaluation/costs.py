@@ -38,8 +38,9 @@ def costs_of(
     """On the first sample. What cannot be measured is None, and goes into `notes`."""
     states = samples.rules.states
     first = samples.rules.afresh(next(iter(samples)))
-    growing = {state.input for state in states if state.grows}
-    fixed = {} if growing else {n: array.shape for n, array in first.items() if array.ndim}
+    # An empty input, as a decoder's past is, cannot be fixed.
+    stays_free = any(state.grows for state in states) or not all(a.size for a in first.values())
+    fixed = {} if stays_free else {n: array.shape for n, array in first.items() if array.ndim}
     prepared = {*samples.rules.frames, *samples.rules.sounds}
     fixed = {name: shape for name, shape in fixed.items() if name not in prepared}
     options: CompileOptions = {"shapes": fixed, "state": {s.input: s.output for s in states}}

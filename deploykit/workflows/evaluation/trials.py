@@ -1,7 +1,7 @@
 """Runs a float model and its quantized forms in ONNX Runtime, on the two halves of a dataset."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,8 @@ _MOST_PROBES, _FEWEST_PROBES, _PROBED_VALUES = 64, 4, 100_000
 # A picture holds a box or two, however large the outputs that they come from.
 _MEASURED_PROBES = 12
 _BYTES_WORTH_THREADS = 100_000
+
+Run = Callable[[Tensors], Tensors]
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class Trials:
         self, names: Sequence[str], numbers: Sequence[int], model: onnx.ModelProto | None = None
     ) -> Iterator[Tensors]:
         """Those values, the inputs and the outputs of the float model, or of one equal to it."""
-        return self._steps(model or self._float, names, numbers, is_users=True)
+        yield from self._steps(self._loaded(model or self._float, names), numbers, is_users=True)
 
     def float_tally(self) -> Tally | None:
         """On the judged samples, once all of them have shown that the labels fit."""
@@ -111,14 +113,16 @@ class Trials:
             card.scorer.check_fit()
         return card
 
-    def judge(
-        self, model: onnx.ModelProto, numbers: Sequence[int], is_probe: bool = False
-    ) -> Judgement:
+    def load(self, model: onnx.ModelProto) -> Run:
+        """A quantized model, to be judged."""
+        return self._loaded(model, self.compared)
+
+    def judge(self, run: Run, numbers: Sequence[int], is_probe: bool = False) -> Judgement:
         distances = {name: Distance(name in self._with_scores) for name in self.compared}
         card, agreement = Scorecard(self._scoring, numbers, is_probe), Agreement(self._scores)
 
         def measured() -> Iterator[Tensors]:
-            steps = self._steps(model, self.compared, numbers, is_users=False)
+            steps = self._steps(run, numbers, is_users=False)
             for values, wanted in zip(steps, self._expected(numbers), strict=True):
                 for name, distance in distances.items():
                     distance.add(values[name], wanted[name])
@@ -181,19 +185,19 @@ class Trials:
                 self._kept.offer(number, wanted)
             yield wanted if number in missing else self._kept[number]
 
-    def _steps(
-        self, model: onnx.ModelProto, names: Sequence[str], numbers: Sequence[int], is_users: bool
-    ) -> Iterator[Tensors]:
-        samples, rules, wanted = self.samples, self.samples.rules, set(numbers)
-        run = [n for n in self.numbers if n <= numbers[-1]] if rules.states else numbers
+    def _loaded(self, model: onnx.ModelProto, names: Sequence[str]) -> Run:
+        model = _exposing(model, names)
+        outputs = [value.name for value in model.graph.output]
         try:
-            model = _exposing(model, names)
-            outputs_wanted = [value.name for value in model.graph.output]
-            reference = Reference(model, outputs_wanted, ONNX_RUNTIME, self._threads)
+            return Reference(model, outputs, ONNX_RUNTIME, self._threads).run
         except ReferenceFailure as failure:
             raise _our_fault(failure) from failure
-        steps = carried(reference.run, samples.take(run), rules.states, rules.afresh)
-        for number in run:
+
+    def _steps(self, run: Run, numbers: Sequence[int], is_users: bool) -> Iterator[Tensors]:
+        samples, rules, wanted = self.samples, self.samples.rules, set(numbers)
+        taken = [n for n in self.numbers if n <= numbers[-1]] if rules.states else numbers
+        steps = carried(run, samples.take(taken), rules.states, rules.afresh)
+        for number in taken:
             try:
                 inputs, outputs = next(steps)
             except ReferenceFailure as failure:
