@@ -1,9 +1,12 @@
 """Checks the pairs that `--state` names, prepares a model for them, and suggests likely ones."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from typing import Protocol
 
 import onnx
 
@@ -34,6 +37,12 @@ _MARKERS = {
     *("out", "output", "new", "next", "present", "final", "updated", "n"),
 }
 _STATE_WORDS = re.compile("state|cache|hidden|cell|memory|past|context")
+_MOST_SPELLED_OUT = 4
+
+
+class _Named(Protocol):
+    @property
+    def name(self) -> str: ...
 
 
 def with_state(model: Model, given: Mapping[str, str]) -> tuple[Model, dict[str, str]]:
@@ -168,7 +177,17 @@ def likely_pairs(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) ->
     return {spec.name: pairs[spec.name] for spec in inputs if spec.name in pairs}
 
 
-def state_flags(pairs: Mapping[str, str]) -> str:
+def state_flags(
+    pairs: Mapping[str, str], inputs: Sequence[_Named], outputs: Sequence[_Named]
+) -> str:
+    """Many pairs become one pattern, if that stands for just those."""
+    if len(pairs) > _MOST_SPELLED_OUT:
+        starts = map(os.path.commonprefix, ([*pairs], [*pairs.values()]))
+        given, made = (f"{start}*" for start in starts)
+        fitting, names = matches(given, [spec.name for spec in inputs]), [o.name for o in outputs]
+        with suppress(InputError):
+            if {n: _output_like(made, n, texts, names) for n, texts in fitting.items()} == pairs:
+                pairs = {given: made}
     return " ".join(f"--state {shlex.quote(f'{name}={output}')}" for name, output in pairs.items())
 
 

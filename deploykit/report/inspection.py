@@ -1,7 +1,6 @@
 """The result of `inspect` as plain text, and the tables that its page shares."""
 
-import shlex
-
+from deploykit.frontend.state_pairs import state_flags
 from deploykit.report import layout
 from deploykit.workflows.inspection.results import InspectResult
 
@@ -39,8 +38,8 @@ def summary(result: InspectResult) -> Rows:
     if result.draws_random_numbers:
         rows.append(("state", "the generator of random numbers"))
     if result.likely_state:
-        pairs = (shlex.quote(f"{name}={output}") for name, output in result.likely_state.items())
-        rows.append(("likely state", " ".join(f"--state {pair}" for pair in pairs)))
+        flags = state_flags(result.likely_state, result.inputs, result.outputs)
+        rows.append(("likely state", flags))
     return rows + [("unsupported", operator) for operator in result.unsupported]
 
 

@@ -128,7 +128,8 @@ def quantize(
     if scorer := best.judgement.card.scorer:
         notes += scorer.notes()
     if not rules.states and (likely := likely_pairs(rules.specs, outputs)):
-        notes.append(f"The model seems to have state. To carry it, give {state_flags(likely)}")
+        flags = state_flags(likely, rules.specs, outputs)
+        notes.append(f"The model seems to have state. To carry it, give {flags}")
     if not set(trials.compared) <= set(network.output_names):
         notes.append("The model ends by selecting, so what it selects from was judged.")
 

@@ -5,7 +5,7 @@ from helpers import model_of, normal, saved
 
 from deploykit import InputError
 from deploykit.data.tensors import TensorSpec
-from deploykit.frontend.state_pairs import likely_pairs
+from deploykit.frontend.state_pairs import likely_pairs, state_flags
 from deploykit.workflows.bundles.compilation import prepared
 
 PASTS = [f"past_key_values.{layer}.{kind}" for layer in (0, 1, 10) for kind in ("key", "value")]
@@ -28,6 +28,18 @@ def test_pairs_by_shape_and_order(inputs, outputs, pairs):
         return [TensorSpec(name, "float32", (1, int(size))) for name, size in parts]
 
     assert likely_pairs(specs(inputs), specs(outputs)) == dict(p.split("=") for p in pairs.split())
+
+
+def test_many_pairs_are_suggested_as_a_pattern_if_it_fits_no_other_input():
+    def flags(*others):
+        inputs, outputs = (
+            [TensorSpec(name, "float32", (1,)) for name in names]
+            for names in ([*PASTS, *others], PRESENTS.values())
+        )
+        return state_flags(PRESENTS, inputs, outputs)
+
+    assert flags("x") == "--state 'past_key_values.*=present.*'"
+    assert flags("past_key_values.length").count("--state past_key_values.") == len(PASTS)
 
 
 @pytest.fixture(scope="module")

@@ -68,7 +68,7 @@ def suggesting_state(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
         yield
     except MissingInputs as error:
         if likely := likely_pairs(inputs, outputs):
-            advice = f"If that is state, give the model {state_flags(likely)}"
+            advice = f"If that is state, give the model {state_flags(likely, inputs, outputs)}"
             raise InputError(error.message, f"{error.hint} {advice}") from error
         raise
 

@@ -95,5 +95,6 @@ def stream_notes(
     """`used` names the dataset's arrays that served as something else than inputs."""
     notes = samples.notes(used) if samples else []
     if not manifest.options.state and (likely := likely_pairs(manifest.inputs, manifest.outputs)):
-        notes.append(f"The model seems to have state. To carry it, give {state_flags(likely)}")
+        flags = state_flags(likely, manifest.inputs, manifest.outputs)
+        notes.append(f"The model seems to have state. To carry it, give {flags}")
     return notes

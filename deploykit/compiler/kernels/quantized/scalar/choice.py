@@ -190,8 +190,9 @@ def _with_rescaling(row: MicroKernel, cpu: Cpu) -> MicroKernel:
 
 
 def choose_method(cpu: Cpu, row: MicroKernel, rows: int, depth: int, columns: int) -> Method | None:
-    choice = _choice_for(cpu, row, rows)
-    return choice and choice.method(Product(_with_rescaling(row, cpu), cpu, rows, depth, columns))
+    if not (choice := _choice_for(cpu, row, rows)):
+        return None
+    return choice.method(Product(_with_rescaling(row, cpu), cpu, rows, depth, columns))
 
 
 def rows_to_switch_at(cpu: Cpu, row: MicroKernel, few: int, many: int) -> int | None:
