@@ -2,7 +2,10 @@
 
 import numpy as np
 import pytest
+from aot import loaded_ahead_of_time
 from helpers import model_of, normal, run_model
+
+from deploykit.profile.lookup import load_profile
 
 # The columns fill no whole number of joined panels, and the long sum is cut into slices.
 BODY = """
@@ -27,3 +30,19 @@ def test_a_row_alone_gives_the_bits_that_it_gives_among_others(profile):
     for name, wanted in expected.items():
         np.testing.assert_allclose(many[name], wanted, 0, 1e-4, err_msg=name)
         np.testing.assert_array_equal(one[name], many[name][:, 4:5], name, strict=True)
+
+
+def test_without_vectors_each_count_of_rows_gives_the_same_bits():
+    """Too few for a tile, a last tile that moves back, and several even blocks."""
+    x, stored = normal(300, 410), {"w": normal(410, 23), "bias": normal(23)}
+    body = "product = MatMul(x, w) y = Add(product, bias)"
+    model = model_of(body, {"x": x}, symbolic=[("x", 0, "rows")], **stored)
+    bounds = {"x": x.shape}
+    with loaded_ahead_of_time(
+        load_profile("powerpc"), model, {"x": x}, max_shapes=bounds
+    ) as loaded:
+        many = loaded.run({"x": x})["y"]
+        np.testing.assert_allclose(many, x.astype(float) @ stored["w"] + stored["bias"], 0, 1e-4)
+        for rows in (*range(20), 131):
+            found = loaded.run({"x": x[7 : 7 + rows]})["y"]
+            np.testing.assert_array_equal(found, many[7 : 7 + rows], strict=True)
