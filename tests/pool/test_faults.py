@@ -1,5 +1,6 @@
 """Parts of a pool die or misbehave. Each fault is named or survived, and the next run works."""
 
+import gc
 import os
 import random
 import secrets
@@ -21,6 +22,7 @@ import deploykit
 from deploykit import DeviceError
 from deploykit.device.addresses import parse_address
 from deploykit.device.pool.protocol import Code, ask, tracker_link
+from deploykit.device.pool.tracker import running_tracker
 from deploykit.support.processes import Command, started
 
 
@@ -272,3 +274,16 @@ def test_a_profile_that_asks_for_more_than_the_cpu_has(cli, tmp_path):
     (tmp_path / "old.yaml").write_text("extends: x86-64-v3\nemulator: {cpu: Nehalem}")
     outcome = cli("verify", DIGITS, "-p", "old.yaml", "--device", "qemu")
     assert (outcome.status, "SIGILL" in outcome.err) == (3, True)
+
+
+def test_a_tracker_forgets_the_offers_that_were_taken():
+    """A board makes one for each job, over a connection that may last for months."""
+    prefix = f"k:{secrets.token_hex(8)}"
+    with running_tracker() as tracker, tracker_link(tracker) as device:
+        for job in range(20):
+            ask(device, Code.PUT, "k", [9000, f"{prefix}{job}"], None)
+            with tracker_link(tracker) as client:
+                assert ask(client, Code.REQUEST, "k", "", 1)[1][2] == f"{prefix}{job}"
+        offers = (each for each in gc.get_objects() if type(each) is tuple and len(each) == 4)
+        kept = [o for o in offers if isinstance(o[3], str) and o[3].startswith(prefix)]
+    assert len(kept) <= 1

@@ -88,6 +88,8 @@ def _tracker_class(password: str, is_for_this_user: bool) -> Any:
                     raise PermissionError
                 self.is_admitted = True
             super().call_handler(message)
+            # TVM keeps each offer that a device ever made, for a `close` that ours replaces.
+            self.put_values.clear()
 
     class Tracker(TrackerServerHandler):  # type: ignore[misc]
         """Forgets clients that left. TVM's counts them as queued until a device turns up."""
