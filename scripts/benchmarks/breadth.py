@@ -46,6 +46,7 @@ SETTINGS = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
 KEPT = Path(__file__).parents[2] / ".tools/breadth"
 SAMPLE_SECONDS = 0.001
 FEWEST_TURNS = 3
+SETTLING_SECONDS = 0.001
 # Lets the workers of the side that has just run stop spinning.
 PAUSE_SECONDS = 0.3
 
@@ -158,6 +159,8 @@ def without_waiting(timer: Timer, processes: list[int]) -> Timer:
     def measure(runs: int) -> float:
         start = cpu_seconds()
         each = timer(runs)
+        # Another process's clock lags until it stops running, which would hide the whole sample.
+        time.sleep(SETTLING_SECONDS)
         return min(each, (cpu_seconds() - start) / (runs + 1))
 
     return measure

@@ -8,6 +8,7 @@ lstm:
   shapes: {tokens: [1, 128]}
 piper:
   shapes: {input: [1, 64]}
+  max_shapes: {/Range_output_0: [1000], /Range_1_output_0: [1000]}
   # Its noise is scaled to nothing, so that the outputs can be compared.
   values: {input_lengths: 64, scales: [0, 1, 0]}
 silero_v4:
