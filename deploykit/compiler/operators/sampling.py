@@ -12,7 +12,7 @@ from deploykit.compiler.building.emitter import Fusion, View, define
 from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Value
 from deploykit.compiler.operators.resizing import cubic_weight
-from deploykit.compiler.tir import dims, scalars
+from deploykit.compiler.tir import dims
 from deploykit.errors import Unsupported
 
 # Further out than any image, and still an int32.
@@ -78,7 +78,7 @@ def _grid_sample(context: Context, node: Node) -> Value:
                 if count > 1:
                     term = functools.reduce(operator.mul, weights).astype(wide) * term.astype(wide)
                 terms.append(term)
-            return scalars.cast(functools.reduce(operator.add, terms), source.dtype)
+            return functools.reduce(operator.add, terms).astype(source.dtype)
 
         return define([*source.shape[:2], *tables[0].shape[1:]], element, "grid_sample")
 

@@ -10,6 +10,7 @@ from tvm import tirx
 
 from deploykit.compiler.building.checks import sizes_from
 from deploykit.compiler.building.context import Context, Converter, Node, cast, reshaped
+from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import Constant, Value, scalar
 from deploykit.compiler.operators.slicing import sliced
 from deploykit.compiler.tir import dims, loops, scalars
@@ -57,9 +58,11 @@ def _non_zero(context: Context, node: Node) -> Value:
 
 def _compress(context: Context, node: Node) -> Value:
     data = node[0] if "axis" in node.attributes else reshaped(context, node[0], [-1])
-    places = _true_places(context, node[1])
-    chosen = reshaped(context, places, places.shape[:1])
-    return context.apply("Gather", data, chosen, axis=node.axis(0, len(data.shape)))
+    axis, flags = node.axis(0, len(data.shape)), Tensor(context, node[1]).reshape(-1)
+    # ONNX Runtime ignores the part of a condition that is past the data.
+    length = dims.smaller(flags.shape[0], data.shape[axis])
+    places = _true_places(context, flags.cut(0, 0, length).value)
+    return context.apply("Gather", data, reshaped(context, places, places.shape[:1]), axis=axis)
 
 
 def _non_max_suppression(context: Context, node: Node) -> Value:
