@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import normal, outputs_of
+from helpers import assert_computes, normal, outputs_of
 
 import deploykit
 
@@ -79,6 +79,40 @@ def test_every_nan_survives_rounding_to_16_bits(profile, dtype, number):
     for name, output in outputs.items():
         wanted = np.isnan(x) if name in ("y", "y_wide") else True
         np.testing.assert_array_equal(np.isnan(output.astype(np.float32)), wanted, name)
+
+
+@pytest.mark.parametrize(("dtype", "number"), [("bfloat16", 16), ("float16", 10)])
+def test_a_result_of_16_bits_is_rounded_though_it_stays_in_its_kernel(profile, dtype, number):
+    ties = np.uint32([0x3F808000, 0x3F818000, 0xBF808000, 0x7F7FFFFF]).view(np.float32)
+    x = np.float32([*ties, *normal(38) * 100]).reshape(1, 1, 6, 7)
+    whole, h = np.int32(normal(37) * 9000), normal(1, 2, 6, 7).astype(dtype)
+    operators = [
+        *("Mul(h, h)", "Add(h, third)", "Exp(h)", "Softmax(h)", "LogSoftmax(h)", "Conv(h, w)"),
+        *("AveragePool<kernel_shape=[2, 3]>(h)", "LpPool<kernel_shape=[2, 3]>(h)", "ReduceSum(h)"),
+        *("GlobalAveragePool(h)", "MatMul(h, m)", "GridSample(h, grid)", "LpNormalization(h)"),
+        *("CumSum(h, axis)", 'Resize<mode="linear">(h, "", scales)', "Sum(h, h, third)"),
+        *("ConvTranspose(h, back)", "Gemm<transA=1, alpha=0.3>(m, m)"),
+        "DequantizeLinear(codes, third)",
+    ]
+    body = f"n = Cast<to={number}>(x) y = Cast<to=1>(n) k = Cast<to={number}>(whole)"
+    body += " y_whole = Cast<to=1>(k)"
+    body += "".join(f" r{i} = {op} y{i} = Cast<to=1>(r{i})" for i, op in enumerate(operators))
+    stored = {"third": np.array(1 / 3, dtype), "w": normal(3, 2, 2, 2).astype(dtype), "axis": 3}
+    stored |= {"m": normal(7, 5).astype(dtype), "grid": normal(1, 3, 4, 2) / 3}
+    stored |= {"scales": np.float32([1, 1, 1.5, 1.5]), "back": normal(2, 3, 2, 2).astype(dtype)}
+    inputs = {"x": x, "whole": whole, "h": h, "m": stored.pop("m"), "codes": np.int8(whole // 300)}
+    outputs = outputs_of(profile, body, inputs, opset=22, **stored)
+    with np.errstate(over="ignore"):
+        for name, output in outputs.items():
+            given = {"y": x, "y_whole": whole}.get(name, output)
+            np.testing.assert_array_equal(output, given.astype(dtype).astype(np.float32), name)
+
+
+@pytest.mark.parametrize("symbolic", [(), [("x", 0, "n"), ("keep", 0, "m")]])
+def test_compress_ignores_a_condition_past_its_data(profile, symbolic):
+    x, keep = normal(3, 2), np.bool_([1, 0, 1, 1, 0, 0, 1, 1])
+    body = "y = Compress<axis=0>(x, keep) y_flat = Compress(x, keep)"
+    assert_computes(profile, body, {"x": x, "keep": keep}, symbolic=symbolic, tolerance=0)
 
 
 def test_nan_wins_a_scattered_extreme_whichever_comes_first(profile):

@@ -150,7 +150,7 @@ def mapped(
             if not half:
                 return formula(*operands)
             result = formula(*map(_at_least_single, operands))
-            return result.astype(half) if scalars.dtype_of(result) == "float32" else result
+            return scalars.cast(result, half) if scalars.dtype_of(result) == "float32" else result
 
         return define(whole, element, name, order=order)
 

@@ -127,7 +127,7 @@ def _pooled(context: Context, node: Node, data: Value, adds: bool, divides: bool
                 return total
             for axis, output, span in zip(window, row[1:], spans, strict=True) if divides else ():
                 total /= _count_inside(axis, output, *span).astype(wide)
-            return total.astype(source.dtype)
+            return scalars.cast(total, source.dtype)
 
         def element(*index: Any) -> Any:
             values = [value.astype(wide) for _, value in geometry.taps(source, window, index, fill)]

@@ -211,9 +211,8 @@ def cast(x: Expr, dtype: str) -> Expr:
     if dtype == "bool":
         wide = x.astype("float32") if source in ("float16", "bfloat16") else x
         return logical_not(equal(wide, number(0, wide)))
-    if dtype == "bfloat16" and is_float(source):
-        # TVM rounds by adding to the bits, which turns some NaNs into a zero or an infinity.
-        return tirx.Cast(dtype, named(x.astype("float32"), _with_plain_nan))
+    if dtype == "bfloat16":
+        return tirx.Cast(dtype, named(x.astype("float32"), _rounded_to_bfloat16))
     if is_float(dtype) or source == "bool":
         return tirx.Cast(dtype, x)
     if not is_float(source):
@@ -230,8 +229,15 @@ def cast(x: Expr, dtype: str) -> Expr:
     return cast(cast(x, "int64" if dtype == "uint32" else "int32"), dtype)
 
 
-def _with_plain_nan(x: Expr) -> Expr:
-    return tirx.Select(is_nan(x), number(math.nan, x), x)
+def _rounded_to_bfloat16(x: Expr) -> Expr:
+    """TVM rounds only what a kernel stores as its result, and then makes numbers of some NaNs."""
+
+    def to_nearest_even(bits: Expr) -> Expr:
+        odd = (bits >> number(16, bits)) & number(1, bits)
+        return (bits + odd + number(0x7FFF, bits)) & number(0xFFFF0000, bits)
+
+    plain = tirx.reinterpret("uint32", tirx.Select(is_nan(x), number(math.nan, x), x))
+    return tirx.reinterpret("float32", named(plain, to_nearest_even))
 
 
 def quantize(x: Expr, zero_point: Expr, dtype: str) -> Expr:
