@@ -8,7 +8,7 @@ import onnx
 import pytest
 import tvm
 from differential.runner import Runner
-from helpers import assert_matches, saved
+from helpers import assert_matches, model_of, saved
 from skl2onnx import to_onnx
 from sklearn import compose, datasets, ensemble, linear_model, naive_bayes, preprocessing, svm
 from sklearn.pipeline import make_pipeline
@@ -185,3 +185,23 @@ def test_a_cpu_without_an_fpu_chooses_leaves_with_no_float_helper(tmp_path):
     helpers = set(re.findall(r"__[a-z]+sf[a-z]*\d?", code))
     # TVM defines two conversions of float16 in every module.
     assert helpers - {"__truncsfhf2", "__extendhfsf2"} == {"__addsf3"}
+
+
+def test_a_target_that_no_leaf_scores_has_its_base_value():
+    """Neither reference can tell: ONNX Runtime gives 0, and onnx.reference the largest float."""
+    tree = """
+        n_targets=2, base_values=[0.5, -2.0], nodes_treeids=[0, 0, 0], nodes_nodeids=[0, 1, 2],
+        nodes_modes=["BRANCH_LEQ", "LEAF", "LEAF"], nodes_featureids=[0, 0, 0],
+        nodes_values=[0.0, 0.0, 0.0], nodes_truenodeids=[1, 0, 0], nodes_falsenodeids=[2, 0, 0],
+        target_treeids=[0, 0], target_nodeids=[1, 2], target_ids=[0, 1], target_weights=[3.0, -4.0]
+    """
+    body = " ".join(
+        f'y_{kind} = ai.onnx.ml.TreeEnsembleRegressor<aggregate_function="{kind}", {tree}>(x)'
+        for kind in ("SUM", "AVERAGE", "MIN", "MAX")
+    )
+    inputs = {"x": np.float32([[-1], [1]])}
+    model = model_of(body, inputs)
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 3))
+    with Runner("host") as runner:
+        outputs = runner.outputs(model, inputs)
+    assert [y.tolist() for y in outputs.values()] == [[[3.5, -2], [0.5, -6]]] * 4

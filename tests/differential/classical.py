@@ -100,13 +100,13 @@ def tree_regressor(g, op):
     base = g.pick(None, [weight(g) for _ in range(count)])
     transform, targets = g.pick("NONE", "NONE", *TRANSFORMS), some_targets(g, count)
     # ONNX Runtime leaves out the base value of a target that no leaf names, and onnx.reference,
-    # which adds it, has no transforms.
-    if base and transform != "NONE":
+    # which adds it, has no transforms, and leaves such a target's MIN or MAX at the largest float.
+    aggregate = g.pick(None, "SUM", "AVERAGE", "MIN", "MAX")
+    if base and (transform != "NONE" or aggregate in ("MIN", "MAX")):
         targets = list(range(count)).copy
     options = by_id(g, random_trees(g, x, MODES[:-1]), "target", targets)
     options |= {"base_values": base, "disputed": bool(base)}
-    options["aggregate_function"] = g.pick(None, "SUM", "AVERAGE", "MIN", "MAX")
-    add_trees(g, op, x, transform, n_targets=count, **options)
+    add_trees(g, op, x, transform, n_targets=count, aggregate_function=aggregate, **options)
 
 
 @recipe(Kind.JUMPS, "TreeEnsembleClassifier")
