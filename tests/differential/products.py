@@ -69,10 +69,9 @@ def recurrent(g, op):
         # For an RNN, ONNX Runtime takes one of each for each direction, whatever the function.
         for name in ("activation_alpha", "activation_beta"):
             options[name] = [0.3] * ways if op == "RNN" else [0.3, 0.6, 0.2, 0.9, 0.4, 0.7]
-    # ONNX Runtime's RNN takes tanh(x) as 2 sigmoid(2x) - 1, which near 0 is off by a last place
-    # of 1. Only with the default function is there a float64 answer to hold us to.
-    has_tanh = any("Tanh" in name for name in options.get("activations", ()))
-    slack = 2.0**-23 if op == "RNN" and has_tanh else 0
+    # Near 0, ONNX Runtime's tanh is off by a last place of 1 here, as 2 sigmoid(2x) - 1 is.
+    # Only with the default functions is there a float64 answer to hold us to.
+    slack = 2.0**-23 * any("Tanh" in name for name in options.get("activations", ()))
     g.add(op, *inputs, outputs=3 if op == "LSTM" else 2, slack=slack, **options)
 
 
