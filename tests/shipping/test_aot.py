@@ -39,7 +39,7 @@ DYNAMIC = """(float[n, 4] x, int64 most, bool wide) => (y_places, y_grown, y_row
         go = Identity(on)  r = Tanh(s)  u = Concat<axis = 0>(r, x)  row = ReduceSum(u, first)
     }>
     y_either = If(wide) <then_branch = t () => (a) { a = Concat<axis = 1>(x, x) },
-                         else_branch = e () => (d) { d = Compress<axis = 0>(x, keep) }>
+                         else_branch = e () => (d) { d = Gather(x, second) }>
 }"""
 
 
@@ -91,7 +91,7 @@ def test_a_fault_in_the_plan_fails_verify_though_the_vm_is_right(monkeypatch, tm
 
 
 def test_sizes_that_depend_on_the_data_and_on_control_flow(tmp_path):
-    constants = {"zero": np.float32(0), "first": np.array([0]), "keep": np.array([False, True])}
+    constants = {"zero": np.float32(0), "first": np.array([0]), "second": np.array([1])}
     model = parse_model(DYNAMIC, **constants)
 
     def case(rows, most, wide):
