@@ -6,7 +6,6 @@ import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Protocol
 
 import onnx
 
@@ -38,11 +37,6 @@ _MARKERS = {
 }
 _STATE_WORDS = re.compile("state|cache|hidden|cell|memory|past|context")
 _MOST_SPELLED_OUT = 4
-
-
-class _Named(Protocol):
-    @property
-    def name(self) -> str: ...
 
 
 def with_state(model: Model, given: Mapping[str, str]) -> tuple[Model, dict[str, str]]:
@@ -178,7 +172,7 @@ def likely_pairs(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) ->
 
 
 def state_flags(
-    pairs: Mapping[str, str], inputs: Sequence[_Named], outputs: Sequence[_Named]
+    pairs: Mapping[str, str], inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> str:
     """Many pairs become one pattern, if that stands for just those."""
     if len(pairs) > _MOST_SPELLED_OUT:

@@ -1,6 +1,5 @@
 """The result of `inspect` as plain text, and the tables that its page shares."""
 
-from deploykit.frontend.state_pairs import state_flags
 from deploykit.report import layout
 from deploykit.workflows.inspection.results import InspectResult
 
@@ -38,8 +37,7 @@ def summary(result: InspectResult) -> Rows:
     if result.draws_random_numbers:
         rows.append(("state", "the generator of random numbers"))
     if result.likely_state:
-        flags = state_flags(result.likely_state, result.inputs, result.outputs)
-        rows.append(("likely state", flags))
+        rows.append(("likely state", result.likely_state_flags))
     return rows + [("unsupported", operator) for operator in result.unsupported]
 
 

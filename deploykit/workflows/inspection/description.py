@@ -15,7 +15,7 @@ from deploykit.frontend.contents import Contents, bytes_of, contents_of, element
 from deploykit.frontend.data_dependence import DataDependence
 from deploykit.frontend.formats import is_tflite
 from deploykit.frontend.preparation import Graph
-from deploykit.frontend.state_pairs import likely_pairs
+from deploykit.frontend.state_pairs import likely_pairs, state_flags
 from deploykit.frontend.variables import variables_of
 from deploykit.package.bundle import folder
 from deploykit.package.bundle.folder import Bundle
@@ -89,7 +89,8 @@ def _unsupported(graph: Graph) -> list[str]:
 
 
 def _result(name: str, contents: Contents, state: Mapping[str, str]) -> InspectResult:
-    likely = likely_pairs(contents.inputs, contents.outputs)
+    pairs = likely_pairs(contents.inputs, contents.outputs)
+    likely = {given: output for given, output in pairs.items() if given not in state}
     return InspectResult(
         model=name,
         inputs=_tensors(contents.inputs),
@@ -100,7 +101,8 @@ def _result(name: str, contents: Contents, state: Mapping[str, str]) -> InspectR
         weight_bytes=sum(map(bytes_of, contents.weights)),
         quantized=contents.is_quantized,
         state=dict(state),
-        likely_state={given: output for given, output in likely.items() if given not in state},
+        likely_state=likely,
+        likely_state_flags=state_flags(likely, contents.inputs, contents.outputs),
     )
 
 

@@ -62,6 +62,8 @@ class InspectResult:
     """The costliest first."""
     state: dict[str, str] = field(default_factory=dict)
     likely_state: dict[str, str] = field(default_factory=dict)
+    likely_state_flags: str = ""
+    """The options that would declare it."""
     variables: int = 0
     """Of a TFLite model. They are state by themselves."""
     draws_random_numbers: bool = False
