@@ -186,7 +186,7 @@ def _with_rescaling(row: MicroKernel, cpu: Cpu) -> MicroKernel:
         return replace(row, arithmetic=MipsRescaling(1))
     if cpu.architecture in _ARM:
         return replace(row, arithmetic=ConditionalRescaling(1))
-    return replace(row, arithmetic=Rescaling(1, is_64_bit=cpu.architecture in _64_BITS))
+    return replace(row, arithmetic=Rescaling(1, is_64_bit=cpu.word_bits == 64))
 
 
 def choose_method(cpu: Cpu, row: MicroKernel, rows: int, depth: int, columns: int) -> Method | None:
