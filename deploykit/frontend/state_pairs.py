@@ -171,6 +171,14 @@ def likely_pairs(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) ->
     return {spec.name: pairs[spec.name] for spec in inputs if spec.name in pairs}
 
 
+def likely_state_notes(inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]) -> list[str]:
+    """For a model that was given no --state."""
+    if not (likely := likely_pairs(inputs, outputs)):
+        return []
+    flags = state_flags(likely, inputs, outputs)
+    return [f"The model seems to have state. To carry it, give {flags}"]
+
+
 def state_flags(
     pairs: Mapping[str, str], inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec]
 ) -> str:

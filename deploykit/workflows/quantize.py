@@ -14,7 +14,7 @@ from deploykit.errors import InputError
 from deploykit.frontend.classifiers import classes_of
 from deploykit.frontend.inferred_shapes import output_specs
 from deploykit.frontend.preparation import prepare_model
-from deploykit.frontend.state_pairs import likely_pairs, state_flags
+from deploykit.frontend.state_pairs import likely_state_notes
 from deploykit.profile.lookup import load_profile
 from deploykit.quantization.halves import LARGEST, HalfLayers
 from deploykit.quantization.layers import Layers, Precision, Precisions
@@ -127,9 +127,8 @@ def quantize(
     notes = [*samples.notes(scoring.arrays_used), *scoring.notes, *calibration.notes()]
     if scorer := best.judgement.card.scorer:
         notes += scorer.notes()
-    if not rules.states and (likely := likely_pairs(rules.specs, outputs)):
-        flags = state_flags(likely, rules.specs, outputs)
-        notes.append(f"The model seems to have state. To carry it, give {flags}")
+    if not rules.states:
+        notes += likely_state_notes(rules.specs, outputs)
     if not set(trials.compared) <= set(network.output_names):
         notes.append("The model ends by selecting, so what it selects from was judged.")
 

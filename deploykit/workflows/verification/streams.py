@@ -7,7 +7,7 @@ from deploykit.data.datasets import Samples
 from deploykit.data.tensors import Tensors
 from deploykit.frontend.preparation import Model
 from deploykit.frontend.runner import ReferenceFailure
-from deploykit.frontend.state_pairs import likely_pairs, state_flags
+from deploykit.frontend.state_pairs import likely_state_notes
 from deploykit.package.bundle.folder import Bundle
 from deploykit.package.bundle.manifest import Manifest
 from deploykit.reference.streams import ListedStream, Stream, reference_outputs
@@ -94,7 +94,6 @@ def stream_notes(
 ) -> Sequence[str]:
     """`used` names the dataset's arrays that served as something else than inputs."""
     notes = samples.notes(used) if samples else []
-    if not manifest.options.state and (likely := likely_pairs(manifest.inputs, manifest.outputs)):
-        flags = state_flags(likely, manifest.inputs, manifest.outputs)
-        notes.append(f"The model seems to have state. To carry it, give {flags}")
+    if not manifest.options.state:
+        notes += likely_state_notes(manifest.inputs, manifest.outputs)
     return notes
