@@ -165,4 +165,5 @@ OPERATORS: dict[str, Operator] = {
     "Selu": _elementwise(_selu),
     "Sigmoid": _elementwise(lambda _, x: _sigmoid(x)),
     "Softplus": _elementwise(lambda _, x: np.logaddexp(0, x)),
+    "Swish": _elementwise(lambda attributes, x: x * _sigmoid(attributes.get("alpha", 1.0) * x)),
 }

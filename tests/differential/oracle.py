@@ -57,13 +57,6 @@ def answer(step, opset, kind, settings, disputed=False, slack=0):
         raise Rejected(failure) from failure
     if reference.name != ONNX_RUNTIME and not _reference_is_trusted(step, opset):
         raise Rejected("only onnx.reference can run it")
-    others = []
-    if kind in (Kind.ROUNDS, Kind.SUMS):
-        with suppress(ReferenceFailure):
-            others.append(Float64Reference(model, names).run(arrays))
-    if disputed:
-        with suppress(ReferenceFailure):
-            others.append(Reference(model, names, ONNX_REFERENCE).run(arrays))
     trials = _shaken_results(reference, step, arrays, kind, settings)
     for tensor in step.outputs:
         result = results[tensor.name]
@@ -72,8 +65,12 @@ def answer(step, opset, kind, settings, disputed=False, slack=0):
         tensor.noise = _noise(result, dtype, [trial[tensor.name] for trial in trials], kind)
         if slack and tensor.noise is not None:
             tensor.noise = tensor.noise + slack
-        for other in others:
-            _admit(tensor, other[tensor.name].astype(dtype))
+    if kind in (Kind.ROUNDS, Kind.SUMS):
+        with suppress(ReferenceFailure):
+            _admit(Float64Reference(model, names), results, step, arrays, kind, settings)
+    if disputed:
+        with suppress(ReferenceFailure):
+            _admit(Reference(model, names, ONNX_REFERENCE), results, step, arrays, kind, settings)
 
 
 def _model_of(step, opset, arrays):
@@ -136,13 +133,22 @@ def _noise(result, dtype, trials, kind):
     return noise + least
 
 
-def _admit(tensor, other):
-    """Adds a second right answer: to the allowance if it is near, else as an alternative."""
-    if other.shape != tensor.shape:
-        return
-    gap = distance(other, tensor.array)
-    if (gap > (0 if tensor.noise is None else tensor.noise)).any():
-        tensor.alternatives.append(other)
+def _admit(second, first_results, step, arrays, kind, settings):
+    """Adds a second right answer, where that is not within the first's allowance.
+
+    It has an allowance of its own, since the first answer may be flat where this one is not.
+    """
+    results, trials = second.run(arrays), None
+    for tensor in step.outputs:
+        name, dtype = tensor.name, tensor.array.dtype
+        other = results[name].astype(dtype)
+        if other.shape != tensor.shape or not _is_beyond(other, tensor.array, tensor.noise).any():
+            continue
+        trials = trials or _shaken_results(second, step, arrays, kind, settings)
+        working = first_results[name].dtype
+        shaken = [trial[name].astype(working) for trial in trials]
+        noise = _noise(results[name].astype(working), dtype, shaken, kind)
+        tensor.alternatives.append((other, noise))
 
 
 def distance(first, second):
@@ -155,20 +161,16 @@ def distance(first, second):
     return np.where(same, 0, np.nan_to_num(np.abs(first - second), nan=np.inf, posinf=np.inf))
 
 
-def _last_places(values):
-    """The allowance is sized for ONNX Runtime's answer, which may be 0 where this one is not."""
-    if values.dtype not in (np.float32, np.float64):
-        return 0
-    return _ULPS * np.finfo(values.dtype).eps * np.nan_to_num(np.abs(values), posinf=0)
+def _is_beyond(actual, expected, noise):
+    return np.asarray(distance(actual, expected) > (0 if noise is None else noise))
 
 
 def difference(tensor, actual):
     """What is wrong with `actual`, or None."""
     if (actual.dtype, actual.shape) != (tensor.array.dtype, tensor.shape):
         return f"is {actual.dtype}{list(actual.shape)}, not {tensor.dtype}{list(tensor.shape)}"
-    gaps = [distance(actual, other) - _last_places(other) for other in tensor.alternatives]
-    gap = np.min([distance(actual, tensor.array), *gaps], axis=0)
-    wrong = np.asarray(gap > (0 if tensor.noise is None else tensor.noise))
+    answers = [(tensor.array, tensor.noise), *tensor.alternatives]
+    wrong = np.all([_is_beyond(actual, *each) for each in answers], axis=0)
     if not wrong.any():
         return None
     place = tuple(map(int, np.argwhere(wrong)[0]))

@@ -87,3 +87,11 @@ def test_a_sum_of_whole_numbers_gets_no_allowance():
 
     found = allowances(reference, evaluate, evaluate(reference.compute))
     assert found["output", "y"].max() < 1e-30
+
+
+@pytest.mark.parametrize(("body", "factor"), [("Sigmoid(x)", 1), ("Swish(x)", -40)])
+def test_a_tiny_sigmoid_keeps_its_digits(body, factor):
+    """ONNX Runtime's float64 kernel subtracts from 1, and gives 0 here."""
+    inputs = {"x": np.array([-40], np.float32)}
+    exact = Float64Reference(model_of(f"y = {body}", inputs, 24), ["y"]).run(inputs)["y"]
+    np.testing.assert_allclose(exact, factor * np.exp(-40.0), rtol=1e-12)
