@@ -40,6 +40,8 @@ class Fusion(IntEnum):
 
     AS_BROADCAST = 1
     """It is fused with elementwise operators, and into a reduction that follows."""
+    AS_MOVEMENT = 2
+    """The same, as a Transpose is, but never behind a kernel that takes an epilogue."""
     TAKES_EPILOGUE = 4
     """Elementwise operators that follow are fused into it."""
     NEVER = 8

@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 
 from tvm import tirx
 
-from deploykit.compiler.kernels.elementwise import elementwise
+from deploykit.compiler.kernels.elementwise.schedule import elementwise
 from deploykit.compiler.kernels.reduce import reduction
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
+from deploykit.compiler.tir.indices import with_flat_indices
 from deploykit.compiler.tir.stages import Buffer, Stage
 
 
@@ -24,6 +25,7 @@ def stage_by_stage(
             continue
         statement = own_loops(stage)
         if statement is None:
-            statement = reduction(stage, cpu) if stage.steps else elementwise(stage, cpu)
+            generic = reduction if stage.steps else elementwise
+            statement = generic(with_flat_indices(stage), cpu)
         body.append(statement)
     return loops.sequence(body)

@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 
 from tvm import tirx
 
-from deploykit.compiler.kernels.elementwise import widest_lanes
+from deploykit.compiler.kernels.prefetching import Streams
 from deploykit.compiler.kernels.vectorizing import (
     in_tasks,
     innermost,
     is_contiguous,
     vector_lanes,
+    widest_lanes,
     zero_padded,
 )
 from deploykit.compiler.target import Cpu
@@ -25,6 +27,8 @@ from deploykit.compiler.tir.stages import (
 )
 
 _PARALLEL_SUMS = 4
+# So many rounds of those repay the narrower ones that finish a row.
+_LEAST_ROUNDS = 4
 _LONGEST_RUNNING_SUM = 4096
 _STEPS_OF_A_PIECE = 1024
 
@@ -41,9 +45,10 @@ def reduction(stage: Stage, cpu: Cpu) -> loops.Stmt:
         lanes = 1
     elif dims.is_static(length := stage.axes[inner].extent):
         # Each output that is left over takes a pass of its own.
-        widest = widest_lanes(stage, stage.axes[inner], cpu)
-        lanes = min((lanes, widest), key=lambda width: sum(divmod(length, width)))
-    return _reduce_across_vectors(stage, inner, lanes)
+        widths = {lanes, widest_lanes(stage, stage.axes[inner], cpu)}
+        widths |= {2 * lanes, _PARALLEL_SUMS * lanes} if lanes > 1 else set()
+        lanes = min(sorted(widths), key=lambda width: sum(divmod(length, width)))
+    return _reduce_across_vectors(stage, inner, lanes, cpu)
 
 
 def _reduce_along_vectors(stage: Stage, inner: int, lanes: int) -> loops.Stmt:
@@ -51,10 +56,11 @@ def _reduce_along_vectors(stage: Stage, inner: int, lanes: int) -> loops.Stmt:
     extents = [axis.extent for axis in stage.steps]
     length = extents[inner]
     if dims.is_static(length):
-        lanes = next(
-            (n for n in (_PARALLEL_SUMS * lanes, lanes) if length % n == 0),
-            lanes if length > lanes else 1,
-        )
+        several = _PARALLEL_SUMS * lanes
+        if length % several == 0 or (lanes > 1 and length > _LEAST_ROUNDS * several):
+            lanes = several
+        elif length < lanes:
+            lanes = 1
 
     def reduce(index: list[Expr], partial: Buffer) -> loops.Stmt:
         def add_span(
@@ -86,7 +92,7 @@ def _reduce_along_vectors(stage: Stage, inner: int, lanes: int) -> loops.Stmt:
     )
 
 
-def _reduce_across_vectors(stage: Stage, inner: int | None, lanes: int) -> loops.Stmt:
+def _reduce_across_vectors(stage: Stage, inner: int | None, lanes: int, cpu: Cpu) -> loops.Stmt:
     """Each lane reduces for a different output."""
     extents = [axis.extent for axis in stage.axes]
     outer, length = (extents, 1) if inner is None else (extents[:inner], extents[inner])
@@ -96,12 +102,16 @@ def _reduce_across_vectors(stage: Stage, inner: int | None, lanes: int) -> loops
         def place(lane: Expr) -> list[Expr]:
             return index if inner is None else zero_padded([*index, first + lane], stage.axes)
 
+        moving = [*stage.steps, replace(stage.axes[inner], extent=count)] if count > 1 else []
+        streams = Streams.of(stage, moving, count, cpu)
+
         def run(accumulators: Buffer) -> loops.Stmt:
             def add_span(sums: Buffer, before: list[Expr], start: Expr, n: dims.Dim) -> loops.Stmt:
                 def add(position: Expr, lane: Expr) -> loops.Stmt:
                     steps = zero_padded([*before, start + position], stage.steps)
                     value = stage.value_at(place(lane), steps)
-                    return loops.store(sums, [lane], stage.combine(loops.load(sums, lane), value))
+                    total = loops.store(sums, [lane], stage.combine(loops.load(sums, lane), value))
+                    return loops.sequence([*streams.prefetches(place(lane), steps), total])
 
                 return loops.loop(n, lambda i: loops.vector(count, functools.partial(add, i)))
 

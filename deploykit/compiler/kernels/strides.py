@@ -7,6 +7,7 @@ import tvm_ffi
 from tvm import tirx
 
 from deploykit.compiler.tir import dims
+from deploykit.compiler.tir.indices import place_of
 from deploykit.compiler.tir.stages import Axis, Expr, loads, uses
 
 
@@ -17,10 +18,9 @@ def strides_of(load: Expr, axes: Sequence[Axis]) -> list[int] | None:
 
 
 def _strides(load: Expr, axes: Sequence[Axis]) -> list[dims.Dim] | None:
-    place = dims.as_expr(0)
-    for size, index in zip(load.source.shape, load.indices, strict=True):
-        place = place * size + index
-    line = tvm.sym.detect_linear_equation(place, [axis.var for axis in axes])
+    if any(uses(chosen, axis.var) for chosen in loads(list(load.indices)) for axis in axes):
+        return None
+    line = tvm.sym.detect_linear_equation(place_of(load), [axis.var for axis in axes])
     return [dims.plain(stride) for stride in line][:-1] if line else None
 
 

@@ -3,10 +3,19 @@
 from typing import Any
 
 from deploykit.compiler.building.checks import checked_indices
-from deploykit.compiler.building.context import Context, Converter, Node, normalised_axis
-from deploykit.compiler.building.emitter import View, define
+from deploykit.compiler.building.context import Context, Converter, Node, normalised_axis, reshaped
+from deploykit.compiler.building.emitter import Fusion, View, define
 from deploykit.compiler.building.tensor import Tensor
-from deploykit.compiler.building.values import Value, from_dims, identity_order, order_of
+from deploykit.compiler.building.values import (
+    Computed,
+    Constant,
+    Value,
+    Weight,
+    from_dims,
+    identity_order,
+    order_of,
+)
+from deploykit.compiler.operators.slicing import sliced
 from deploykit.compiler.tir import dims
 from deploykit.errors import Unsupported
 
@@ -14,10 +23,21 @@ from deploykit.errors import Unsupported
 def _gather(context: Context, node: Node) -> Value:
     data, axis = node[0], node.axis(0, len(node[0].shape))
     indices = checked_indices(context, node.op_type, node[1], data.shape[axis])
-    return gathered(context, data, indices, axis)
+    if isinstance(indices, Constant) and not indices.shape and isinstance(data, Computed):
+        return _one_slice(context, data, int(indices.array), axis)
+    return gathered(context, data, indices, axis, is_fixed=isinstance(node[1], Constant | Weight))
 
 
-def gathered(context: Context, data: Value, indices: Value, axis: int) -> Value:
+def _one_slice(context: Context, data: Value, index: int, axis: int) -> Value:
+    rank, before, after = len(data.shape), data.shape[:axis], data.shape[axis + 1 :]
+    firsts = [index if other == axis else 0 for other in range(rank)]
+    part = sliced(context, data, firsts, [1] * rank, [*before, 1, *after])
+    return reshaped(context, part, [*before, *after])
+
+
+def gathered(
+    context: Context, data: Value, indices: Value, axis: int, is_fixed: bool = False
+) -> Value:
     """For indices that are in range, and count from the front."""
     order = order_of(data)
     if len(indices.shape) != 1:
@@ -32,7 +52,9 @@ def gathered(context: Context, data: Value, indices: Value, axis: int) -> Value:
 
         return define(shape, element, "gather", order)
 
-    return context.emit.kernel("gather", definition, data, indices, order=order)
+    # With fixed indices it only moves data, as in a Resize, which TVM cannot tell.
+    fusion = Fusion.AS_MOVEMENT if is_fixed else None
+    return context.emit.kernel("gather", definition, data, indices, order=order, fusion=fusion)
 
 
 def indices_along_axis(context: Context, node: Node) -> tuple[int, Value]:

@@ -21,6 +21,7 @@ from deploykit.compiler.building.context import (
 )
 from deploykit.compiler.building.emitter import View, define
 from deploykit.compiler.building.recipes import Joined, Span
+from deploykit.compiler.building.reshaping import orders_for_reshape
 from deploykit.compiler.building.tensor import Tensor
 from deploykit.compiler.building.values import (
     Computed,
@@ -66,7 +67,9 @@ def _reshape(context: Context, node: Node) -> Value:
 def _as_shape(context: Context, data: Value, shape: list[dims.Dim]) -> Value:
     if sum(not dims.is_static(dim) for dim in data.shape[1:]) > _MOST_SYMBOLIC_DIVISORS:
         return context.emit.view(data, shape)
-    return context.emit.value(relax.op.reshape(context.emit.expr(data), relax.ShapeExpr(shape)))
+    read, order = orders_for_reshape(data.shape, order_of(data), tuple(shape))
+    stored = relax.ShapeExpr([shape[axis] for axis in order])
+    return context.emit.value(relax.op.reshape(context.emit.expr(data, read), stored), order)
 
 
 def _known_target(node: Node) -> list[dims.Dim]:

@@ -28,6 +28,8 @@ def _pool(context: Context, node: Node) -> list[Value]:
     kernel = node.attributes["kernel_shape"]
     is_float_mean = node.op_type == "AveragePool" and node[0].dtype == "float32"
     if is_float_mean and math.prod(kernel) > max(_LONGEST_RUNNING_SUM, *kernel):
+        if all(map(_covers_its_axis, geometry.sliding_window(node, kernel))):
+            return [context.apply("GlobalAveragePool", node[0])]
         return [_averaged_axis_by_axis(context, node)]
     result = _pooled(context, node, node[0], node.op_type == "AveragePool")
     if not any(node.proto.output[1:]):
@@ -35,10 +37,16 @@ def _pool(context: Context, node: Node) -> list[Value]:
     return [result, _places_of(context, node, Tensor(context, result))]
 
 
+def _covers_its_axis(axis: geometry.WindowAxis) -> bool:
+    wanted = (axis.size, axis.kernel), (axis.dilation, 1), (axis.before, 0), (axis.outputs, 1)
+    return all(dims.is_value(*pair) for pair in wanted)
+
+
 def _averaged_axis_by_axis(context: Context, node: Node) -> Value:
     """The same mean, from short sums. One running total of a whole image would drift."""
     result, rank = node[0], len(node.attributes["kernel_shape"])
-    for axis in range(rank):
+    # The pass over the whole input then reads it in order.
+    for axis in reversed(range(rank)):
         attributes = dict(node.attributes)
         for name, neutral in (("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("pads", 0)):
             if name in attributes:

@@ -1,19 +1,22 @@
 """Operators that write at indices which are data. Updates are applied one after another."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from tvm import tirx
 
 from deploykit.compiler.building.broadcasting import check_same_type
 from deploykit.compiler.building.checks import sizes_from
-from deploykit.compiler.building.context import Context, Converter, Node
+from deploykit.compiler.building.context import Context, Converter, Node, reshaped
+from deploykit.compiler.building.emitter import View, define
 from deploykit.compiler.building.tensor import Tensor
-from deploykit.compiler.building.values import Value, from_dims, scalar
+from deploykit.compiler.building.values import Constant, Value, from_dims, order_of, scalar
 from deploykit.compiler.kernels import geometry
 from deploykit.compiler.operators.indexing import index_tuples, indices_along_axis
 from deploykit.compiler.tir import dims, loops, scalars
-from deploykit.data.tensors import is_float
+from deploykit.data.tensors import Array, is_float
 from deploykit.errors import Unsupported
 
 _Combine = Callable[[Any, Any], Any]
@@ -94,7 +97,44 @@ def _scatter_tuples(context: Context, node: Node) -> Value:
         return [*start, *index[len(outer) :]]
 
     updates = context.emit.assume_shape(node[2], (*outer, *node[0].shape[length:]))
+    replaces = node.attributes.get("reduction", "none") == "none"
+    if replaces and isinstance(indices, Constant) and (box := _box_of(indices.array)):
+        return _with_box_replaced(context, node[0], box, updates)
     return _scatter(context, node, place, indices, updates)
+
+
+def _box_of(tuples: Array) -> list[range] | None:
+    """The box that they fill in order, if they do. PyTorch exports an assignment to a slice so."""
+    if not tuples.size:
+        return None
+    places = tuples.reshape(-1, tuples.shape[-1])
+    corner, sizes = places[0], places[-1] - places[0] + 1
+    if (sizes < 1).any() or math.prod(map(int, sizes)) != len(places):
+        return None
+    in_order = np.indices(sizes).reshape(len(sizes), -1).T + corner
+    box = [range(start, start + size) for start, size in zip(corner, sizes, strict=True)]
+    return box if np.array_equal(places, in_order) else None
+
+
+def _with_box_replaced(context: Context, data: Value, box: list[range], updates: Value) -> Value:
+    check_same_type(data, updates)
+    updates = reshaped(context, updates, [*map(len, box), *data.shape[len(box) :]])
+    cut = {axis: span for axis, span in enumerate(box) if len(span) < data.shape[axis]}
+    if not cut:
+        return updates
+    order = order_of(data)
+
+    def definition(source: View, given: View) -> Any:
+        def element(*index: Any) -> Any:
+            places, inside = list(index), []
+            for axis, span in cut.items():
+                places[axis] -= span.start
+                inside += [index[axis] >= span.start, index[axis] < span.stop]
+            return tirx.if_then_else(tirx.all(*inside), given(*places), source(*index))
+
+        return define(source.shape, element, "scatter", order)
+
+    return context.emit.kernel("scatter", definition, data, updates, order=order)
 
 
 def _tensor_scatter(context: Context, node: Node) -> Value:

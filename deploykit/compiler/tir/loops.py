@@ -146,6 +146,17 @@ def let(values: Sequence[Expr], body: Callable[[list[Expr]], Stmt]) -> Stmt:
     return with_scratch(len(values), "int64", bind)
 
 
+def let_unrelated(values: Sequence[Expr], body: Callable[[list[Expr]], Stmt]) -> Stmt:
+    """Hides them from LLVM too, for a store and a load each."""
+    if not values:
+        return body([])
+    plain, passed = scratch(len(values), "int32")
+    declaration = tirx.AllocBuffer(passed, annotations={**plain.annotations, "tirx.volatile": True})
+    stores = [store(passed, [i], dims.as_expr(x).astype("int32")) for i, x in enumerate(values)]
+    fetched = [load(passed, i).astype("int64") for i in range(len(values))]
+    return sequence([declaration, *stores, let(fetched, body)])
+
+
 def unflatten(position: Expr, extents: Sequence[dims.Dim]) -> list[Expr]:
     """Divides in 32 bits: on a 32-bit CPU, a 64-bit division is a long library call."""
     # TVM moves a cast inside a symbolic size, which may have a negative term. Nothing is divided by

@@ -266,7 +266,10 @@ def sort_key(x: Expr, nan_is_largest: bool) -> Expr:
     largest = 2 ** (bits_of(x) - 1) - 1
     magnitude = tirx.bitwise_and(bits, number(largest, bits))
     key = tirx.Select(bits < 0, number(0, bits) - magnitude, magnitude)
-    return tirx.Select(is_nan(x), number(largest if nan_is_largest else -largest, bits), key)
+    # TVM makes no vector of an isnan.
+    infinity = np.array(np.inf, dtype_of(x)).view(dtype_of(bits))
+    is_no_number = magnitude > number(int(infinity), bits)
+    return tirx.Select(is_no_number, number(largest if nan_is_largest else -largest, bits), key)
 
 
 def from_sort_key(key: Expr, dtype: str) -> Expr:

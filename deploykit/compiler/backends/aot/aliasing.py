@@ -44,6 +44,7 @@ def overwritable(
     Each element of the second must be stored once, by a statement that is the only reader of that
     element of the first.
     """
+    body = tvm_ffi.structural_map(body, (tirx.Evaluate, _unless_prefetch))
     stores = find(body, tirx.BufferStore)
     written, read = {store.buffer for store in stores}, Counter(each.source for each in loads(body))
     targets = [buffer for buffer in buffers if buffer in written and not read[buffer]]
@@ -55,6 +56,10 @@ def overwritable(
             matched = Counter(_reads_in_step(body, target))
             pairs += [(source, target) for source in alike if matched[source] == read[source]]
     return pairs
+
+
+def _unless_prefetch(statement: loops.Stmt) -> loops.Stmt:
+    return tirx.Evaluate(0) if is_call(statement.value, "prefetch") else statement
 
 
 def _have_one_type(first: Buffer, second: Buffer) -> bool:

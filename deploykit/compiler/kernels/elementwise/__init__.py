@@ -1,0 +1,1 @@
+"""Loops for a stage that reduces nothing."""
