@@ -18,7 +18,7 @@ class Tensor:
     noise: np.ndarray | None = None
     """How far rounding may move each element. None if it must be exact."""
     alternatives: list = field(default_factory=list)
-    """Other answers that are right too, each with its noise. A tensor that has any feeds no node."""
+    """Other right answers, each with its noise. A tensor that has any feeds no node."""
 
     @property
     def shape(self):

@@ -102,8 +102,10 @@ def _reduce_across_vectors(stage: Stage, inner: int | None, lanes: int, cpu: Cpu
         def place(lane: Expr) -> list[Expr]:
             return index if inner is None else zero_padded([*index, first + lane], stage.axes)
 
-        moving = [*stage.steps, replace(stage.axes[inner], extent=count)] if count > 1 else []
-        streams = Streams.of(stage, moving, count, cpu)
+        streams = Streams(stage)
+        if inner is not None:
+            moving = [*stage.steps, replace(stage.axes[inner], extent=count)]
+            streams = Streams.of(stage, moving, count, cpu)
 
         def run(accumulators: Buffer) -> loops.Stmt:
             def add_span(sums: Buffer, before: list[Expr], start: Expr, n: dims.Dim) -> loops.Stmt:

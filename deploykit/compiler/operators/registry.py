@@ -49,6 +49,7 @@ from deploykit.compiler.operators import (
     signal,
     slicing,
     spectral,
+    suppression,
     transposed_convolution,
     unique,
 )
@@ -104,6 +105,7 @@ _CONVERTERS = _table(
     quantization.CONVERTERS,
     quantized.CONVERTERS,
     selection.CONVERTERS,
+    suppression.CONVERTERS,
     sequences.CONVERTERS,
     slicing.CONVERTERS,
     transposed_convolution.CONVERTERS,

@@ -17,6 +17,7 @@ from deploykit.compiler.kernels.family import Routine, Work
 from deploykit.compiler.kernels.gemm.tile_size import typical
 from deploykit.compiler.kernels.quantized.dead_filters import DeadFilters
 from deploykit.compiler.kernels.quantized.layer import BIAS, Layer
+from deploykit.compiler.kernels.quantized.panels import Packing
 from deploykit.compiler.kernels.quantized.prefetching import LINE_BYTES, product_prefetches
 from deploykit.compiler.kernels.quantized.runs import Place, Runs
 from deploykit.compiler.kernels.quantized.sharing import Costs, Split, choose_split
@@ -131,8 +132,8 @@ class _Loops:
         self.stager = Stager(self.layer, kernel, source, row_extents, copy_lanes)
         self.stacker = Stacker(self.stager) if product.stacks_its_input else None
         self.per_group = self.all_columns // self.layer.groups
-        self.panels = dims.ceil_div(self.per_group, self.tile.nr)
-        self.depth = dims.ceil_div(self.stager.depth, kernel.kr) * kernel.kr
+        self.packing = Packing.of(kernel, self.tile.nr, self.stager.depth, self.per_group)
+        self.panels, self.depth = self.packing.panels, self.packing.depth
         self.is_staged = not self.stager.is_needless
         self.row_stride = self.depth if self.is_staged else self.stager.all_channels
         self.row_stride = self.stacker.stride if self.stacker else self.row_stride
@@ -388,9 +389,7 @@ class _Loops:
         rhs = _panel(code, self.weights, number)
         if self.excess is not None:
             rhs = replace(rhs, excess=_panel(code, self.excess, number))
-        column = panel * nr
-        if self.per_group % nr:
-            column = smaller(column, max(0, self.per_group - nr))
+        column = self.packing.first_column(panel)
         destination = Destination(
             self.output,
             code.let(rows.first * self.all_columns + group * self.per_group + column),

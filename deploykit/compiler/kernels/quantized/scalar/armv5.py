@@ -146,7 +146,7 @@ class MaskedWords(Method):
 
     is_big_endian: bool
 
-    arranged_type = "int16"
+    arranged_type, run = "int16", 4
 
     def arrange(self, code: Code, source: Operand, target: Buffer, row: Expr, depth: int) -> None:
         for k in unrolled(code, depth):

@@ -71,7 +71,7 @@ class Method(ABC):
     mr: ClassVar[int] = 1
     """It may read, and ignore, rows up to a multiple of this."""
     run: ClassVar[int] = 2
-    """The columns whose sums are read together. `nr` is a multiple of it."""
+    """The columns whose sums are read together."""
     reads_words: ClassVar[bool] = False
     """If so, the rows must be aligned."""
     slack: ClassVar[int] = 0

@@ -3,6 +3,7 @@
 They are assembly because LLVM moves an accumulator out and in again between its uses.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -26,6 +27,7 @@ _LINE_BYTES = 32
 # Far enough to outlast a miss, at a byte in every two cycles.
 _PREFETCH_BYTES = 128
 _DSP_STEPS = 8
+_UNROLLED_COLUMNS = 4
 
 
 def _run(code: Code, lines: Sequence[str], arguments: Sequence[Expr], used: int) -> None:
@@ -134,7 +136,8 @@ class DotsInAccumulator(Method):
             lines += [f"rotr {outers}, {inners}, 16", f"and {inners}, {inners}, {mask}"]
             lines += [f"and {outers}, {outers}, {mask}"]
         lines.append("1:")
-        for column in range(self.run):
+        columns = math.gcd(self.nr, _UNROLLED_COLUMNS)
+        for column in range(columns):
             first = column * kr
             lines.append(f"lw {_T0}, {first}({weights})")
             ahead = range(_PREFETCH_BYTES + first, _PREFETCH_BYTES + first + kr, _LINE_BYTES)
@@ -153,8 +156,8 @@ class DotsInAccumulator(Method):
                 lines += [f"lw {_T0}, {total}", f"ins {_T1}, {inner}, 8, 16"]
                 lines.append(f"addu {_T1}, {_T1}, {_T0}")
             lines.append(f"sw {_T1}, {total}")
-        lines += [f"addiu {_SUMS}, {_SUMS}, {4 * self.run}", f"bne {_SUMS}, {_END}, 1b"]
-        return [*lines, f"addiu {weights}, {weights}, {self.run * kr}"]
+        lines += [f"addiu {_SUMS}, {_SUMS}, {4 * columns}", f"bne {_SUMS}, {_END}, 1b"]
+        return [*lines, f"addiu {weights}, {weights}, {columns * kr}"]
 
 
 class DspDots(Method):

@@ -16,10 +16,11 @@ from deploykit.compiler.kernels.family import Routine, Work
 from deploykit.compiler.kernels.gemm.tile_size import typical
 from deploykit.compiler.kernels.quantized.dead_filters import DeadFilters
 from deploykit.compiler.kernels.quantized.layer import BIAS, Layer
+from deploykit.compiler.kernels.quantized.panels import Packing
 from deploykit.compiler.kernels.quantized.product import QuantizedProduct
 from deploykit.compiler.kernels.quantized.scalar import msa
 from deploykit.compiler.kernels.quantized.scalar.method import Block, Method
-from deploykit.compiler.kernels.quantized.scalar.repacking import Packing, repacked
+from deploykit.compiler.kernels.quantized.scalar.repacking import repacked
 from deploykit.compiler.kernels.quantized.scalar.rescaling import Run
 from deploykit.compiler.kernels.quantized.staging import Stager
 from deploykit.compiler.kernels.quantized.storing import Columns, Destination, store_tile
@@ -73,7 +74,9 @@ class ScalarProduct(Routine):
         shared = own + 1 + len(many.method.constants())
         for_few = _Loops(self, [*buffers[:own], *buffers[shared:]], cpu)
         rows, top = for_few.rows, Code()
-        packing = Packing.of(many.method, for_few.stager.depth, for_few.per_group)
+        packing = Packing.of(
+            many.method.microkernel, many.method.nr, for_few.stager.depth, for_few.per_group
+        )
         wanted = dims.smaller(rows // many.least_rows, 1)
         weights = repacked(top, buffers[1], for_few.packing, packing, self.layer.groups, wanted)
         layer = replace(self.layer, has_weight_zero_points=many.has_weight_zero_points)
@@ -106,7 +109,7 @@ class _Loops:
         self.stager = Stager(self.layer, kernel, source, row_extents, 1)
         self.rows = dims.product(row_extents)
         self.per_group = self.all_columns // self.layer.groups
-        self.packing = Packing.of(self.method, self.stager.depth, self.per_group)
+        self.packing = Packing.of(kernel, self.method.nr, self.stager.depth, self.per_group)
         self.panels, self.depth = self.packing.panels, self.packing.depth
         self.is_staged = self.method.reads_words or not self.stager.is_needless
         self.block_rows = self._choose_block_rows(product.mc, cpu)

@@ -5,9 +5,8 @@ few. A run with many first copies them to scratch, which those rows repay.
 """
 
 import math
-from dataclasses import dataclass
 
-from deploykit.compiler.kernels.quantized.scalar.method import Method
+from deploykit.compiler.kernels.quantized.panels import Packing
 from deploykit.compiler.kernels.quantized.staging import as_type
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.code import Code, index, load, smaller
@@ -15,37 +14,6 @@ from deploykit.compiler.tir.stages import Buffer, Expr
 
 _UNROLLED_STEPS = 4
 _OPERATIONS_PER_WEIGHT = 4
-
-
-@dataclass(frozen=True)
-class Packing:
-    """[group, panel, step, column, `kr`]. The last panel moves back to overlap its neighbour."""
-
-    nr: int
-    kr: int
-    dtype: str
-    depth: int
-    per_group: int
-
-    @staticmethod
-    def of(method: Method, depth: int, per_group: int) -> "Packing":
-        kr = method.microkernel.kr
-        padded = int(dims.ceil_div(depth, kr)) * kr
-        return Packing(method.nr, kr, method.microkernel.rhs, padded, per_group)
-
-    @property
-    def panels(self) -> int:
-        return int(dims.ceil_div(self.per_group, self.nr))
-
-    def start(self, group: Expr, panel: Expr) -> Expr:
-        return (group * self.panels + panel) * (self.depth * self.nr)
-
-    def first_column(self, panel: Expr) -> Expr:
-        return smaller(panel * self.nr, max(0, self.per_group - self.nr))
-
-    def offset(self, k: int) -> int:
-        """From a column's first weight to that of step `k`."""
-        return (k - k % self.kr) * self.nr + k % self.kr
 
 
 def repacked(
