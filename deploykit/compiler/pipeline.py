@@ -67,8 +67,8 @@ def lower(
             grouped = sizes_before_uses(grouped)
         module = with_ordered_sizes(run_relax_passes(grouped, ["FuseTIR"], optimisations))
         module = reshapes_as_views(module, optimisations)
-        module, renamed = with_kernels_apart(module)
-        module = run_relax_passes(module, ["DeadCodeElimination"], optimisations)
+        merged, renamed = with_kernels_apart(module)
+        module = run_relax_passes(merged, ["DeadCodeElimination"], optimisations)
         origins, views = [], []
         for function in straight_functions(module):
             calls = [
@@ -76,7 +76,7 @@ def lower(
                 for call in provenance.kernel_calls(marked, grouped, function, imported.marks)
             ]
             origins += calls
-            views += provenance.views(module[function], calls)
+            views += provenance.views(merged[function], module[function])
         unscheduled = kernels_of(module)
         scheduled = {name: _scheduled(name, f, backend) for name, f in unscheduled.items()}
     for name, kernel in scheduled.items():

@@ -5,6 +5,7 @@ their own allowance and a few units in the last place, so it is tight where the 
 conditioned. The float64 value is right too.
 """
 
+import functools
 from contextlib import suppress
 from enum import Enum
 
@@ -17,7 +18,6 @@ from deploykit.reference.float64 import Float64Reference
 from deploykit.reference.onnx_runtimes import ONNX_REFERENCE, ONNX_RUNTIME, Reference
 from differential.graph import Graph, Tensor
 
-_TRIALS = 4
 _ULPS = 8
 # With SAME_LOWER it drops a window, and it rounds the constants of a float64 LRN to float32.
 _REFERENCE_IS_OFF = ("LRN", "MaxPool")
@@ -91,7 +91,10 @@ def _shaken_results(reference, step, arrays, kind, settings):
     if is_exact and all(tensor.noise is None for tensor in step.inputs):
         return []
     random, trials = np.random.default_rng(0), []
-    for trial in range(_TRIALS):
+    by_chance = functools.partial(random.choice, [-1, 1])
+    # Each direction once for all, which no sum of like signs cancels. Then neighbours against each
+    # other, which chance may miss in a small group.
+    for pattern in (np.ones, lambda shape: -np.ones(shape), by_chance, by_chance, _checkered):
         shaken = dict(arrays)
         for tensor in step.inputs:
             array = arrays[tensor.name]
@@ -101,8 +104,7 @@ def _shaken_results(reference, step, arrays, kind, settings):
             reach = 0 if tensor.noise is None else tensor.noise
             if not is_exact:
                 reach = reach + _ULPS * float(ml_dtypes.finfo(array.dtype).eps) * np.abs(wide)
-            # Each direction once for all, which no sum of like signs cancels.
-            sides = (1, -1)[trial] if trial < 2 else random.choice([-1, 1], array.shape)
+            sides = pattern(array.shape)
             moved = np.where(np.isfinite(wide) & (reach > 0), wide + sides * reach, wide)
             shaken[tensor.name] = np.asarray(moved.astype(array.dtype))
         try:
@@ -110,6 +112,10 @@ def _shaken_results(reference, step, arrays, kind, settings):
         except ReferenceFailure as failure:
             raise Rejected(failure) from failure
     return trials
+
+
+def _checkered(shape):
+    return 1 - 2 * (np.indices(shape).sum(0) % 2)
 
 
 def _noise(result, dtype, trials, kind):

@@ -91,17 +91,14 @@ def kernel_calls(
             )
 
 
-def views(merged: relax.Function, calls: Sequence[Origin]) -> list[bool]:
-    """Which of the calls have become a reshape that runs no code."""
-    values = (binding.value for binding in bindings_of(merged))
-    steps = deque(
-        value.args[0].name_hint if value.op.name == "relax.call_tir" else None
-        for value in values
-        if is_call_of(value, "relax.call_tir") or is_call_of(value, "relax.reshape")
-    )
-    if len(steps) == len(calls):
-        return [name is None for name in steps]
-    return [call.kernel not in steps for call in calls]
+def views(merged: relax.Function, pruned: relax.Function) -> list[bool]:
+    """Which calls run no code. Each has become a reshape, or only such a one took its result."""
+    running = {b.var for b in bindings_of(pruned) if is_call_of(b.value, "relax.call_tir")}
+    return [
+        binding.var not in running
+        for binding in bindings_of(merged)
+        if is_call_of(binding.value, "relax.call_tir") or is_call_of(binding.value, "relax.reshape")
+    ]
 
 
 class _Numbering:
