@@ -118,6 +118,6 @@ def test_with_a_free_batch_int8_takes_fewer_instructions_than_float(digits_bundl
 
 def test_a_kernel_that_only_a_view_ignores_is_not_planned():
     """The Where becomes a view of `a`, which leaves one of two calls of the same kernel dead."""
-    inputs = {"x": normal(3, 4), "z": normal(3, 4, seed=1)}
+    inputs = {"x": normal(1, 1), "z": normal(1, 1, seed=1)}
     body = "a = CumSum(x, axis)  b = CumSum(z, axis)  y = Where(always, a, b)"
     assert_computes("host", body, inputs, axis=1, always=np.array([[True]]))

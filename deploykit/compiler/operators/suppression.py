@@ -47,10 +47,10 @@ def _non_max_suppression(context: Context, node: Node) -> Value:
                 return heap.sink(load(candidates, slot), slot, left.value)
 
             pair = best.value, load(chosen, rival.value, 2)
-            spans = (_spans(corners, index[0], box, bool(centred)) for box in pair)
+            own, other = (_spans(corners, index[0], box, bool(centred)) for box in pair)
             # It ends past the last rival if one of them suppresses the box.
             test = when(
-                _overlaps(*spans, overlap), rival.set(total + 1), rival.set(rival.value + 1)
+                _overlaps(own, other, overlap), rival.set(total + 1), rival.set(rival.value + 1)
             )
             row = [store(chosen, [total, k], i) for k, i in enumerate([*index, best.value])]
             take = loops.as_long_as(
