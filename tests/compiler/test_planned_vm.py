@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import DIGITS, assert_computes, model_of, normal, open_session, parse_model, saved
+from helpers import DIGITS, model_of, normal, open_session, parse_model, saved
 
 import deploykit
 from deploykit.device.counting import count_instructions
@@ -114,10 +114,3 @@ def test_with_a_free_batch_int8_takes_fewer_instructions_than_float(digits_bundl
     deploykit.quantize(DIGITS, dataset=DIGITS.with_suffix(".npz"), output=tmp_path / "int8.onnx")
     built = deploykit.build(tmp_path / "int8.onnx", profile="armeb", output=tmp_path / "b")
     assert instructions_of(built.bundle) < instructions_of(digits_bundle)
-
-
-def test_a_kernel_that_only_a_view_ignores_is_not_planned():
-    """The Where becomes a view of `a`, which leaves one of two calls of the same kernel dead."""
-    inputs = {"x": normal(1, 1), "z": normal(1, 1, seed=1)}
-    body = "a = CumSum(x, axis)  b = CumSum(z, axis)  y = Where(always, a, b)"
-    assert_computes("host", body, inputs, axis=1, always=np.array([[True]]))

@@ -213,3 +213,12 @@ def test_elementwise_kernels_work_in_place(tmp_path):
     )
     plan = static_library_of(open_bundle(bundle)).plan
     assert 1 <= plan.workspace_bytes / (64 * 256 * 4) < 1.1
+
+
+def test_a_kernel_that_only_a_view_ignores_is_not_planned(tmp_path):
+    """The Where becomes a view of `a`, which leaves one of two calls of the same kernel dead."""
+    inputs, table = {"x": np.array([[3]]), "z": np.array([[1]])}, normal(5)
+    body = "a = Gather(table, x)  b = Gather(table, z)  y = Where(always, a, b)"
+    model = model_of(body, inputs, table=table, always=np.array([[True]]))
+    bundle = bundle_of(model, tmp_path, "host", inputs)
+    assert deploykit.run(bundle, inputs, aot=True).outputs["y"] == table[3]
