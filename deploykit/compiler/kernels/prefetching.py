@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 
 import tvm
 import tvm_ffi
+from tvm import tirx
 
 from deploykit.compiler.kernels.strides import strides_of
 from deploykit.compiler.kernels.vectorizing import bytes_of, in_order_core, item_bytes
 from deploykit.compiler.target import Cpu
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.indices import place_of
-from deploykit.compiler.tir.stages import Axis, Expr, Stage, loads, substitute
+from deploykit.compiler.tir.stages import Axis, Expr, Stage, branch_tests, find, loads, substitute
 
 # Memory can deliver about so much while one miss is outstanding.
 _BYTES_AHEAD = 512
@@ -39,7 +40,7 @@ class Streams:
         reach = min(lanes, axes[-1].extent) if dims.is_static(axes[-1].extent) else lanes
         ahead = [
             (load, distance + offset)
-            for load in _distinct(loads(stage.value))
+            for load in _distinct(_addressable(stage))
             if bytes_of(load.source) > cpu.l1_bytes and (distance := _distance(load, axes))
             for offset in range(0, reach, core.line_bytes // item_bytes(load.source))
         ]
@@ -84,6 +85,18 @@ class Streams:
             return body(Streams(replace(self.stage, value=value), ahead))
 
         return loops.let_unrelated(starts, with_starts)
+
+
+def _addressable(stage: Stage) -> list[Expr]:
+    """The loads whose addresses can be worked out before the formula, and outside its tests."""
+    named = {let.var for let in find(stage.value, tirx.Let)}
+    has_tests = bool(branch_tests(stage.value))
+    return [
+        load
+        for load in loads(stage.value)
+        if named.isdisjoint(dims.symbols_in(list(load.indices)))
+        and not (has_tests and loads(list(load.indices)))
+    ]
 
 
 def _distinct(found: Sequence[Expr]) -> list[Expr]:

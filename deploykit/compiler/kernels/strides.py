@@ -28,7 +28,7 @@ def runs_on(formula: Expr, axes: Sequence[Axis]) -> bool:
     """Whether an index past the end of one of the axes reads what the next line holds there."""
     axes = [axis for axis in axes if not dims.is_value(axis.extent, 1)]
     for load in loads(formula):
-        strides = None if loads(list(load.indices)) else _strides(load, axes)
+        strides = _strides(load, axes)
         if strides is None:
             return False
         for outer, inner, axis in zip(strides, strides[1:], axes[1:], strict=False):

@@ -7,7 +7,7 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
-from deploykit.compiler.kernels.strides import strides_of
+from deploykit.compiler.kernels.strides import runs_on
 from deploykit.compiler.kernels.vectorizing import innermost, zero_padded
 from deploykit.compiler.tir import dims, loops
 from deploykit.compiler.tir.indices import analyzer_within, divides
@@ -113,7 +113,7 @@ def _bounds_of_segments(stage: Stage, axis: Axis) -> list[int]:
 
 def _merged(stage: Stage, outer: int, inner: int) -> Stage | None:
     rows, row = pair = stage.axes[outer], stage.axes[inner]
-    if not all(_runs_on(load, rows, row) for load in loads(stage.value)):
+    if not all(runs_on(load, pair) for load in loads(stage.value)):
         return None
     merged = Axis(tirx.Var("merged", "int64"), rows.extent * row.extent)
     analyzer = analyzer_within([merged])
@@ -136,15 +136,7 @@ def _merged(stage: Stage, outer: int, inner: int) -> Stage | None:
     axes = list(stage.axes)
     axes[outer], axes[inner] = Axis(tirx.Var("unit", "int64"), 1), merged
     result = replace(stage, axes=axes, value=value)
-    tests = (test for test in branch_tests(value) if uses(test, merged.var) and not loads(test))
-    if any(True for _ in tests) and len(Part.whole(result).segments(inner)) == 1:
+    branches = any(uses(test, merged.var) and not loads(test) for test in branch_tests(value))
+    if branches and len(Part.whole(result).segments(inner)) == 1:
         return None
     return result
-
-
-def _runs_on(load: Expr, rows: Axis, row: Axis) -> bool:
-    """Whether an index past the end of a row reads what the next row holds there."""
-    if not any(uses(load, axis.var) for axis in (rows, row)):
-        return True
-    strides = strides_of(load, [rows, row])
-    return strides is not None and strides[0] == strides[1] * row.extent

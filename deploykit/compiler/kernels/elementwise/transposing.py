@@ -58,8 +58,6 @@ def axis_read_along(part: Part, inner: int, cpu: Cpu) -> int | None:
 
 def in_tiles(part: Part, across: int, inner: int, cpu: Cpu) -> loops.Stmt:
     whole = part.lengthened(across).lengthened(inner)
-    if whole.extents[across] == 1:
-        whole = part
     segments = whole.segments(across)
     others = [1 if i in (across, inner) else extent for i, extent in enumerate(whole.extents)]
     if len(segments) > 1:
