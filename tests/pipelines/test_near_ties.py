@@ -6,7 +6,7 @@ from helpers import model_of, saved
 from pipeline_files import image_input, loaded, random_frame, tiny_detector, write_pipeline
 
 import deploykit
-from deploykit.compiler.operators import selection
+from deploykit.compiler.operators import suppression
 from deploykit.data.params import read_params
 from deploykit.data.steps import Decoded, Frame
 from deploykit.device.watching import paused_calls
@@ -144,8 +144,8 @@ def test_rows_that_are_not_chosen_keep_nothing_of_an_earlier_run(tmp_path):
 
 
 def test_wrong_suppression_fails(tmp_path, monkeypatch):
-    overlaps = selection._overlaps
-    monkeypatch.setattr(selection, "_overlaps", lambda a, b, most: overlaps(a, b, most * 1.1))
+    overlaps = suppression._overlaps
+    monkeypatch.setattr(suppression, "_overlaps", lambda a, b, most: overlaps(a, b, most * 1.1))
     inputs = {"x": random_frame(SETTINGS)}
     path = detector(tmp_path, is_quantized=True, max_iou=0.3)
     result = deploykit.verify(path, profile="host", inputs=inputs)
