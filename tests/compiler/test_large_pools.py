@@ -17,3 +17,15 @@ def test_they_round_little_and_keep_their_geometry():
     np.testing.assert_allclose(outputs.pop("y_whole"), 0.1, rtol=5e-6)
     for name, array in outputs.items():
         np.testing.assert_allclose(array, expected[name], atol=1e-6)
+
+
+def test_a_mean_with_channels_last_is_summed_a_row_at_a_time():
+    """In one running total, these 4,096 terms are off by 4e-5."""
+    inputs = {"x": np.full((1, 64, 64, 16), 0.1, np.float32)}
+    body = """
+        image = Transpose<perm = [0, 3, 1, 2]>(x)
+        y_pool = AveragePool<kernel_shape = [64, 64]>(image)  y_global = GlobalAveragePool(image)
+    """
+    ((outputs, _),) = run_model("host", model_of(body, inputs), inputs)
+    for array in outputs.values():
+        np.testing.assert_allclose(array, 0.1, rtol=5e-6)

@@ -1,6 +1,7 @@
 """Loops for a reduction, with vectors along it or across it, whichever is contiguous."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -29,8 +30,8 @@ from deploykit.compiler.tir.stages import (
 _PARALLEL_SUMS = 4
 # So many rounds of those repay the narrower ones that finish a row.
 _LEAST_ROUNDS = 4
-_LONGEST_RUNNING_SUM = 4096
-_STEPS_OF_A_PIECE = 1024
+_LONGEST_RUNNING_SUM = 256
+_STEPS_OF_A_FREE_PIECE = 1024
 
 
 def reduction(stage: Stage, cpu: Cpu) -> loops.Stmt:
@@ -176,7 +177,7 @@ def _accumulated(
         length, inner = extents[len(outer)], dims.product(extents[len(outer) + 1 :])
         if not is_float_sum or dims.provably(length * inner <= _LONGEST_RUNNING_SUM * stride):
             return add_part(sums, outer, 0, length)
-        piece = max(1, _STEPS_OF_A_PIECE * stride // inner) if dims.is_static(inner) else 1
+        piece = _length_of_pieces(length, inner, stride)
 
         def add_piece(number: Expr, fresh: Buffer) -> loops.Stmt:
             def merge(lane: Expr) -> loops.Stmt:
@@ -193,3 +194,13 @@ def _accumulated(
         )
 
     return add_axis(accumulators, [])
+
+
+def _length_of_pieces(length: dims.Dim, inner: dims.Dim, stride: int) -> int:
+    """Rounding is least with as many pieces as each has steps."""
+    if not dims.is_static(inner):
+        return 1
+    steps = _STEPS_OF_A_FREE_PIECE
+    if dims.is_static(length):
+        steps = math.isqrt(length * inner // stride)
+    return int(max(1, steps * stride // inner))
