@@ -352,3 +352,11 @@ def test_a_tile_with_every_size_known_only_as_it_runs():
     inputs = {"x": normal(12), "shape": np.array([2, 3, 2]), "repeats": np.array([3, 1, 2])}
     outputs = outputs_of("host", "r = Reshape(x, shape) t = Tile(r, repeats) y = Neg(t)", inputs)
     assert_all(outputs, y=-np.tile(inputs["x"].reshape(2, 3, 2), [3, 1, 2]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_an_infinity_makes_nan_of_its_whole_log_softmax(dtype):
+    """As in ONNX's definition, which subtracts the largest value and sums every exponential."""
+    x = np.array([[-1, 0.5, np.inf], [0, 0, 0]], dtype)
+    y = outputs_of("host", "y = LogSoftmax(x)", {"x": x})["y"]
+    np.testing.assert_allclose(y, [[np.nan] * 3, [-np.log(3)] * 3], rtol=1e-6)

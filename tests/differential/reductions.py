@@ -67,6 +67,8 @@ def along_axis(g, op):
     x = g.data(op, RANKED)
     if x.dtype == "float64" and has_nan(x):
         raise Rejected("ONNX Runtime gives a positive LogSoftmax")
+    if (op, x.dtype) == ("LogSoftmax", "float64") and np.isposinf(x.array).any():
+        raise Rejected("ONNX Runtime loses the NaN of inf - inf, which it keeps in float32")
     g.add(op, x, axis=g.axis(x.rank), p=g.integer(1, 2))
 
 
